@@ -1,0 +1,1 @@
+"""Tools that face pytorch/ao: its test suite, its releases and the pull request."""

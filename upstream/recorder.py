@@ -1,0 +1,86 @@
+"""The pytest plugin behind `upstream.suite`: it journals outcomes and prepared graphs."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib
+import time
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from harness.fingerprint import fingerprint
+from upstream.journal import Journal
+
+_SEVERITY = ["passed", "skipped", "failed"]
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--journal", type=Path, required=True)
+    parser.addoption("--side", choices=["stock", "ours"], required=True)
+    parser.addoption("--sample", type=int)
+    parser.addoption("--sample-seed", type=int, default=0)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.pluginmanager.register(Recorder(config))
+
+
+class Recorder:
+    def __init__(self, config: pytest.Config) -> None:
+        self.journal = Journal(config.getoption("journal"))
+        self.graphs: list[dict[str, Any]] = []
+        self.outcomes: list[str] = []
+        if config.getoption("side") == "ours":
+            importlib.import_module("torchao_pt2e_fix").install()
+        self._watch_prepare()
+
+    def _watch_prepare(self) -> None:
+        pipeline: Any = importlib.import_module("torchao.quantization.pt2e.quantize_pt2e")
+        prepare = pipeline.prepare
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            prepared = prepare(*args, **kwargs)
+            self.graphs.append({"by": prepare.__module__, "parts": fingerprint(prepared)})
+            return prepared
+
+        pipeline.prepare = watched
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed:
+            self.journal.add(test=report.nodeid, outcome=report.outcome, graphs=[])
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection_modifyitems(
+        self, config: pytest.Config, items: list[pytest.Item]
+    ) -> Generator[None, None, None]:
+        self.journal.add(collected=[item.nodeid for item in items])
+        yield  # pytest applies -k here.
+        chosen = [item.nodeid for item in items]
+        if (size := config.getoption("sample")) is not None:
+            # Ranking by a hash makes a larger sample contain a smaller one.
+            seed = config.getoption("sample_seed")
+            chosen.sort(key=lambda test: hashlib.sha256(f"{seed}{test}".encode()).digest())
+            del chosen[size:]
+        self.journal.add(chosen=chosen)
+        due = set(chosen) - set(self.journal.results())
+        items[:] = [item for item in items if item.nodeid in due]
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self.outcomes.append(report.outcome)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        self.graphs, self.outcomes = [], []
+        self.journal.add(started=item.nodeid)
+        start = time.monotonic()
+        result = yield
+        self.journal.add(
+            test=item.nodeid,
+            outcome=max(self.outcomes, key=_SEVERITY.index),
+            graphs=self.graphs,
+            seconds=round(time.monotonic() - start, 2),
+        )
+        return result
