@@ -17,8 +17,16 @@ def _settings(observer: torch.nn.Module) -> list[Any]:
     for name, module in observer.named_modules():
         plain = sorted((k, repr(v)) for k, v in vars(module).items() if isinstance(v, _PLAIN))
         tensors = [
-            (k, str(v.dtype), str(v.device), repr(v.flatten()[:4].tolist()) if not v.is_meta else "")
-            for k, v in (*module.named_buffers(recurse=False), *module.named_parameters(recurse=False))
+            (
+                k,
+                str(v.dtype),
+                str(v.device),
+                repr(v.flatten()[:4].tolist()) if not v.is_meta else "",
+            )
+            for k, v in (
+                *module.named_buffers(recurse=False),
+                *module.named_parameters(recurse=False),
+            )
         ]
         rows.append((name, type(module).__module__, type(module).__qualname__, plain, tensors))
     return rows

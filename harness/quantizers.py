@@ -14,7 +14,9 @@ from torch.fx import GraphModule
 def _xnnpack(**config: bool) -> Any:
     from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
 
-    return xnnpack.XNNPACKQuantizer().set_global(xnnpack.get_symmetric_quantization_config(**config))
+    return xnnpack.XNNPACKQuantizer().set_global(
+        xnnpack.get_symmetric_quantization_config(**config)
+    )
 
 
 def _ethos_u(**settings: bool) -> Any:
