@@ -44,7 +44,11 @@ try:
     from torch.ao.quantization.fx.custom_config import PrepareCustomConfig
     from torch.ao.quantization.fx.prepare import _save_state
     from torchao.quantization.pt2e import DerivedObserverOrFakeQuantize
-    from torchao.quantization.pt2e.fake_quantize import FixedQParamsFakeQuantize
+    from torchao.quantization.pt2e.fake_quantize import (
+        FakeQuantize,
+        FixedQParamsFakeQuantize,
+        FusedMovingAvgObsFakeQuantize,
+    )
     from torchao.quantization.pt2e.observer import FixedQParamsObserver, PartialWrapper
     from torchao.quantization.pt2e.observer import _is_activation_post_process as is_observer
     from torchao.quantization.pt2e.quantizer import (
@@ -63,9 +67,11 @@ except Exception as error:  # A mismatched pair fails in many ways, AttributeErr
 __all__ = [
     "DerivedObserverOrFakeQuantize",
     "DerivedQuantizationSpec",
+    "FakeQuantize",
     "FixedQParamsFakeQuantize",
     "FixedQParamsObserver",
     "FixedQParamsQuantizationSpec",
+    "FusedMovingAvgObsFakeQuantize",
     "PartialWrapper",
     "QuantizationSpec",
     "QuantizationSpecBase",

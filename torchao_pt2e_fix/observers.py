@@ -15,9 +15,11 @@ from ._compat import (
     DerivedObserverOrFakeQuantize,
     DerivedQuantizationSpec,
     EdgeOrNode,
+    FakeQuantize,
     FixedQParamsFakeQuantize,
     FixedQParamsObserver,
     FixedQParamsQuantizationSpec,
+    FusedMovingAvgObsFakeQuantize,
     PartialWrapper,
     QuantizationSpec,
 )
@@ -39,7 +41,7 @@ def _unwrap(constructor: Any) -> tuple[Any, dict[str, Any]]:
     """The class behind any number of `with_args`, and the keywords bound to it."""
     keywords: dict[str, Any] = {}
     while isinstance(constructor, PartialWrapper):
-        keywords = {**constructor.p.keywords, **constructor.callable_args, **keywords}
+        keywords = {**constructor.p.keywords, **keywords}
         constructor = constructor.p.func
     return constructor, keywords
 
@@ -60,6 +62,7 @@ def _arguments(spec: Any) -> dict[str, Any]:
 def _value_key(value: Any) -> Hashable:
     if isinstance(value, PartialWrapper):
         target, keywords = _unwrap(value)
+        keywords |= value.callable_args
         bound = frozenset((name, _value_key(item)) for name, item in keywords.items())
         return (target, bound) if bound else target
     if isinstance(value, torch.Tensor):
@@ -80,7 +83,8 @@ def _named_per_channel(constructor: Any) -> bool:
 
 def _sets_axis(constructor: Any) -> bool:
     keywords = _unwrap(constructor)[1]
-    return "ch_axis" in keywords or "ch_axis" in _unwrap(keywords.get("observer"))[1]
+    inner = _unwrap(keywords.get("observer"))[1]
+    return "ch_axis" in {**keywords, **inner, **getattr(constructor, "callable_args", {})}
 
 
 def stock_drops_axis(spec: Any) -> bool:
@@ -103,12 +107,17 @@ def _create_plain(spec: Any) -> Any:
     if not _named_per_channel(constructor):
         del arguments["ch_axis"]
     observer = constructor.with_args(**arguments)()
-    if axis_is_ours_to_set(spec) and getattr(observer, "ch_axis", spec.ch_axis) != spec.ch_axis:
-        try:
-            return constructor.with_args(**arguments, ch_axis=spec.ch_axis)()
-        except TypeError:
-            pass  # The class fixes its own axis. A warning says so.
-    return observer
+    if not axis_is_ours_to_set(spec) or getattr(observer, "ch_axis", spec.ch_axis) == spec.ch_axis:
+        return observer
+    if isinstance(observer, FusedMovingAvgObsFakeQuantize):
+        # The fused kernel knows only axis 0. Its base class has the same arguments and state.
+        if type(observer) is not FusedMovingAvgObsFakeQuantize:
+            return observer
+        constructor = FakeQuantize.with_args(**_unwrap(constructor)[1])
+    try:
+        return constructor.with_args(**arguments, ch_axis=spec.ch_axis)()
+    except TypeError:
+        return observer  # The class fixes its own axis. A warning says so.
 
 
 def _create_obs_or_fq_from_qspec(spec: Any, sources: dict[EdgeOrNode, Any], is_qat: bool) -> Any:

@@ -1,0 +1,61 @@
+"""Small models and real architectures, with seeded weights and inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+
+class Net(nn.Module):
+    """A module from a function, which gets the module first. Tensors become buffers."""
+
+    def __init__(self, function: Callable[..., Any], **parts: Any) -> None:
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            (self.register_buffer if isinstance(part, torch.Tensor) else self.add_module)(
+                name, part
+            )
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.function(self, *inputs)
+
+
+def conv_net(function: Callable[..., Any], *names: str) -> Net:
+    """A `Net` with a 3×3 convolution over 4 channels under each name (by default, `conv`)."""
+    torch.manual_seed(0)
+    return Net(function, **{n: nn.Conv2d(4, 4, 3, padding=1) for n in names or ["conv"]}).eval()
+
+
+def image(seed: int = 0, size: int = 4) -> torch.Tensor:
+    return torch.randn(1, 4, size, size, generator=torch.Generator().manual_seed(seed))
+
+
+def pooling_block(m: Any, x: torch.Tensor) -> torch.Tensor:
+    a = m.conv(x)
+    return torch.cat([nn.functional.max_pool2d(a, 3, 1, 1), a], 1)
+
+
+def architecture(name: str, layers: int = 2) -> tuple[nn.Module, tuple[torch.Tensor]]:
+    """A model from a transformers config, at a small width unless the name gives the size."""
+    import transformers as hf
+
+    torch.manual_seed(0)
+    small: dict[str, Any] = dict(
+        hidden_size=16, intermediate_size=32, num_attention_heads=2, vocab_size=64
+    )
+    configs = {
+        "resnet": lambda: hf.ResNetConfig(
+            embedding_size=8, hidden_sizes=[8, 16], depths=[1, layers]
+        ),
+        "resnet-50": hf.ResNetConfig,
+        "bert": lambda: hf.BertConfig(num_hidden_layers=layers, **small),
+        "bert-base": hf.BertConfig,
+        "llama": lambda: hf.LlamaConfig(num_hidden_layers=layers, use_cache=False, **small),
+    }
+    body = hf.AutoModel.from_config(configs[name]())
+    inputs = torch.randn(1, 3, 64, 64) if "resnet" in name else torch.randint(0, 64, (1, 8))
+    return Net(lambda m, x: m.body(x).last_hidden_state, body=body).eval(), (inputs,)
