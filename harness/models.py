@@ -58,4 +58,4 @@ def architecture(name: str, layers: int = 2) -> tuple[nn.Module, tuple[torch.Ten
     }
     body = hf.AutoModel.from_config(configs[name]())
     inputs = torch.randn(1, 3, 64, 64) if "resnet" in name else torch.randint(0, 64, (1, 8))
-    return Net(lambda m, x: m.body(x).last_hidden_state, body=body).eval(), (inputs,)
+    return Net(lambda m, x: m.body(x).to_tuple(), body=body).eval(), (inputs,)

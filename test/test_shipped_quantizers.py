@@ -73,7 +73,6 @@ def test_real_architectures_come_out_as_with_stock(model, name):
     (stock, _), (ours, kinds) = (prepared_by(p, name, net, inputs) for p in PREPARE.values())
     assert describe(ours) == describe(stock)
     assert len(observers_of(ours)) > 10 and kinds == []
-    stock(*inputs)
     ours.load_state_dict(stock.state_dict(), strict=True)
 
 

@@ -156,8 +156,8 @@ def loop_bodies(model: GraphModule) -> list[str]:
     ]
 
 
-def yields_fake_tensor(node: Node) -> bool:
-    return isinstance(node.meta.get("val"), FakeTensor)
+def is_fake(value: Any) -> bool:
+    return isinstance(value, FakeTensor)
 
 
 def is_erased(node: Node) -> bool:
@@ -170,6 +170,30 @@ def schema_of(target: Any) -> Any:
 
 def has_replace_hooks(model: GraphModule) -> bool:
     return bool(getattr(model, "_replace_hooks", None))
+
+
+def set_args(node: Node, args: Any) -> None:
+    """`node.args = args`, at a third of the cost."""
+    node._update_args_kwargs(args, node.kwargs)
+
+
+def call_module_after(model: GraphModule, after: Node, name: str, argument: Node) -> Node:
+    """Add `model.<name>(argument)` to the graph."""
+    with model.graph.inserting_after(after):
+        if getattr(model, "_create_node_hooks", None):
+            return model.graph.create_node("call_module", name, (argument,))
+        # Given arguments and no name, create_node takes twice as long.
+        node = model.graph.create_node("call_module", name, name=name)
+    set_args(node, (argument,))
+    return node
+
+
+def is_all_on(module: torch.nn.Module, device: torch.device) -> bool:
+    """Whether `module.to(device)`, which is slow, would have nothing to do."""
+    tensors = (*module._buffers.values(), *module._parameters.values())
+    return all(tensor is None or tensor.device == device for tensor in tensors) and all(
+        child is None or is_all_on(child, device) for child in module._modules.values()
+    )
 
 
 def observer_prefix(observer: torch.nn.Module, observed: Node) -> str:

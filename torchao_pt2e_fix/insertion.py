@@ -22,7 +22,7 @@ from . import _compat
 from ._compat import FROM_NODE_KEY, EdgeOrNode
 from .errors import RefusedError
 from .reading import is_annotated
-from .wiring import Wiring, may_be_tensor, takes_output_observer
+from .wiring import Wiring
 
 WIDE = 32
 
@@ -49,12 +49,14 @@ class _Inserter:
     ) -> None:
         self.model, self.wiring, self.observers, self.device = model, wiring, observers, device
         self.numbers: dict[str, Iterator[int]] = defaultdict(itertools.count)
-        self.moved: set[int] = set()
+        self.taken = set(dir(model))
+        self.recognized: dict[int, bool] = {}  # whether torchao knows a module as an observer
         self.outputs: dict[Node, Node] = {}  # a node's output observer
         self.placed: dict[tuple[Node, Node], dict[int, Node]] = {}
         self.annotated = set(filter(is_annotated, wiring.nodes))
-        self.postponed: set[Node] = set()  # unannotated ops to rewire at their own turn
-        self.wide = {node for node in wiring.nodes if len(node.all_input_nodes) > WIDE}
+        self.postponed: set[Node] = set()  # to rewire at their own turn, annotated or not
+        writes = wiring.writes
+        self.near_writes = {user for _, user in (*writes.direct, *writes.late, *writes.skipped)}
         self.hooked = _compat.has_replace_hooks(model)
 
     def run(self) -> None:
@@ -63,23 +65,24 @@ class _Inserter:
                 rewire = functools.partial(self._input_for, node)
                 if node in self.postponed and node.kwargs:
                     node.kwargs = map_arg(node.kwargs, rewire)
-                node.args = map_arg(node.args, rewire)
-            if node in self.annotated and takes_output_observer(node):
+                _compat.set_args(node, map_arg(node.args, rewire))
+            if node in self.annotated and node in self.wiring.observable:
                 if (observer := self.observers.get(node)) is not None:
                     self._observe_output(node, observer)
 
     def _insert(self, source: Node, observer: torch.nn.Module, after: Node) -> Node:
-        if self.device is not None and id(observer) not in self.moved:
-            self.moved.add(id(observer))
-            observer.to(self.device)
+        if id(observer) not in self.recognized:
+            self.recognized[id(observer)] = _compat.is_observer(observer)
+            if self.device is not None and not _compat.is_all_on(observer, self.device):
+                observer.to(self.device)
         prefix = _compat.observer_prefix(observer, source)
-        while hasattr(self.model, name := f"{prefix}{next(self.numbers[prefix])}"):
+        while (name := f"{prefix}{next(self.numbers[prefix])}") in self.taken:
             pass
         setattr(self.model, name, observer)
-        with self.model.graph.inserting_after(after):
-            node = self.model.graph.create_node("call_module", name, (source,), {})
-        if _compat.is_observer(observer):
-            self.wiring.add_observer(node, observer)
+        node = _compat.call_module_after(self.model, after, name, source)
+        if self.recognized[id(observer)]:
+            self.wiring.observer_at[node] = observer
+            self.wiring.behind[node] = self.wiring.tensor(source)
         return node
 
     def _observe_input(self, source: Node, observer: torch.nn.Module, after: Node) -> Node:
@@ -96,38 +99,41 @@ class _Inserter:
         return node
 
     def _input_for(self, user: Node, argument: Node) -> Node:
-        writes, tensor = self.wiring.writes, self.wiring.tensor(argument)
-        edge = (tensor, user)
-        if edge in writes.direct:
-            return argument
-        wanted = self.observers.get(edge) if user in self.annotated else None
+        behind = self.wiring.behind
+        tensor = behind.get(argument, argument)
+        wanted = self.observers.get((tensor, user)) if user in self.annotated else None
         of_output = self.observers[tensor] if tensor in self.outputs else None
-        if not may_be_tensor(tensor) or (edge in writes.skipped and of_output is None):
+        if tensor in self.wiring.not_tensors:
             wanted = None
-        if edge in writes.late and argument is tensor:
-            wanted = of_output if wanted is None else wanted
-            return (
-                tensor if wanted is None else self._observe_input(tensor, wanted, writes.late[edge])
-            )
+        if user in self.near_writes:
+            writes, edge = self.wiring.writes, (tensor, user)
+            if edge in writes.direct:
+                return argument
+            if wanted is None or (edge in writes.skipped and of_output is None):
+                wanted = of_output
+            if edge in writes.late and argument is tensor and wanted is not None:
+                return self._observe_input(tensor, wanted, writes.late[edge])
         argument = self.outputs.get(argument, argument)
         # Behind a module that torchao does not know as an observer, stock finds no edge.
-        if wanted is None or wanted is of_output or self.wiring.tensor(argument) is not tensor:
+        if wanted is None or wanted is of_output or behind.get(argument, argument) is not tensor:
             return argument
         return self._observe_input(argument, wanted, argument)
 
     def _observe_output(self, node: Node, observer: torch.nn.Module) -> None:
-        users, writes = list(node.users), self.wiring.writes
+        users = [user for user in node.users if self.hooked or user not in self.annotated]
         observed = self.outputs[node] = self._insert(node, observer, node)
         if FROM_NODE_KEY in node.meta:
             observed.meta[FROM_NODE_KEY] = node.meta[FROM_NODE_KEY]
         for user in users:
-            if (node, user) in writes.direct:
+            if (node, user) in self.wiring.writes.direct:
                 continue
-            can_wait = not self.hooked and (user in self.annotated or user in self.wide)
-            if not can_wait and (node, user) not in writes.late:
-                user.replace_input_with(node, observed)
-            elif user not in self.annotated:
+            if (node, user) in self.wiring.writes.late or self._can_wait(user):
                 self.postponed.add(user)
+            else:
+                user.replace_input_with(node, observed)
+
+    def _can_wait(self, node: Node) -> bool:
+        return not self.hooked and (node in self.postponed or len(node.all_input_nodes) > WIDE)
 
 
 def insert_observers(

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import operator
 import warnings
@@ -12,14 +13,13 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-import torch
 from torch.fx import Node
 
-from ._compat import DerivedQuantizationSpec, EdgeOrNode, is_erased
+from ._compat import EdgeOrNode, is_erased
 from .errors import AnnotationWarning, describe
 from .observers import axis_is_ours_to_set, stock_drops_axis
-from .sharing import _asks_to_link, _get_buckets, _Resolution, _tensor_of
-from .wiring import Wiring, may_be_tensor, takes_output_observer
+from .sharing import _asks_to_link, _distinct, _get_buckets, _get_sources, _Resolution, _tensor_of
+from .wiring import Wiring
 
 MESSAGES = {
     "ring": (
@@ -60,8 +60,7 @@ _SHOWN = 3
 def _split_derived(
     specs: dict[EdgeOrNode, Any], keys: dict[EdgeOrNode, Hashable], observers: dict[EdgeOrNode, Any]
 ) -> Iterator[EdgeOrNode]:
-    derived = {s: key for s, key in keys.items() if isinstance(specs[s], DerivedQuantizationSpec)}
-    for bucket in _get_buckets(derived):
+    for bucket in _get_buckets({site: keys[site] for site in _get_sources(specs) if site in keys}):
         if any(map(_asks_to_link, bucket)):
             first = observers.get(bucket[0])
             yield from (site for site in bucket if observers.get(site) is not first)
@@ -69,36 +68,78 @@ def _split_derived(
 
 def _reaches_elements(node: Node, observers: dict[EdgeOrNode, Any]) -> bool:
     """Whether a tuple's spec takes effect after all, because its elements share its observer."""
-    return not may_be_tensor(node) and all(
+    return all(
         user.target is operator.getitem and observers.get(user) is observers.get(node)
         for user in node.users
         if user.users or user.op == "output"
     )
 
 
-def _unused_edges(
-    edges: list[tuple[Node, Node]], wiring: Wiring, observers: dict[EdgeOrNode, Any]
+def _ignored_outputs(
+    specs: dict[EdgeOrNode, Any], wiring: Wiring, observers: dict[EdgeOrNode, Any]
 ) -> Iterator[EdgeOrNode]:
-    inputs: dict[Node, set[Node]] = {}
-    covered: dict[Node, bool] = {}
-    for edge in edges:
+    for node in filter(specs.__contains__, wiring.nodes):
+        if specs[node] is None or not (
+            node in wiring.observable
+            or (node in wiring.not_tensors and _reaches_elements(node, observers))
+        ):
+            yield node
+
+
+def _ignored_edges(
+    specs: dict[EdgeOrNode, Any], wiring: Wiring, observers: dict[EdgeOrNode, Any]
+) -> Iterator[EdgeOrNode]:
+    @functools.cache
+    def inputs(user: Node) -> set[Node]:
+        return set(map(wiring.tensor, user.all_input_nodes))
+
+    @functools.cache
+    def covered(user: Node) -> bool:
+        return all(item in observers or (item, user) in observers for item in inputs(user))
+
+    for edge, spec in specs.items():
+        if spec is None or not isinstance(edge, tuple):
+            continue
         tensor, user = edge
-        if user not in tensor.users and user not in inputs:
-            inputs[user] = set(map(wiring.tensor, user.all_input_nodes))
-            covered[user] = all(i in observers or (i, user) in observers for i in inputs[user])
-        if user in tensor.users or tensor in inputs[user]:
-            if not may_be_tensor(tensor) and observers.get(user) is not observers.get(edge):
+        if user in tensor.users or tensor in inputs(user):
+            if tensor in wiring.not_tensors and observers.get(user) is not observers.get(edge):
                 yield edge
-        # QAT's conv and batch norm fusion leaves erased keys behind, and costs no observer.
-        elif not (is_erased(tensor) and covered[user]):
+        # QAT's conv and batch norm fusion leaves erased keys behind, at no cost in observers.
+        elif not (is_erased(tensor) and covered(user)):
             yield edge
+
+
+def _channel_axes(
+    specs: dict[EdgeOrNode, Any], observers: dict[EdgeOrNode, Any]
+) -> Iterator[tuple[str, EdgeOrNode]]:
+    dropped = {id(spec) for _, spec in _distinct(specs) if stock_drops_axis(spec)}
+    seen = {id(None)}
+    for site, spec in specs.items() if dropped else ():
+        observer = observers.get(site)
+        if id(spec) in dropped and id(observer) not in seen:
+            seen.add(id(observer))
+            if getattr(observer, "ch_axis", spec.ch_axis) != spec.ch_axis:
+                yield "axis-ignored", site
+            elif spec.ch_axis != 0 and axis_is_ours_to_set(spec):
+                yield "axis-corrected", site
+
+
+def _not_float(
+    specs: dict[EdgeOrNode, Any], wiring: Wiring, observers: dict[EdgeOrNode, Any]
+) -> Iterator[EdgeOrNode]:
+    tensors, writes = set(wiring.not_float), wiring.writes
+    for site in specs if tensors else ():
+        if _tensor_of(site) in tensors and observers.get(site) is not None:
+            if site not in writes.direct and site not in writes.skipped:
+                tensors.remove(_tensor_of(site))
+                yield site
 
 
 def _blocked_writes(wiring: Wiring, specs: dict[EdgeOrNode, Any]) -> Iterator[EdgeOrNode]:
     writes = wiring.writes
     for edge in (*writes.direct, *writes.late):
-        on_output = specs.get(edge[0]) is not None and takes_output_observer(edge[0])
-        on_edge = specs.get(edge) is not None and may_be_tensor(edge[0])
+        on_output = specs.get(edge[0]) is not None and edge[0] in wiring.observable
+        on_edge = specs.get(edge) is not None and edge[0] not in wiring.not_tensors
         if on_output or (on_edge and edge not in writes.skipped):
             yield edge
 
@@ -115,30 +156,11 @@ def find_notices(
     found["ring"] += resolution.donors
     found["derived-split"] += _split_derived(specs, keys, observers)
     found["written-state"] += _blocked_writes(wiring, specs)
-    edges = [site for site, spec in specs.items() if isinstance(site, tuple) and spec is not None]
-    found["edge-ignored"] += _unused_edges(edges, wiring, observers)
-    seen_observers: set[int] = set()
-    seen_tensors: set[Node] = set()
-    for site, spec in specs.items():
-        observer, tensor = observers.get(site), _tensor_of(site)
-        if site is tensor and (spec is None or not takes_output_observer(tensor)):
-            if spec is None or not _reaches_elements(tensor, observers):
-                found["output-ignored"].append(site)
-        if observer is None:
-            continue
-        if id(observer) not in seen_observers:
-            seen_observers.add(id(observer))
-            if stock_drops_axis(spec):
-                if getattr(observer, "ch_axis", spec.ch_axis) != spec.ch_axis:
-                    found["axis-ignored"].append(site)
-                elif spec.ch_axis != 0 and axis_is_ours_to_set(spec):
-                    found["axis-corrected"].append(site)
-        value = tensor.meta.get("val")
-        if isinstance(value, torch.Tensor) and not value.dtype.is_floating_point:
-            unobserved = site in wiring.writes.direct or site in wiring.writes.skipped
-            if tensor not in seen_tensors and not unobserved:
-                seen_tensors.add(tensor)
-                found["not-float"].append(site)
+    found["output-ignored"] += _ignored_outputs(specs, wiring, observers)
+    found["edge-ignored"] += _ignored_edges(specs, wiring, observers)
+    found["not-float"] += _not_float(specs, wiring, observers)
+    for kind, site in _channel_axes(specs, observers):
+        found[kind].append(site)
     return {kind: found[kind] for kind in MESSAGES if found[kind]}
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch.fx import GraphModule
@@ -32,6 +34,19 @@ _on_call: list[Callable[[], None]] = []
 _on_result: list[Callable[[GraphModule], None]] = []
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """What `prepare` allocates stays alive, so searching it for garbage only costs time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def prepare(
     model: GraphModule,
     node_name_to_scope: dict[str, tuple[str, type]],

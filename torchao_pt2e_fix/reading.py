@@ -16,7 +16,7 @@ from ._compat import (
     is_erased,
 )
 from .errors import AnnotationError, RefusedError, describe
-from .sharing import _check_sites, _references
+from .sharing import _check_sites, _distinct, _references
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -68,7 +68,7 @@ def _check_reference(site: EdgeOrNode, target: Any, graph: Graph) -> None:
 
 def check_specs(specs: dict[EdgeOrNode, Any], graph: Graph) -> None:
     """Raise unless each key is a site, each value a spec, and each reference a site of `graph`."""
-    for site, spec in specs.items():
+    for site, spec in _distinct(specs):
         if spec is not None and not isinstance(spec, QuantizationSpecBase):
             raise AnnotationError(
                 f"{describe(site)} is annotated with {spec!r}, a {type(spec).__module__}."
@@ -95,7 +95,7 @@ def _is_size(value: Any) -> bool:
 def check_keywords(nodes: list[Node]) -> None:
     """Refuse a tensor that an annotated op takes by keyword: it would stay in float."""
     for node in nodes:
-        for keyword, value in node.kwargs.items() if is_annotated(node) else ():
+        for keyword, value in node.kwargs.items() if node.kwargs and is_annotated(node) else ():
             passed: list[Node] = []
             map_arg(value, passed.append)
             for producer in passed:

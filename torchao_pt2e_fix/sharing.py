@@ -28,7 +28,7 @@ import graphlib
 import heapq
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 from torch.fx import Node
@@ -49,6 +49,7 @@ class _Resolution(NamedTuple):
 
     written: dict[EdgeOrNode, Any]  # as annotated
     specs: dict[EdgeOrNode, Any]  # with no shared spec left
+    shared: dict[EdgeOrNode, EdgeOrNode]  # the site that each shared spec names
     ordering: dict[EdgeOrNode, int]
     donors: dict[EdgeOrNode, EdgeOrNode | None]  # a site of each ring: whose spec it took
 
@@ -67,6 +68,11 @@ def _references(spec: Any) -> list[EdgeOrNode]:
     return list(spec.derived_from) if isinstance(spec, DerivedQuantizationSpec) else []
 
 
+def _distinct(specs: dict[EdgeOrNode, Any]) -> Iterable[tuple[EdgeOrNode, Any]]:
+    """One site for each spec object. Quantizers put one object on many sites."""
+    return {id(item[1]): item for item in specs.items()}.values()
+
+
 def _show_cycle(cycle: list[EdgeOrNode]) -> str:
     steps = [describe(site) for site in (*cycle[:6], cycle[0])]
     if len(cycle) > 6:
@@ -76,25 +82,26 @@ def _show_cycle(cycle: list[EdgeOrNode]) -> str:
 
 def _get_ordering_map(specs: dict[EdgeOrNode, Any]) -> dict[EdgeOrNode, int]:
     """Number the graph in order: each node's annotated input edges, then the node."""
-    sites_of = defaultdict(list)
+    edges = defaultdict(list)
     for site in specs:
-        sites_of[_op_of(site)].append(site)
-    ordering: dict[EdgeOrNode, int] = {}
-    for graph in dict.fromkeys(op.graph for op in sites_of):
-        for node in graph.nodes:
-            for site in (*sites_of.get(node, ()), node):
-                ordering.setdefault(site, len(ordering))
-    return ordering
+        if isinstance(site, tuple):
+            edges[site[1]].append(site)
+    sites: list[EdgeOrNode] = []
+    for node in _op_of(next(iter(specs))).graph.nodes if specs else ():
+        sites += edges.get(node, ())
+        sites.append(node)
+    return {site: ordinal for ordinal, site in enumerate(sites)}
 
 
 def _check_sites(specs: dict[EdgeOrNode, Any]) -> None:
-    for site, spec in specs.items():
-        if not isinstance(_tensor_of(site), Node):
+    for site in specs:
+        if isinstance(site, tuple) and not isinstance(site[0], Node):
             raise AnnotationError(
-                f"The input_qspec_map of {describe(_op_of(site))} has the key "
-                f"{_tensor_of(site)!r}, which is not a Node. Have the quantizer skip "
-                "scalar operands, or make the scalar a tensor in the model."
+                f"The input_qspec_map of {describe(site[1])} has the key {site[0]!r}, "
+                "which is not a Node. Have the quantizer skip scalar operands, or make "
+                "the scalar a tensor in the model."
             )
+    for site, spec in _distinct(specs):
         for target in _references(spec):
             if target not in specs:
                 raise AnnotationError(
@@ -103,32 +110,59 @@ def _check_sites(specs: dict[EdgeOrNode, Any]) -> None:
                 )
 
 
-def _find_owners(specs: dict[EdgeOrNode, Any]) -> dict[EdgeOrNode, EdgeOrNode]:
-    """Follow each site's shared specs to their owner, or to one site of their ring."""
+def _find_owners(shared: dict[EdgeOrNode, EdgeOrNode]) -> dict[EdgeOrNode, EdgeOrNode]:
+    """Follow each shared spec to its owner, or to one site of its ring."""
     owners: dict[EdgeOrNode, EdgeOrNode] = {}
-    for site in specs:
-        path: set[EdgeOrNode] = set()
-        while site not in owners and site not in path:
-            path.add(site)
-            if isinstance(specs[site], SharedQuantizationSpec):
-                site = specs[site].edge_or_node
-        owners.update(dict.fromkeys(path, owners.get(site, site)))
-    return {site: owners[site] for site in specs}
+    for site in shared:
+        path = []
+        while site in shared and site not in owners:
+            owners[site] = site  # Meeting it again on this path closes a ring.
+            path.append(site)
+            site = shared[site]
+        for step in path:
+            owners[step] = owners.get(site, site)
+    return owners
 
 
 def _resolve(written: dict[EdgeOrNode, Any], fallback: Any = None) -> _Resolution:
-    """Settle every spec before any union, so that no spec depends on the forest.
+    """Settle every spec before any union, so that no spec depends on the forest."""
+    shared = {
+        site: spec.edge_or_node
+        for site, spec in written.items()
+        if isinstance(spec, SharedQuantizationSpec)
+    }
+    resolution = _Resolution(written, dict(written), shared, _get_ordering_map(written), {})
+    rings = defaultdict(list)
+    for site, owner in _find_owners(shared).items():
+        resolution.specs[site] = written[owner]
+        if owner in shared:
+            rings[owner].append(site)
+    if rings:
+        _adopt(rings, resolution, fallback)
+    for ring in rings:
+        if ring not in resolution.donors:
+            cycle = [ring]
+            while shared[cycle[-1]] != ring:
+                cycle.append(shared[cycle[-1]])
+            raise AnnotationError(
+                "These shared specs form a ring, with no spec nearby to adopt:"
+                f"{_show_cycle(cycle)}Give one of them a QuantizationSpec of its own."
+            )
+    return resolution
 
-    A ring of shared specs has no owner. It adopts, with the sites that point into it,
-    the first of: the spec of the earliest other site on one of their tensors, the
-    output spec of one of their ops, and `fallback`.
+
+def _adopt(
+    rings: dict[EdgeOrNode, list[EdgeOrNode]], resolution: _Resolution, fallback: Any
+) -> None:
+    """Give a spec to each ring of shared specs, and to the sites that point into it.
+
+    It is the first of: the spec of the earliest other site on one of their tensors, the
+    output spec of one of their ops, and `fallback`. It is never a derived spec.
     """
-    ordering, owners = _get_ordering_map(written), _find_owners(written)
-    specs = {site: written[owner] for site, owner in owners.items()}
-    members, rings_on, rings_at = defaultdict(list), defaultdict(set), defaultdict(set)
-    for site, ring in owners.items():
-        if isinstance(specs[site], SharedQuantizationSpec):
-            members[ring].append(site)
+    _, specs, _, ordering, donors = resolution
+    rings_on, rings_at = defaultdict(set), defaultdict(set)
+    for ring, sites in rings.items():
+        for site in sites:
             rings_on[_tensor_of(site)].add(ring)
             rings_at[_op_of(site)].add(ring)
     offers: list[tuple[Any, ...]] = []
@@ -145,28 +179,17 @@ def _resolve(written: dict[EdgeOrNode, Any], fallback: Any = None) -> _Resolutio
         for ring in rings_at.get(site, ()):
             heapq.heappush(offers, (1, ordinal, ordering[ring], ring, site))
 
-    for site in written if members else ():
+    for site in specs:
         offer(site)
-    for ring in members if fallback is not None else ():
+    for ring in rings if fallback is not None else ():
         heapq.heappush(offers, (2, 0, ordering[ring], ring, None))
-    donors: dict[EdgeOrNode, EdgeOrNode | None] = {}
     while offers:
         *_, ring, donor = heapq.heappop(offers)
         if ring not in donors:
             donors[ring] = donor
-            for site in members[ring]:
+            for site in sorted(rings[ring], key=ordering.__getitem__):
                 specs[site] = fallback if donor is None else specs[donor]
                 offer(site)  # The next ring may have no other spec in reach.
-    for ring in members:
-        if ring not in donors:
-            cycle = [ring]
-            while (step := written[cycle[-1]].edge_or_node) != ring:
-                cycle.append(step)
-            raise AnnotationError(
-                "These shared specs form a ring, with no spec nearby to adopt:"
-                f"{_show_cycle(cycle)}Give one of them a QuantizationSpec of its own."
-            )
-    return _Resolution(written, specs, ordering, donors)
 
 
 def _link_key(spec: Any) -> Hashable:
@@ -178,9 +201,15 @@ def _link_key(spec: Any) -> Hashable:
 
 
 def _get_link_keys(specs: dict[EdgeOrNode, Any]) -> dict[EdgeOrNode, Hashable]:
-    distinct = {id(spec): spec for spec in specs.values()}
-    keys = {identity: _link_key(spec) for identity, spec in distinct.items()}
+    numbers: dict[Hashable, int] = {}
+    keys = {id(s): numbers.setdefault(_link_key(s), len(numbers)) for _, s in _distinct(specs)}
     return {site: keys[id(spec)] for site, spec in specs.items() if spec is not None}
+
+
+def _get_sources(specs: dict[EdgeOrNode, Any]) -> dict[EdgeOrNode, list[EdgeOrNode]]:
+    """The sites whose specs are derived, with their sources."""
+    derived = {id(s) for _, s in _distinct(specs) if isinstance(s, DerivedQuantizationSpec)}
+    return {site: spec.derived_from for site, spec in specs.items() if id(spec) in derived}
 
 
 def _get_buckets(keys: dict[EdgeOrNode, Hashable]) -> list[list[EdgeOrNode]]:
@@ -200,32 +229,30 @@ def _is_wired(site: EdgeOrNode) -> bool:
     return not isinstance(site, tuple) or site[1] in site[0].users
 
 
-def _implicit_links(
+def _split_bucket(
     bucket: list[EdgeOrNode],
-    specs: dict[EdgeOrNode, Any],
+    sources: dict[EdgeOrNode, list[EdgeOrNode]],
     group_of: Callable[[EdgeOrNode], Hashable],
-    is_wired: Callable[[EdgeOrNode], bool] = _is_wired,
-) -> Iterator[tuple[list[EdgeOrNode], list[EdgeOrNode]]]:
-    """Yield pairs of lists: each site of the first links to each site of the second."""
-    plain, derived, by_sources = [], [], defaultdict(list)
-    for site in bucket:
-        if isinstance(specs[site], DerivedQuantizationSpec):
-            derived.append(site)
-            by_sources[tuple(map(group_of, specs[site].derived_from))].append(site)
-        else:
-            plain.append(site)
-    alike = [(sites, sites) for sites in by_sources.values()]
-    for first, second in ((plain, bucket), (derived, plain), *alike):
-        askers = list(filter(_asks_to_link, first))
-        if askers and (others := list(filter(is_wired, second))):
-            yield askers, others
+) -> list[tuple[list[EdgeOrNode], list[EdgeOrNode]]]:
+    """Pairs of lists: each site of the first agrees with each site of the second.
+
+    Two derived specs agree only if their sources are in the same groups.
+    """
+    if sources.keys().isdisjoint(bucket):
+        return [(bucket, bucket)]
+    plain = [site for site in bucket if site not in sources]
+    derived, alike = [site for site in bucket if site in sources], defaultdict(list)
+    for site in derived:
+        alike[tuple(map(group_of, sources[site]))].append(site)
+    return [(plain, bucket), (derived, plain), *((sites, sites) for sites in alike.values())]
 
 
 def _find_root(site: EdgeOrNode, shared_with_map: dict[EdgeOrNode, EdgeOrNode]) -> EdgeOrNode:
-    while (parent := shared_with_map[site]) != site:
-        shared_with_map[site] = shared_with_map[parent]  # path halving
-        site = shared_with_map[site]
-    return site
+    parent = shared_with_map[site]
+    while (grandparent := shared_with_map[parent]) is not parent:
+        shared_with_map[site] = grandparent  # Later searches are shorter.
+        site, parent = parent, grandparent
+    return parent
 
 
 def _union(
@@ -239,42 +266,46 @@ def _union(
     Every pointer goes to a lower ordinal, so no cycle can form.
     """
     early, late = _find_root(first, shared_with_map), _find_root(second, shared_with_map)
+    if early is late:
+        return False
     if ordering[early] > ordering[late]:
         early, late = late, early
     shared_with_map[late] = early
-    return early != late
+    return True
 
 
 def _get_groups(resolution: _Resolution, keys: dict[EdgeOrNode, Hashable]) -> dict[EdgeOrNode, int]:
     """Number the connected components of the explicit and implicit links."""
-    written, specs, ordering, _ = resolution
-    shared_with_map = {site: site for site in written}
+    _, specs, shared, ordering, _ = resolution
+    shared_with_map = {site: site for site in specs}
 
     def root_of(site: EdgeOrNode) -> EdgeOrNode:
         return _find_root(site, shared_with_map)
 
-    for site, spec in written.items():
-        if isinstance(spec, SharedQuantizationSpec):
-            _union(site, spec.edge_or_node, shared_with_map, ordering)
-    buckets = _get_buckets(keys)
+    for site, target in shared.items():
+        _union(site, target, shared_with_map, ordering)
+    buckets, sources = _get_buckets(keys), _get_sources(specs)
     while buckets:
         merged = False
         for bucket in buckets:
-            for askers, others in _implicit_links(bucket, specs, root_of):
-                for site in askers[1:] + others:
-                    merged |= _union(askers[0], site, shared_with_map, ordering)
+            for first, second in _split_bucket(bucket, sources, root_of):
+                askers = list(filter(_asks_to_link, first))
+                if askers and (others := list(filter(_is_wired, second))):
+                    for site in askers + others:
+                        if site is not askers[0]:
+                            merged |= _union(askers[0], site, shared_with_map, ordering)
         # A merge can bring together the sources of two derived specs.
-        buckets = [b for b in buckets if merged and any(_references(specs[s]) for s in b)]
+        buckets = [b for b in buckets if merged and not sources.keys().isdisjoint(b)]
     numbers: dict[EdgeOrNode, int] = {}
-    return {site: numbers.setdefault(root_of(site), len(numbers)) for site in written}
+    return {site: numbers.setdefault(root_of(site), len(numbers)) for site in specs}
 
 
 def _get_group_owners(
-    groups: dict[EdgeOrNode, int], written: dict[EdgeOrNode, Any]
+    groups: dict[EdgeOrNode, int], resolution: _Resolution
 ) -> dict[int, EdgeOrNode]:
     """Each group's first site with a spec of its own, or else its first site."""
     owners: dict[int, EdgeOrNode] = {}
-    for site in sorted(groups, key=lambda s: isinstance(written[s], SharedQuantizationSpec)):
+    for site in sorted(groups, key=resolution.shared.__contains__):
         owners.setdefault(groups[site], site)
     return owners
 
@@ -285,7 +316,7 @@ def _make_observers(
     create: Callable[[EdgeOrNode, dict[EdgeOrNode, Any]], Any],
 ) -> dict[EdgeOrNode, Any]:
     """Call `create(owner, observers of its sources)` once a group, sources first."""
-    owners = _get_group_owners(groups, resolution.written)
+    owners = _get_group_owners(groups, resolution)
     sources = {group: _references(resolution.specs[site]) for group, site in owners.items()}
     needs = {group: [groups[s] for s in sites] for group, sites in sources.items() if sites}
     try:

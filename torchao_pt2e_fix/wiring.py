@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from ._compat import is_observer, yields_fake_tensor
+from ._compat import is_fake, is_observer
 from .state import find_writes
 
 
@@ -18,16 +18,6 @@ def _is_activation_post_process_node(node: Any, named_modules: dict[str, torch.n
     return is_observer(named_modules[str(node.target)])
 
 
-def may_be_tensor(node: Node) -> bool:
-    """False if export recorded that `node` gives something else, such as a tuple or a size."""
-    value = node.meta.get("val")
-    return value is None or isinstance(value, torch.Tensor)
-
-
-def takes_output_observer(node: Node) -> bool:
-    return yields_fake_tensor(node) and node.op != "output"
-
-
 class Wiring:
     """One reading of a graph, before or after it is prepared."""
 
@@ -35,15 +25,22 @@ class Wiring:
         self.nodes = nodes
         self.observer_at: dict[Node, torch.nn.Module] = {}
         self.behind: dict[Node, Node] = {}  # for an observer's node, the tensor that it observes
+        self.observable: set[Node] = set()  # can take an output observer
+        self.not_tensors: set[Node] = set()  # known to give something else, such as a tuple
+        self.not_float: set[Node] = set()
         for node in nodes:
+            if isinstance(value := node.meta.get("val"), torch.Tensor):
+                if is_fake(value) and node.op != "output":
+                    self.observable.add(node)
+                if not value.dtype.is_floating_point:
+                    self.not_float.add(node)
+            elif value is not None:
+                self.not_tensors.add(node)
             if node.op == "call_module":
                 if is_observer(module := model.get_submodule(str(node.target))):
-                    self.add_observer(node, module)
+                    self.observer_at[node] = module
+                    self.behind[node] = self.tensor(node.all_input_nodes[0])
         self.writes = find_writes(model, nodes, self.behind)
-
-    def add_observer(self, node: Node, observer: torch.nn.Module) -> None:
-        self.observer_at[node] = observer
-        self.behind[node] = self.tensor(node.all_input_nodes[0])
 
     def tensor(self, node: Node) -> Node:
         """`node`, or what it observes if it is an observer."""

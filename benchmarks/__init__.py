@@ -1,0 +1,1 @@
+"""Speed, robustness and precision, measured beside stock. Not in the wheel."""

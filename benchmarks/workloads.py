@@ -1,0 +1,98 @@
+"""The annotated graphs that the speed benchmark prepares. Each call makes a new one."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node, map_arg
+from torchao.quantization.pt2e.quantizer import DerivedQuantizationSpec
+
+from harness.graphs import (
+    INT8,
+    KEY,
+    Builder,
+    Shared,
+    annotate,
+    annotate_all,
+    annotate_sharing,
+    aten,
+)
+
+
+def linear_chain(ops: int) -> GraphModule:
+    b = Builder()
+    node = b.input()
+    for at in range(ops // 2):
+        weight = b.buffer(f"weight{at}", torch.eye(4))
+        linear = annotate(b.call(aten.linear.default, node, weight), {node: INT8, weight: INT8})
+        node = annotate(b.call(aten.relu.default, linear), output=INT8)
+    return b.finish(node)
+
+
+def shared_chain(ops: int) -> GraphModule:
+    b = Builder()
+    node = annotate(b.input(), output=INT8)
+    for _ in range(ops):
+        node = annotate(b.call(aten.view.default, node, [2, 4]), {node: Shared(node)}, Shared(node))
+    return b.finish(node)
+
+
+def wide_cat(ops: int) -> GraphModule:
+    b = Builder()
+    nodes = [b.input()]
+    for _ in range(ops):
+        nodes.append(annotate_all(b.call(aten.relu.default, nodes[-1])))
+    return b.finish(annotate_sharing(b.call(aten.cat.default, nodes[1:])))
+
+
+def fan_out(ops: int) -> GraphModule:
+    """One tensor with `ops` consumers, all of them outputs of the graph."""
+    b = Builder()
+    hub = annotate_all(b.call(aten.relu.default, b.input()))
+    return b.finish(*(annotate_sharing(b.call(aten.neg.default, hub)) for _ in range(ops)))
+
+
+def in_place_blocks(blocks: int) -> GraphModule:
+    """A cat, then blocks of `o = silu(conv(x)); o += x`."""
+    b = Builder()
+    x = annotate_sharing(b.call(aten.cat.default, [b.input("x"), b.input("y")]))
+    for at in range(blocks):
+        weight = b.buffer(f"weight{at}", torch.ones(1))
+        conv = annotate_all(b.call(aten.conv2d.default, x, weight))
+        x = annotate_all(b.call(aten.add_.Tensor, b.call(aten.silu.default, conv), x))
+    return b.finish(x)
+
+
+SHAPES: dict[str, Callable[[int], GraphModule]] = {
+    "linear+relu chain": linear_chain,
+    "shared chain": shared_chain,
+    "one cat of all": wide_cat,
+    "one tensor, many consumers": fan_out,
+    "in-place blocks": lambda ops: in_place_blocks(ops // 3),
+}
+
+
+def copy_annotated(model: GraphModule) -> GraphModule:
+    """A copy whose annotations name the copy's own nodes. It shares the weights."""
+    graph, twins = Graph(), dict[Node, Node]()
+    for node in model.graph.nodes:
+        twins[node] = graph.node_copy(node, twins.__getitem__)
+
+    def moved(spec: Any) -> Any:
+        if isinstance(spec, Shared):
+            return Shared(map_arg(spec.edge_or_node, twins.__getitem__))
+        if isinstance(spec, DerivedQuantizationSpec):
+            sources = list(map_arg(spec.derived_from, twins.__getitem__))
+            return dataclasses.replace(spec, derived_from=sources)
+        return spec
+
+    for node in graph.nodes:
+        if KEY in node.meta:
+            note = node.meta[KEY] = copy.copy(node.meta[KEY])
+            note.input_qspec_map = {twins[x]: moved(s) for x, s in note.input_qspec_map.items()}
+            note.output_qspec = moved(note.output_qspec)
+    return GraphModule(model, graph)
