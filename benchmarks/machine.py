@@ -14,5 +14,6 @@ def machine() -> str:
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     return (
         f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores, "
-        f"Python {platform.python_version()}, torch {version('torch')}, torchao {version('torchao')}"
+        f"Python {platform.python_version()}, "
+        f"torch {version('torch')}, torchao {version('torchao')}"
     )

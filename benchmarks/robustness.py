@@ -13,6 +13,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 from tqdm import tqdm
 
@@ -38,8 +39,7 @@ class Attempt(NamedTuple):
     graph: dict[str, Any] | None = None
 
 
-def _attempt(side: str, name: str, steps: list[Step]) -> Attempt:
-    backend, inputs = BACKENDS[name], (image(0), image(1))
+def _attempt(side: str, name: str, program: Any, inputs: tuple[Any, ...]) -> Attempt:
     graph, in_prepare = None, False
 
     def prepare(*args: Any, **kwargs: Any) -> Any:
@@ -50,7 +50,7 @@ def _attempt(side: str, name: str, steps: list[Step]) -> Attempt:
         return prepared
 
     try:
-        model = pipeline(prepare)(backend.export(build(steps), inputs), backend.quantizer())
+        model = pipeline(prepare)(program.module(check_guards=False), BACKENDS[name].quantizer())
         model(*inputs)
         convert_pt2e(model)(*inputs)
     except Exception as error:
@@ -62,8 +62,10 @@ def _attempt(side: str, name: str, steps: list[Step]) -> Attempt:
 
 def trial(name: str, steps: list[Step]) -> dict[str, Any]:
     """Both sides' outcomes on one model, and whether they show a fault of ours."""
+    inputs = image(0), image(1)
+    program = torch.export.export(build(steps), inputs, strict=BACKENDS[name].strict)
     with warning_kinds() as kinds:
-        stock, ours = (_attempt(side, name, steps) for side in PREPARE)
+        stock, ours = (_attempt(side, name, program, inputs) for side in PREPARE)
     unlike = stock.graph is not None and stock.graph != ours.graph
     worse = stock.outcome == "ran" and ours.outcome != "ran"
     return {

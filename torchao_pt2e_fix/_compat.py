@@ -76,6 +76,7 @@ __all__ = [
     "QuantizationSpec",
     "QuantizationSpecBase",
     "SharedQuantizationSpec",
+    "is_equalization_observer",
     "is_observer",
 ]
 
@@ -177,14 +178,18 @@ def set_args(node: Node, args: Any) -> None:
     node._update_args_kwargs(args, node.kwargs)
 
 
-def call_module_after(model: GraphModule, after: Node, name: str, argument: Node) -> Node:
-    """Add `model.<name>(argument)` to the graph."""
-    with model.graph.inserting_after(after):
-        if getattr(model, "_create_node_hooks", None):
-            return model.graph.create_node("call_module", name, (argument,))
+def call_module_after(
+    model: GraphModule, after: Node, name: str, module: torch.nn.Module, argument: Node
+) -> Node:
+    """Attach `module` under the unused `name`, and add a call of it to the graph."""
+    model._modules[name] = module
+    graph = after.graph
+    with graph.inserting_after(after):
+        if vars(model).get("_create_node_hooks"):
+            return graph.create_node("call_module", name, (argument,))
         # Given arguments and no name, create_node takes twice as long.
-        node = model.graph.create_node("call_module", name, name=name)
-    set_args(node, (argument,))
+        node = graph.create_node("call_module", name, name=name)
+    node._update_args_kwargs((argument,), {})
     return node
 
 
@@ -194,12 +199,6 @@ def is_all_on(module: torch.nn.Module, device: torch.device) -> bool:
     return all(tensor is None or tensor.device == device for tensor in tensors) and all(
         child is None or is_all_on(child, device) for child in module._modules.values()
     )
-
-
-def observer_prefix(observer: torch.nn.Module, observed: Node) -> str:
-    if is_equalization_observer(observer):
-        return f"{observed.name}_equalization_process_"
-    return "activation_post_process_"
 
 
 def mark_prepared(model: GraphModule, scopes: dict[str, tuple[str, type]], is_qat: bool) -> None:

@@ -50,7 +50,7 @@ class _Inserter:
         self.model, self.wiring, self.observers, self.device = model, wiring, observers, device
         self.numbers: dict[str, Iterator[int]] = defaultdict(itertools.count)
         self.taken = set(dir(model))
-        self.recognized: dict[int, bool] = {}  # whether torchao knows a module as an observer
+        self.traits: dict[int, tuple[bool, bool]] = {}
         self.outputs: dict[Node, Node] = {}  # a node's output observer
         self.placed: dict[tuple[Node, Node], dict[int, Node]] = {}
         self.annotated = set(filter(is_annotated, wiring.nodes))
@@ -71,18 +71,19 @@ class _Inserter:
                     self._observe_output(node, observer)
 
     def _insert(self, source: Node, observer: torch.nn.Module, after: Node) -> Node:
-        if id(observer) not in self.recognized:
-            self.recognized[id(observer)] = _compat.is_observer(observer)
+        if (traits := self.traits.get(id(observer))) is None:
+            traits = _compat.is_observer(observer), _compat.is_equalization_observer(observer)
+            self.traits[id(observer)] = traits
             if self.device is not None and not _compat.is_all_on(observer, self.device):
                 observer.to(self.device)
-        prefix = _compat.observer_prefix(observer, source)
+        known_to_torchao, equalizes = traits
+        prefix = f"{source.name}_equalization_process_" if equalizes else "activation_post_process_"
         while (name := f"{prefix}{next(self.numbers[prefix])}") in self.taken:
             pass
-        setattr(self.model, name, observer)
-        node = _compat.call_module_after(self.model, after, name, source)
-        if self.recognized[id(observer)]:
+        node = _compat.call_module_after(self.model, after, name, observer, source)
+        if known_to_torchao:
             self.wiring.observer_at[node] = observer
-            self.wiring.behind[node] = self.wiring.tensor(source)
+            self.wiring.behind[node] = self.wiring.behind.get(source, source)
         return node
 
     def _observe_input(self, source: Node, observer: torch.nn.Module, after: Node) -> Node:

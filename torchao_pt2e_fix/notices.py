@@ -167,7 +167,8 @@ def find_notices(
 def _caller_level() -> int:
     """The `stacklevel` of the first frame outside this package and torchao."""
     frame, level = inspect.currentframe(), 0
-    while frame and frame.f_globals.get("__name__", "").split(".")[0] in ("torchao", __package__):
+    inside = (__package__, "torchao", "contextlib")
+    while frame and frame.f_globals.get("__name__", "").split(".")[0] in inside:
         frame, level = frame.f_back, level + 1
     return level
 
