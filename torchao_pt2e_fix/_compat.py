@@ -43,6 +43,7 @@ try:
     from torch.ao.quantization.fx._equalize import is_equalization_observer
     from torch.ao.quantization.fx.custom_config import PrepareCustomConfig
     from torch.ao.quantization.fx.prepare import _save_state
+    from torch.utils._pytree import tree_map_only
     from torchao.quantization.pt2e import DerivedObserverOrFakeQuantize
     from torchao.quantization.pt2e.fake_quantize import (
         FakeQuantize,
@@ -78,6 +79,7 @@ __all__ = [
     "SharedQuantizationSpec",
     "is_equalization_observer",
     "is_observer",
+    "tree_map_only",
 ]
 
 Q_ANNOTATION_KEY = "quantization_annotation"

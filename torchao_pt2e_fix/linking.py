@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from torch.fx import GraphModule, Node
@@ -16,26 +16,32 @@ from .observers import constructor_key
 from .options import Options
 from .sharing import _get_link_keys, _op_of
 
+_RECORD = "torchao_pt2e_fix_links"
 
-def nodes_by_name(nodes: Iterable[Node]) -> dict[str, list[Node]]:
-    """Each name that `isolate` accepts, with the nodes that it stands for."""
-    named = defaultdict(list)
-    for node in nodes:
-        for name in (node.name, *module_paths(node)):
-            named[name].append(node)
-    return dict(named)
+
+def record_options(prepared: GraphModule, options: Options) -> None:
+    """Tell `explain` which links were not made. With the defaults, the metadata stays stock's."""
+    if options.isolate or options.exact:
+        prepared.meta[_RECORD] = {"isolate": options.isolate, "exact": options.exact}
+
+
+def recorded_options(prepared: GraphModule) -> Options:
+    return Options(**prepared.meta.get(_RECORD, {}))
 
 
 def _isolated_ops(model: GraphModule, patterns: Sequence[str]) -> set[Node]:
-    graphs = [module.graph for module in model.modules() if isinstance(module, GraphModule)]
-    named = nodes_by_name(node for graph in graphs for node in graph.nodes)
+    named = defaultdict(list)
+    for module in model.modules():
+        for node in module.graph.nodes if isinstance(module, GraphModule) else ():
+            for name in (node.name, *module_paths(node)):
+                named[name].append(node)
     ops: set[Node] = set()
     for pattern in patterns:
         names = (
             [pattern] if pattern in named else [n for n in named if fnmatch.fnmatchcase(n, pattern)]
         )
         # The call for the whole model has already checked the patterns against its loop bodies.
-        if not names and not _compat.inside_loop_body():
+        if not names and _RECORD not in model.meta and not _compat.inside_loop_body():
             raise AnnotationError(
                 f"The isolate pattern {pattern!r} matches no node name and no module path. "
                 + nearest(pattern, named)

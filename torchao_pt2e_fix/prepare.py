@@ -13,7 +13,7 @@ from . import _compat, notices
 from ._compat import EdgeOrNode
 from .errors import AnnotationError
 from .insertion import device_of, insert_observers
-from .linking import link_keys
+from .linking import link_keys, record_options
 from .observers import _get_obs_or_fq_map, make_observers
 from .options import Options, check_options
 from .reading import _get_edge_or_node_to_qspec, check_keywords, check_specs
@@ -83,6 +83,7 @@ def prepare(
     insert_observers(model, wiring, observers, device)
     prepared = GraphModule(model, model.graph)
     _compat.mark_prepared(prepared, node_name_to_scope, is_qat)
+    record_options(prepared, options)
     for report in _on_result:
         report(prepared)
     return prepared
