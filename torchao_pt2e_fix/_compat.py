@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 EdgeOrNode: TypeAlias = Node | tuple[Node, Node]
 
@@ -173,6 +173,14 @@ def schema_of(target: Any) -> Any:
 
 def has_replace_hooks(model: GraphModule) -> bool:
     return bool(getattr(model, "_replace_hooks", None))
+
+
+def copy_graph(graph: Graph) -> Graph:
+    """Like `copy.deepcopy`, which warns about the calling convention that it also copies."""
+    twin = Graph()
+    twin.output(twin.graph_copy(graph, {}))
+    twin.set_codegen(graph._codegen)
+    return twin
 
 
 def set_args(node: Node, args: Any) -> None:

@@ -87,7 +87,7 @@ def _ignored_outputs(
 
 
 def _ignored_edges(
-    specs: dict[EdgeOrNode, Any], wiring: Wiring, observers: dict[EdgeOrNode, Any]
+    resolution: _Resolution, wiring: Wiring, observers: dict[EdgeOrNode, Any]
 ) -> Iterator[EdgeOrNode]:
     @functools.cache
     def inputs(user: Node) -> set[Node]:
@@ -97,13 +97,15 @@ def _ignored_edges(
     def covered(user: Node) -> bool:
         return all(item in observers or (item, user) in observers for item in inputs(user))
 
-    for edge, spec in specs.items():
+    for edge, spec in resolution.specs.items():
         if spec is None or not isinstance(edge, tuple):
             continue
         tensor, user = edge
         if user in tensor.users or tensor in inputs(user):
             if tensor in wiring.not_tensors and observers.get(user) is not observers.get(edge):
                 yield edge
+        elif resolution.shared.get(edge) is tensor:
+            continue  # It asks for no observer but the one that its key already has.
         # QAT's conv and batch norm fusion leaves erased keys behind, at no cost in observers.
         elif not (is_erased(tensor) and covered(user)):
             yield edge
@@ -157,7 +159,7 @@ def find_notices(
     found["derived-split"] += _split_derived(specs, keys, observers)
     found["written-state"] += _blocked_writes(wiring, specs)
     found["output-ignored"] += _ignored_outputs(specs, wiring, observers)
-    found["edge-ignored"] += _ignored_edges(specs, wiring, observers)
+    found["edge-ignored"] += _ignored_edges(resolution, wiring, observers)
     found["not-float"] += _not_float(specs, wiring, observers)
     for kind, site in _channel_axes(specs, observers):
         found[kind].append(site)

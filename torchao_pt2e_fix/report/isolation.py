@@ -78,7 +78,7 @@ class _Planner:
                     ("site", site), hub, **({"capacity": 1} if site.consumer else {})
                 )
         self.part: dict[Site, list[Site]] = {}
-        shared = {}
+        shared: dict[Site, Range | None] = {}
         for part in nx.connected_components(self.graph):
             units = sorted(
                 part & self.spans.keys(), key=lambda u: (-self.grid.width(self.spans[u]), u.name)
@@ -152,8 +152,8 @@ def suggest(losses: list[Loss], links: Links, threshold: float) -> Suggestion:
             else "Only explicit links are to blame"
         )
         notes.append(
-            f"{start}, which the backend requires and isolate never cuts: {len(left)} "
-            f"site{'s' * (len(left) > 1)}, at worst {bits:.1f} bits at {name}."
+            f"{start}: {len(left)} site{'s' * (len(left) > 1)}, at worst {bits:.1f} bits at "
+            f"{name}. The backend requires those links, so isolate never cuts them."
         )
     if fixed := [loss for loss in bad if Grid(loss.group).fixed]:
         notes.append(

@@ -19,7 +19,7 @@ MAX_PICTURES, MAX_LOSSES = 200, 20
 
 
 def _pictures(groups: list[Group]) -> tuple[dict[int, str], str]:
-    """Each group's SVG in base64, or the reason why there are none. In an img, it runs no script."""
+    """Each group's SVG in base64, or why there are none. In an img, an SVG runs no script."""
     remedy = (
         "To get them, install Graphviz (apt install graphviz, or brew install graphviz) "
         "and its Python package (pip install graphviz), then write the page again."

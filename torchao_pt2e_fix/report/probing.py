@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from .._compat import tree_map_only
+from .._compat import copy_graph, tree_map_only
 from ..wiring import Wiring
 from .records import Range
 
@@ -54,7 +54,7 @@ def _twin(model: GraphModule, probe_at: Callable[[Node], torch.nn.Module | None]
             if node.target in written or not isinstance(part, torch.nn.Parameter):
                 part = part.detach().clone()
         parts[name] = part
-    return GraphModule(parts, copy.deepcopy(model.graph))
+    return GraphModule(parts, copy_graph(model.graph))
 
 
 def _with_progress(batches: Iterable[Any]) -> Iterable[Any]:

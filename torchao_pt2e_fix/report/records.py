@@ -97,7 +97,8 @@ class Group:
 
     def __repr__(self) -> str:
         count = f"{len(self.sites)} site{'s' * (len(self.sites) > 1)}"
-        return f"group {self.index}: {count}, {self.dtype} {self.observer_name}, owner {self.owner.name}"
+        observer = f"{self.dtype} {self.observer_name}"
+        return f"group {self.index}: {count}, {observer}, owner {self.owner.name}"
 
 
 @dataclass(frozen=True)
