@@ -1,7 +1,5 @@
 """Sharing between observers, from annotation to the converted model."""
 
-import warnings
-
 import torch
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
@@ -26,8 +24,6 @@ from torchao_pt2e_fix import (
     prepare_pt2e,
     prepare_qat_pt2e,
 )
-from torchao_pt2e_fix.prepare import _get_edge_or_node_to_qspec
-from torchao_pt2e_fix.sharing import _get_ordering_map
 
 
 class Int8Quantizer(Quantizer):
@@ -140,17 +136,18 @@ eq: A(clone), A(x)
 output: eq""",
         )
 
-        model = torch.export.export(M(), (torch.ones(2),)).module()
-        ordering = _get_ordering_map(
-            _get_edge_or_node_to_qspec(BackendQuantizer(is_qat).annotate(model))
-        )
-        ordinals = {str(site): ordinal for site, ordinal in ordering.items()}
-        # Newer releases of torch put a node that checks the inputs right after x.
-        start = ordinals["(x, clone)"] - 1
-        self.assertEqual(ordinals["x"], 0)
-        self.assertEqual(
-            [ordinals[site] - start for site in ("clone", "(clone, eq)", "(x, eq)", "eq")],
-            [2, 3, 4, 5],
+    def test_clone_eq_ordering_map(self):
+        from torchao_pt2e_fix.prepare import _get_edge_or_node_to_qspec
+        from torchao_pt2e_fix.sharing import _get_ordering_map
+
+        model = torch.fx.symbolic_trace(lambda x: x.clone() == x)
+        x, clone, eq, output = model.graph.nodes
+        quantizer = Int8Quantizer(is_qat=False)
+        quantizer.share(clone)
+        quantizer.share(eq, output=False)
+        self.assertDictEqual(
+            _get_ordering_map(_get_edge_or_node_to_qspec(model)),
+            {x: 0, (x, clone): 1, clone: 2, (clone, eq): 3, (x, eq): 4, eq: 5, output: 6},
         )
 
     @parametrize("is_qat", [False, True])
@@ -236,8 +233,7 @@ output: B(cat)""",
         x ==> cat
         """
         model, quantizer = CatTwice(torch.nn.Identity()), CatQuantizer(is_qat)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", AnnotationWarning)
+        with self.assertWarnsRegex(AnnotationWarning, "ring"):
             options = Options(fallback_spec=quantizer.int8)
             graph = self._quantize_and_sketch(model, 1, quantizer, options=options)
         self.assertExpectedInline(

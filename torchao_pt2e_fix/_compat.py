@@ -6,9 +6,11 @@ import functools
 import importlib
 import inspect
 import re
+import sys
 import types
 import warnings
 from collections.abc import Callable
+from importlib import metadata
 from typing import Any, TypeAlias
 
 import torch
@@ -18,7 +20,14 @@ EdgeOrNode: TypeAlias = Node | tuple[Node, Node]
 
 OLDEST, NEWEST = (0, 13), (0, 18)
 _PARAMETERS = ["model", "node_name_to_scope", "is_qat", "obs_or_fq_callback"]
-_TORCHAO_VERSION = "(not importable)"
+
+
+def torchao_version() -> str:
+    try:
+        return sys.modules["torchao"].__version__
+    except (KeyError, AttributeError):  # It did not import.
+        found = metadata.distributions(name="torchao")
+        return next((distribution.version for distribution in found), "(not installed)")
 
 
 class CompatibilityError(ImportError):
@@ -26,7 +35,7 @@ class CompatibilityError(ImportError):
 
     def __init__(self, problem: str) -> None:
         super().__init__(
-            f"torchao_pt2e_fix cannot use torchao {_TORCHAO_VERSION} with torch "
+            f"torchao_pt2e_fix cannot use torchao {torchao_version()} with torch "
             f"{torch.__version__}: {problem}. Nothing was patched. Install torchao 0.13 to 0.18 "
             "with the torch of its time, such as torchao 0.18.0 with torch 2.13.0; "
             "docs/releases.md lists the tested pairs."
@@ -34,10 +43,6 @@ class CompatibilityError(ImportError):
 
 
 try:
-    import torchao
-
-    _TORCHAO_VERSION = torchao.__version__
-
     from torch._subclasses import FakeTensor
     from torch.ao.quantization import QConfigMapping
     from torch.ao.quantization.fx._equalize import is_equalization_observer
@@ -100,7 +105,7 @@ def _release(version: str) -> tuple[int, ...]:
 @functools.cache
 def _warn_of_newer_release() -> None:
     warnings.warn(
-        f"torchao {_TORCHAO_VERSION} is newer than the {NEWEST[0]}.{NEWEST[1]} that "
+        f"torchao {torchao_version()} is newer than the {NEWEST[0]}.{NEWEST[1]} that "
         "torchao_pt2e_fix was checked with. Compare the results with stock's, or upgrade "
         "torchao_pt2e_fix.",
         stacklevel=4,
@@ -109,7 +114,7 @@ def _warn_of_newer_release() -> None:
 
 def check() -> None:
     """Raise `CompatibilityError` unless our `prepare` can stand in for the installed one."""
-    release = _release(_TORCHAO_VERSION)
+    release = _release(torchao_version())
     if release and release < OLDEST:
         raise CompatibilityError("it is older than 0.13")
     parameters = list(inspect.signature(stock.prepare).parameters)

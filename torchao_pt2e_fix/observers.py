@@ -162,8 +162,8 @@ def _get_obs_or_fq_map(
 ) -> dict[EdgeOrNode, Any]:
     """Make one observer for each group, from the spec of its first owner."""
     resolution = _resolve(edge_or_node_to_qspec)
-    return _make_observers(
-        edge_or_node_to_group_id,
-        resolution,
-        lambda site, sources: _create_obs_or_fq_from_qspec(resolution.specs[site], sources, is_qat),
-    )
+
+    def create(site: EdgeOrNode, sources: dict[EdgeOrNode, Any]) -> Any:
+        return _create_obs_or_fq_from_qspec(resolution.specs[site], sources, is_qat)
+
+    return _make_observers(edge_or_node_to_group_id, resolution, create)

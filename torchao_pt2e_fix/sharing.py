@@ -41,17 +41,21 @@ from ._compat import (
 )
 from .errors import AnnotationError, AnnotationWarning, describe
 
-_LINK_ATTRIBUTES = "dtype is_dynamic quant_min quant_max qscheme ch_axis scale zero_point".split()
+_Sites = list[EdgeOrNode]
+_BySite = dict[EdgeOrNode, Any]
+_Numbers = dict[EdgeOrNode, int]
+_Pointers = dict[EdgeOrNode, EdgeOrNode]
+_COMPARED = "dtype is_dynamic quant_min quant_max qscheme ch_axis scale zero_point"
 
 
 class _Resolution(NamedTuple):
     """Each site's spec. A site is a node's output or one of its input edges."""
 
-    written: dict[EdgeOrNode, Any]  # as annotated
-    specs: dict[EdgeOrNode, Any]  # with no shared spec left
-    shared: dict[EdgeOrNode, EdgeOrNode]  # the site that each shared spec names
-    ordering: dict[EdgeOrNode, int]
-    donors: dict[EdgeOrNode, EdgeOrNode | None]  # a site of each ring: whose spec it took
+    written: _BySite  # as annotated
+    specs: _BySite  # with no shared spec left
+    shared: _Pointers  # the site that each shared spec names
+    ordering: _Numbers
+    donors: _BySite  # for a site of each ring, the site whose spec it adopted, if any
 
 
 def _tensor_of(site: EdgeOrNode) -> Node:
@@ -62,38 +66,38 @@ def _op_of(site: EdgeOrNode) -> Node:
     return site[1] if isinstance(site, tuple) else site
 
 
-def _references(spec: Any) -> list[EdgeOrNode]:
+def _references(spec: Any) -> _Sites:
     if isinstance(spec, SharedQuantizationSpec):
         return [spec.edge_or_node]
     return list(spec.derived_from) if isinstance(spec, DerivedQuantizationSpec) else []
 
 
-def _distinct(specs: dict[EdgeOrNode, Any]) -> Iterable[tuple[EdgeOrNode, Any]]:
+def _distinct(specs: _BySite) -> Iterable[tuple[EdgeOrNode, Any]]:
     """One site for each spec object. Quantizers put one object on many sites."""
     return {id(item[1]): item for item in specs.items()}.values()
 
 
-def _show_cycle(cycle: list[EdgeOrNode]) -> str:
+def _show_cycle(cycle: _Sites) -> str:
     steps = [describe(site) for site in (*cycle[:6], cycle[0])]
     if len(cycle) > 6:
         steps.insert(6, f"... {len(cycle) - 6} more")
     return "\n     " + "\n  -> ".join(steps) + "\n"
 
 
-def _get_ordering_map(specs: dict[EdgeOrNode, Any]) -> dict[EdgeOrNode, int]:
+def _get_ordering_map(specs: _BySite) -> _Numbers:
     """Number the graph in order: each node's annotated input edges, then the node."""
     edges = defaultdict(list)
     for site in specs:
         if isinstance(site, tuple):
             edges[site[1]].append(site)
-    sites: list[EdgeOrNode] = []
+    sites: _Sites = []
     for node in _op_of(next(iter(specs))).graph.nodes if specs else ():
         sites += edges.get(node, ())
         sites.append(node)
     return {site: ordinal for ordinal, site in enumerate(sites)}
 
 
-def _check_sites(specs: dict[EdgeOrNode, Any]) -> None:
+def _check_sites(specs: _BySite) -> None:
     for site in specs:
         if isinstance(site, tuple) and not isinstance(site[0], Node):
             raise AnnotationError(
@@ -110,9 +114,9 @@ def _check_sites(specs: dict[EdgeOrNode, Any]) -> None:
                 )
 
 
-def _find_owners(shared: dict[EdgeOrNode, EdgeOrNode]) -> dict[EdgeOrNode, EdgeOrNode]:
+def _find_owners(shared: _Pointers) -> _Pointers:
     """Follow each shared spec to its owner, or to one site of its ring."""
-    owners: dict[EdgeOrNode, EdgeOrNode] = {}
+    owners: _Pointers = {}
     for site in shared:
         path = []
         while site in shared and site not in owners:
@@ -124,14 +128,15 @@ def _find_owners(shared: dict[EdgeOrNode, EdgeOrNode]) -> dict[EdgeOrNode, EdgeO
     return owners
 
 
-def _resolve(written: dict[EdgeOrNode, Any], fallback: Any = None) -> _Resolution:
+def _resolve(written: _BySite, fallback: Any = None) -> _Resolution:
     """Settle every spec before any union, so that no spec depends on the forest."""
     shared = {
         site: spec.edge_or_node
         for site, spec in written.items()
         if isinstance(spec, SharedQuantizationSpec)
     }
-    resolution = _Resolution(written, dict(written), shared, _get_ordering_map(written), {})
+    ordering = _get_ordering_map(written)
+    resolution = _Resolution(written, dict(written), shared, ordering, {})
     rings = defaultdict(list)
     for site, owner in _find_owners(shared).items():
         resolution.specs[site] = written[owner]
@@ -151,9 +156,7 @@ def _resolve(written: dict[EdgeOrNode, Any], fallback: Any = None) -> _Resolutio
     return resolution
 
 
-def _adopt(
-    rings: dict[EdgeOrNode, list[EdgeOrNode]], resolution: _Resolution, fallback: Any
-) -> None:
+def _adopt(rings: _BySite, resolution: _Resolution, fallback: Any) -> None:
     """Give a spec to each ring of shared specs, and to the sites that point into it.
 
     It is the first of: the spec of the earliest other site on one of their tensors, the
@@ -167,10 +170,11 @@ def _adopt(
             rings_at[_op_of(site)].add(ring)
     offers: list[tuple[Any, ...]] = []
     earliest: dict[Node, int] = {}
+    borrowed = (SharedQuantizationSpec, DerivedQuantizationSpec)
 
     def offer(site: Any) -> None:
         spec, tensor, ordinal = specs[site], _tensor_of(site), ordering[site]
-        if spec is None or isinstance(spec, (SharedQuantizationSpec, DerivedQuantizationSpec)):
+        if spec is None or isinstance(spec, borrowed):
             return
         if ordinal < earliest.get(tensor, len(ordering)):
             earliest[tensor] = ordinal
@@ -194,25 +198,27 @@ def _adopt(
 
 def _link_key(spec: Any) -> Hashable:
     """Two sites on one tensor can link implicitly if their specs have equal keys."""
-    key = tuple([getattr(spec, name, ...) for name in _LINK_ATTRIBUTES])
+    values = [getattr(spec, name, ...) for name in _COMPARED.split()]
     # A tensor compares by value but hashes by identity, and a list has no hash.
-    plain = [value.tolist() if hasattr(value, "tolist") else value for value in key]
-    return tuple([value if isinstance(value, Hashable) else repr(value) for value in plain])
+    values = [v.tolist() if hasattr(v, "tolist") else v for v in values]
+    return tuple(v if isinstance(v, Hashable) else repr(v) for v in values)
 
 
-def _get_link_keys(specs: dict[EdgeOrNode, Any]) -> dict[EdgeOrNode, Hashable]:
-    numbers: dict[Hashable, int] = {}
-    keys = {id(s): numbers.setdefault(_link_key(s), len(numbers)) for _, s in _distinct(specs)}
+def _get_link_keys(specs: _BySite) -> _BySite:
+    numbers: dict[Hashable, int] = {}  # A number is quicker to hash than a key.
+    keys = {}
+    for _, spec in _distinct(specs):
+        keys[id(spec)] = numbers.setdefault(_link_key(spec), len(numbers))
     return {site: keys[id(spec)] for site, spec in specs.items() if spec is not None}
 
 
-def _get_sources(specs: dict[EdgeOrNode, Any]) -> dict[EdgeOrNode, list[EdgeOrNode]]:
-    """The sites whose specs are derived, with their sources."""
-    derived = {id(s) for _, s in _distinct(specs) if isinstance(s, DerivedQuantizationSpec)}
-    return {site: spec.derived_from for site, spec in specs.items() if id(spec) in derived}
+def _get_sources(specs: _BySite) -> _BySite:
+    """The sites whose resolved specs are derived, with their sources."""
+    derived = {id(spec) for _, spec in _distinct(specs) if _references(spec)}
+    return {site: s.derived_from for site, s in specs.items() if id(s) in derived}
 
 
-def _get_buckets(keys: dict[EdgeOrNode, Hashable]) -> list[list[EdgeOrNode]]:
+def _get_buckets(keys: _BySite) -> list[_Sites]:
     """The sets of two or more sites that are on one tensor and have one key."""
     buckets = defaultdict(list)
     for site, key in keys.items():
@@ -221,7 +227,8 @@ def _get_buckets(keys: dict[EdgeOrNode, Hashable]) -> list[list[EdgeOrNode]]:
 
 
 def _asks_to_link(site: EdgeOrNode) -> bool:
-    return isinstance(site, tuple) and site[1].meta[Q_ANNOTATION_KEY].allow_implicit_sharing
+    is_edge = isinstance(site, tuple)
+    return is_edge and _op_of(site).meta[Q_ANNOTATION_KEY].allow_implicit_sharing
 
 
 def _is_wired(site: EdgeOrNode) -> bool:
@@ -230,10 +237,8 @@ def _is_wired(site: EdgeOrNode) -> bool:
 
 
 def _split_bucket(
-    bucket: list[EdgeOrNode],
-    sources: dict[EdgeOrNode, list[EdgeOrNode]],
-    group_of: Callable[[EdgeOrNode], Hashable],
-) -> list[tuple[list[EdgeOrNode], list[EdgeOrNode]]]:
+    bucket: _Sites, sources: _BySite, group_of: Callable
+) -> list[tuple[_Sites, _Sites]]:
     """Pairs of lists: each site of the first agrees with each site of the second.
 
     Two derived specs agree only if their sources are in the same groups.
@@ -244,10 +249,10 @@ def _split_bucket(
     derived, alike = [site for site in bucket if site in sources], defaultdict(list)
     for site in derived:
         alike[tuple(map(group_of, sources[site]))].append(site)
-    return [(plain, bucket), (derived, plain), *((sites, sites) for sites in alike.values())]
+    return [(plain, bucket), (derived, plain), *((s, s) for s in alike.values())]
 
 
-def _find_root(site: EdgeOrNode, shared_with_map: dict[EdgeOrNode, EdgeOrNode]) -> EdgeOrNode:
+def _find_root(site: EdgeOrNode, shared_with_map: _Pointers) -> EdgeOrNode:
     parent = shared_with_map[site]
     while (grandparent := shared_with_map[parent]) is not parent:
         shared_with_map[site] = grandparent  # Later searches are shorter.
@@ -255,17 +260,12 @@ def _find_root(site: EdgeOrNode, shared_with_map: dict[EdgeOrNode, EdgeOrNode]) 
     return parent
 
 
-def _union(
-    first: EdgeOrNode,
-    second: EdgeOrNode,
-    shared_with_map: dict[EdgeOrNode, EdgeOrNode],
-    ordering: dict[EdgeOrNode, int],
-) -> bool:
+def _union(a: EdgeOrNode, b: EdgeOrNode, shared_with_map: _Pointers, ordering: _Numbers) -> bool:
     """Point the later root at the earlier one, and tell whether they were apart.
 
     Every pointer goes to a lower ordinal, so no cycle can form.
     """
-    early, late = _find_root(first, shared_with_map), _find_root(second, shared_with_map)
+    early, late = _find_root(a, shared_with_map), _find_root(b, shared_with_map)
     if early is late:
         return False
     if ordering[early] > ordering[late]:
@@ -274,7 +274,7 @@ def _union(
     return True
 
 
-def _get_groups(resolution: _Resolution, keys: dict[EdgeOrNode, Hashable]) -> dict[EdgeOrNode, int]:
+def _get_groups(resolution: _Resolution, keys: _BySite) -> _Numbers:
     """Number the connected components of the explicit and implicit links."""
     _, specs, shared, ordering, _ = resolution
     shared_with_map = {site: site for site in specs}
@@ -296,13 +296,11 @@ def _get_groups(resolution: _Resolution, keys: dict[EdgeOrNode, Hashable]) -> di
                             merged |= _union(askers[0], site, shared_with_map, ordering)
         # A merge can bring together the sources of two derived specs.
         buckets = [b for b in buckets if merged and not sources.keys().isdisjoint(b)]
-    numbers: dict[EdgeOrNode, int] = {}
+    numbers: _Numbers = {}
     return {site: numbers.setdefault(root_of(site), len(numbers)) for site in specs}
 
 
-def _get_group_owners(
-    groups: dict[EdgeOrNode, int], resolution: _Resolution
-) -> dict[int, EdgeOrNode]:
+def _get_group_owners(groups: _Numbers, resolution: _Resolution) -> dict[int, EdgeOrNode]:
     """Each group's first site with a spec of its own, or else its first site."""
     owners: dict[int, EdgeOrNode] = {}
     for site in sorted(groups, key=resolution.shared.__contains__):
@@ -310,32 +308,26 @@ def _get_group_owners(
     return owners
 
 
-def _make_observers(
-    groups: dict[EdgeOrNode, int],
-    resolution: _Resolution,
-    create: Callable[[EdgeOrNode, dict[EdgeOrNode, Any]], Any],
-) -> dict[EdgeOrNode, Any]:
+def _make_observers(groups: _Numbers, resolution: _Resolution, create: Callable) -> _BySite:
     """Call `create(owner, observers of its sources)` once a group, sources first."""
     owners = _get_group_owners(groups, resolution)
-    sources = {group: _references(resolution.specs[site]) for group, site in owners.items()}
-    needs = {group: [groups[s] for s in sites] for group, sites in sources.items() if sites}
+    sources = {g: _references(resolution.specs[site]) for g, site in owners.items()}
+    needs = {g: [groups[s] for s in sites] for g, sites in sources.items() if sites}
     try:
-        derived = [g for g in graphlib.TopologicalSorter(needs).static_order() if g in needs]
+        order = list(graphlib.TopologicalSorter(needs).static_order())
     except graphlib.CycleError as error:
         cycle = [owners[group] for group in reversed(error.args[1][1:])]
         raise AnnotationError(
-            "A derived spec depends on itself. Each site here is derived from the observer "
-            f"of the next:{_show_cycle(cycle)}Derive one from sites outside these groups."
+            "A derived spec depends on itself. Each site here needs the observer of "
+            f"the next:{_show_cycle(cycle)}Derive one from sites outside these groups."
         ) from None
     made: dict[int, Any] = {}
-    for group in [group for group in owners if group not in needs] + derived:
-        made[group] = create(owners[group], {site: made[groups[site]] for site in sources[group]})
+    for g in [g for g in owners if g not in needs] + [g for g in order if g in needs]:
+        made[g] = create(owners[g], {site: made[groups[site]] for site in sources[g]})
     return {site: made[groups[site]] for site in resolution.written}
 
 
-def _get_edge_or_node_to_group_id(
-    edge_or_node_to_qspec: dict[EdgeOrNode, Any],
-) -> dict[EdgeOrNode, int]:
+def _get_edge_or_node_to_group_id(edge_or_node_to_qspec: _BySite) -> _Numbers:
     """Give one number to the sites that must share an observer.
 
     A shared spec links its site to the one that it names. Sites on one tensor link

@@ -12,7 +12,7 @@ from .. import _compat
 from .._compat import DerivedQuantizationSpec, FixedQParamsQuantizationSpec, QuantizationSpec
 from ..notices import MESSAGES, find_notices
 from ..observers import _unwrap
-from ..sharing import _LINK_ATTRIBUTES, _asks_to_link, _tensor_of
+from ..sharing import _COMPARED, _asks_to_link, _tensor_of
 from ..wiring import Wiring
 from .links import Links
 from .records import Finding, Site
@@ -79,7 +79,7 @@ def _near_equal_specs(survey: Survey, links: Links) -> Iterator[Observation]:
         if isinstance(spec, QuantizationSpec) and raw in survey.observed:
             other = first.setdefault((_tensor_of(raw), spec.dtype, spec.is_dynamic), raw)
             pair = survey.resolution.specs[other], spec
-            values = {name: [getattr(s, name, None) for s in pair] for name in _LINK_ATTRIBUTES}
+            values = {name: [getattr(s, name, None) for s in pair] for name in _COMPARED.split()}
             gaps = [f"{name} ({a} and {b})" for name, (a, b) in values.items() if a != b]
             if gaps and survey.observers[other] is not survey.observers[raw]:
                 message = (

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import TYPE_CHECKING, Any
 
-from ..sharing import _LINK_ATTRIBUTES
+from ..sharing import _COMPARED
 from .records import Group, Link, Loss, Site
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ def _link(link: Link) -> dict[str, str]:
 
 
 def spec_fields(spec: Any) -> dict[str, Any]:
-    fields = {name: getattr(spec, name) for name in _LINK_ATTRIBUTES if hasattr(spec, name)}
+    fields = {name: getattr(spec, name) for name in _COMPARED.split() if hasattr(spec, name)}
     plain = {k: v if isinstance(v, int | float | None) else str(v) for k, v in fields.items()}
     return {"type": type(spec).__name__, **plain}
 

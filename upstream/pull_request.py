@@ -1,0 +1,82 @@
+"""Leave the upstream change in a clean pytorch/ao checkout, and print its description.
+
+python -m upstream.pull_request CHECKOUT
+
+It commits nothing and submits nothing. CONTRIBUTING.md has the remaining steps.
+"""
+
+from __future__ import annotations
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+from .transplant import REPLACED, Refusal, new_prepare, new_tests
+
+PREPARE = "torchao/quantization/pt2e/prepare.py"
+TESTS = "test/quantization/pt2e/test_observer_sharing.py"
+
+
+def _run(checkout: Path, *command: str, text: str = "") -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            command, cwd=checkout, input=text, capture_output=True, encoding="utf-8"
+        )
+    except OSError as error:
+        raise Refusal(f"Could not run {command[0]}: {error}. Install it.") from None
+
+
+def _formatted(checkout: Path, ruff: list[str], path: str, text: str) -> str:
+    """`text` with its imports sorted and its lines wrapped, by the checkout's own config."""
+    for step in (["check", "--fix"], ["format"]):
+        result = _run(
+            checkout, *ruff, *step, "--no-cache", "--stdin-filename", path, "-", text=text
+        )
+        if result.returncode:
+            raise Refusal(f"ruff {step[0]} failed on the new {path}:\n{result.stderr}")
+        text = result.stdout
+    return text
+
+
+def change(checkout: Path, ruff: list[str]) -> dict[str, str]:
+    """The new text of each file. It writes nothing."""
+    if not (checkout / PREPARE).is_file() or not (checkout / "ruff.toml").is_file():
+        raise Refusal(
+            f"Unknown layout: {checkout} needs {PREPARE} and ruff.toml, as pytorch/ao has."
+        )
+    source = (checkout / PREPARE).read_text(encoding="utf-8")
+    files = {PREPARE: new_prepare(source), TESTS: new_tests(source)}
+    status = _run(checkout, "git", "status", "--porcelain")
+    if status.returncode:
+        raise Refusal(f"{checkout} is not a git checkout. Clone pytorch/ao.")
+    if status.stdout:
+        raise Refusal(f"The work tree is not clean. Commit or stash these first:\n{status.stdout}")
+    if (checkout / TESTS).exists():
+        raise Refusal(f"Unknown layout: {TESTS} exists already.")
+    gone = "|".join(name for name in REPLACED if f"def {name}(" not in files[PREPARE])
+    if users := _run(checkout, "git", "grep", "-lwE", gone, "--", "*.py", f":!{PREPARE}").stdout:
+        raise Refusal(f"Unknown layout: these files use functions that would go:\n{users}")
+    return {path: _formatted(checkout, ruff, path, text) for path, text in files.items()}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m upstream.pull_request", description=__doc__)
+    parser.add_argument("checkout", type=Path)
+    parser.add_argument("--ruff", help="the ruff to format with (default: this environment's)")
+    args = parser.parse_args()
+    try:
+        files = change(args.checkout, [args.ruff] if args.ruff else [sys.executable, "-m", "ruff"])
+    except Refusal as refusal:
+        print(f"{refusal}\nNothing was changed.", file=sys.stderr)
+        return 1
+    for path, text in files.items():
+        (args.checkout / path).parent.mkdir(parents=True, exist_ok=True)
+        (args.checkout / path).write_text(text, encoding="utf-8")
+        print(f"Wrote {args.checkout / path}", file=sys.stderr)
+    print(Path(__file__).with_name("description.md").read_text(encoding="utf-8"), end="")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
