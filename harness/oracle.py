@@ -39,7 +39,7 @@ class Oracle:
             (site, s.edge_or_node) for site, s in self.written.items() if isinstance(s, Shared)
         )
         self.specs = self._resolve(list(nx.connected_components(links)))
-        count = -1
+        self.links, count = links, -1
         while count != (count := links.number_of_edges()):
             pairs = itertools.permutations(self.sites, 2)
             links.add_edges_from([(a, b) for a, b in pairs if self._links(a, b, links)])

@@ -1,0 +1,31 @@
+"""The benchmarks' quick modes. Times are not judged."""
+
+import json
+
+from harness.processes import python
+from harness.random_models import random_steps, shrink
+
+
+def test_speed(tmp_path):
+    files = ["--json", tmp_path / "speed.json", "--plot", tmp_path / "speed.png"]
+    result = python("-m", "benchmarks.speed", "--quick", *files)
+    assert result.returncode == 0 and "Times faster" in result.stdout, result.stderr
+    rows = json.loads((tmp_path / "speed.json").read_text())["rows"]
+    assert {row["table"] for row in rows} == {"versus", "growth", "huge"}
+    assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_robustness(tmp_path):
+    result = python("-m", "benchmarks.robustness", "--quick", "--json", tmp_path / "out.json")
+    assert result.returncode == 0, result.stdout + result.stderr
+    results = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert [trial["ours"] for trials in results.values() for trial in trials] == ["ran"] * 16
+
+
+def test_a_failing_model_shrinks_to_its_cause():
+    def has_cat(steps):
+        return any(name == "cat" for name, _ in steps)
+
+    for steps in filter(has_cat, map(random_steps, range(20))):
+        ((name, operands),) = shrink(steps, has_cat)
+        assert name == "cat" and set(operands) <= {0, 1}
