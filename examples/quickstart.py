@@ -23,8 +23,7 @@ class PoolingBlock(torch.nn.Module):
 
 
 torch.manual_seed(0)
-# The Cortex-M backend quantizes convolutions only in the channels-last layout.
-x = torch.randn(1, 4, 8, 8).contiguous(memory_format=torch.channels_last)
+x = torch.randn(1, 4, 8, 8)
 model = PoolingBlock().eval()
 program = torch.export.export(model, (x,))
 
@@ -42,4 +41,5 @@ print(
     f"torchao_pt2e_fix:       {compute_error(expected, result):.1f} dB of signal to noise, "
     f"largest error {(expected - result).abs().max():.4f}\n"
 )
+# The finding is right: this backend quantizes a conv only in the channels-last layout.
 print(report, "\nWhy conv2d and cat share a scale:", report.why("conv2d", "cat"), sep="\n")

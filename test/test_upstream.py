@@ -63,7 +63,8 @@ from harness.models import Net, image
 from harness.sides import export
 
 def prepare(step, name):
-    prepare_pt2e(export(Net(step, mem=image()), image()), ByFunction(lambda n: annotate_all(n[name])))
+    model = export(Net(step, mem=image()), image())
+    prepare_pt2e(model, ByFunction(lambda nodes: annotate_all(nodes[name])))
 
 def test_alike():
     prepare(lambda m, x: -x, "neg")

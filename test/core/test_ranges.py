@@ -67,7 +67,8 @@ def test_bits_lost_who_sets_the_range_and_the_chain():
         ),
         (built_by(PlaceholderObserver, is_dynamic=True), RAMP * 100, RAMP, 0, False),
         (FIXED, RAMP.abs(), RAMP.abs() / 4, 2, False),
-        (FIXED, RAMP.abs(), RAMP.abs() * 8, 3, False),
+        (FIXED, RAMP.abs(), RAMP.relu() * 8, 3, False),
+        (FIXED, RAMP.abs(), RAMP + 5, 8, False),
     ],
 )
 def test_unusual_tensors_and_specs(spec, x, y, bits, non_finite):

@@ -124,7 +124,8 @@ def explain(prepared: GraphModule, *, inputs: Iterable[Any] | None = None) -> Re
         raise TypeError(
             f"explain takes the result of prepare_pt2e, not a {type(prepared).__name__}."
         )
-    if not any(map(_compat.is_observer, prepared.children())):
+    called = (str(node.target) for node in prepared.graph.find_nodes(op="call_module"))
+    if not any(_compat.is_observer(prepared.get_submodule(name)) for name in called):
         namespaces = {getattr(node.target, "namespace", None) for node in prepared.graph.nodes}
         if "quantized_decomposed" in namespaces:
             raise ValueError(
