@@ -37,6 +37,16 @@ TEXTS = [
 ]
 
 
+def _with_linears(model: torch.nn.Module) -> torch.nn.Module:
+    """GPT-2 spells its linear layers as addmm, which these quantizers do not take."""
+    for path, module in list(model.named_modules()):
+        if isinstance(module, transformers.pytorch_utils.Conv1D):
+            linear = torch.nn.Linear(module.nx, module.nf)
+            linear.load_state_dict({"weight": module.weight.T, "bias": module.bias})
+            model.set_submodule(path, linear)
+    return model
+
+
 def _load(name: str) -> tuple[torch.nn.Module, list[tuple[torch.Tensor]]]:
     if "gpt" not in name:
         body = transformers.AutoModelForImageClassification.from_pretrained(name)
@@ -46,7 +56,9 @@ def _load(name: str) -> tuple[torch.nn.Module, list[tuple[torch.Tensor]]]:
     # A ready mask keeps integer arithmetic out of the graph, which XNNPACK's quantizer breaks.
     net = Net(
         lambda m, x: m.body(x, attention_mask=m.mask, position_ids=m.at, use_cache=False).logits,
-        body=transformers.AutoModelForCausalLM.from_pretrained(name, attn_implementation="eager"),
+        body=_with_linears(
+            transformers.AutoModelForCausalLM.from_pretrained(name, attn_implementation="eager")
+        ),
         mask=torch.full((1, 1, TOKENS, TOKENS), -100.0).triu(1),
         at=torch.arange(TOKENS)[None],
     )
