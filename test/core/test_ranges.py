@@ -8,6 +8,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch._higher_order_ops import scan
 from torch.utils.data import DataLoader, TensorDataset
 from torchao.quantization.pt2e import PlaceholderObserver
 
@@ -25,7 +26,7 @@ from harness.graphs import (
 )
 from harness.models import Net, image
 from harness.sides import export, our_prepare
-from torchao_pt2e_fix import Options, explain, prepare_qat_pt2e
+from torchao_pt2e_fix import Options, _compat, explain, prepare_pt2e, prepare_qat_pt2e
 
 RAMP = torch.linspace(-1, 1, 8).view(2, 4)
 
@@ -164,3 +165,18 @@ def test_a_healthy_model_needs_no_cut():
     assert suggestion == [] and "Nothing to isolate" in str(suggestion)
     with pytest.raises(ValueError, match="inputs=batches"):
         explain(two_heads()).suggest_isolation()
+
+
+def test_observers_in_a_loop_body_are_left_as_they_were():
+    def step(m, x):
+        return scan(lambda carry, row: (carry + row, carry * row), torch.zeros(4), x)
+
+    quantizer = ByFunction(lambda nodes: "mul" in nodes and annotate_sharing(nodes["mul"]))
+    if "scan" not in _compat._ENTRY_POINTS["prepare_pt2e"].__code__.co_names:
+        pytest.skip("this torchao does not prepare scan bodies")
+    prepared = prepare_pt2e(export(Net(step), RAMP, strict=True), quantizer)
+    before = copy.deepcopy(prepared.state_dict())
+    report = explain(prepared, inputs=[(RAMP,)])
+    assert [finding.kind for finding in report.findings] == ["loop-body"]
+    assert before
+    torch.testing.assert_close(prepared.state_dict(), before, atol=0, rtol=0)

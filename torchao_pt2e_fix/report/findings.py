@@ -94,13 +94,17 @@ def _in_float(node: Node, wiring: Wiring) -> bool:
     return name in _WEIGHTED_OPS and not any(x in wiring.behind for x in node.all_input_nodes[1:2])
 
 
+def _prepared_bodies(model: GraphModule) -> list[str]:
+    return [] if _compat.prepared_for_qat(model) else _compat.loop_bodies(model)
+
+
 def _left_in_float(survey: Survey) -> Iterator[Observation]:
     model = survey.model
     message = "This conv or linear stays in float: its weight has no observer."
     for node in survey.wiring.nodes:
         if _in_float(node, survey.wiring):
             yield "left-in-float", f"{message} Check the quantizer's config.", Site.of(node)
-    bodies = [] if _compat.prepared_for_qat(model) else _compat.loop_bodies(model)
+    bodies = _prepared_bodies(model)
     for name in bodies:
         advice = f"explain(prepared.get_submodule({name!r}))"
         yield "loop-body", f"A loop body is prepared on its own. See {advice}.", None
@@ -117,7 +121,8 @@ def _left_in_float(survey: Survey) -> Iterator[Observation]:
 
 
 def _nothing_annotated(survey: Survey) -> Iterator[Observation]:
-    if not survey.observers and not any(survey.resolution.written.values()):
+    annotated = survey.observers or any(survey.resolution.written.values())
+    if not annotated and not _prepared_bodies(survey.model):
         message = (
             "Nothing in this graph was annotated, so it stays in float. Give the quantizer a "
             "config, as with set_global, and check that it knows these ops."
