@@ -272,33 +272,28 @@ output: C(add_2)""",
     @parametrize("is_qat", [False, True])
     def test_longer_loop(self, is_qat):
         """
-        x --> conv2d --> max_pool2d --> cat
-                |                        ^
-                +------------------------+
+        x --> max_pool2d --> cat      cat shares with its first input,
+        |                     ^       and that input with the pool's.
+        +---------------------+
         """
 
         class M(torch.nn.Module):
-            def __init__(self):
-                super().__init__()
-                self.conv = torch.nn.Conv2d(4, 4, 1)
-
             def forward(self, x):
-                a = self.conv(x)
-                return torch.cat([torch.nn.functional.max_pool2d(a, 3, 1, 1), a], 1)
+                return torch.cat([torch.nn.functional.max_pool2d(x, 3, 1, 1), x], 1)
 
         class BackendQuantizer(Int8Quantizer):
             def annotate_nodes(self, nodes):
-                self.own(nodes["conv2d"])
-                self.share(nodes["max_pool2d"])
-                self.share(nodes["cat"])
+                x, pool, cat = nodes["x"], nodes["max_pool2d"], nodes["cat"]
+                self.share(pool)
+                first = SharedQuantizationSpec((pool, cat))
+                self.put(cat, {pool: SharedQuantizationSpec((x, pool)), x: first}, first)
 
         self.assertExpectedInline(
             self._quantize_and_sketch(M(), 1, BackendQuantizer(is_qat)),
             """\
-conv2d: A(x)
-max_pool2d: B(conv2d)
-cat: B(max_pool2d), B(conv2d)
-output: B(cat)""",
+max_pool2d: A(x)
+cat: A(max_pool2d), A(x)
+output: A(cat)""",
         )
 
     @parametrize("is_qat", [False, True])

@@ -42,7 +42,7 @@ def test_the_pull_request(checkout):
     tests = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=no", "-k", "False", TESTS]
     assert "8 passed" in python(*tests, cwd=checkout, path=[checkout]).stdout
     git(checkout, "checkout", PREPARE)
-    assert "5 failed, 3 passed" in python(*tests, cwd=checkout, path=[checkout]).stdout
+    assert "6 failed, 2 passed" in python(*tests, cwd=checkout, path=[checkout]).stdout
 
 
 def test_checkouts_that_cannot_take_the_change(checkout):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -50,12 +50,12 @@ class Links:
                 (2 * number, askers, others),
                 (2 * number + 1, others, askers),
             ):
-                self._graph.add_edges_from(((site, hub) for site in before), weight=0.501)
-                self._graph.add_edges_from(((hub, site) for site in after), weight=0.5)
+                self._graph.add_edges_from((site, hub) for site in before)
+                self._graph.add_edges_from((hub, site) for site in after)
         self.groups = self._find_groups(survey)
 
     def _join(self, a: Site, b: Site, kind: str) -> None:
-        self._graph.add_edges_from([(a, b), (b, a)], weight=1, kind=kind)
+        self._graph.add_edges_from([(a, b), (b, a)], kind=kind)
 
     def _find_crowds(self, survey: Survey) -> Iterator[tuple[list[Site], list[Site]]]:
         observers, sources = survey.observers, _get_sources(survey.resolution.specs)
@@ -107,22 +107,29 @@ class Links:
         return groups
 
     def chain(self, starts: Collection[Site], ends: Collection[Site]) -> Chain:
-        """The shortest chain from any of `starts` to any of `ends`. Explicit links win ties."""
-        graph = nx.DiGraph()
-        graph.add_nodes_from(["start", "end"])
-        graph.add_edges_from((("start", site) for site in starts), weight=0)
-        graph.add_edges_from(((site, "end") for site in ends), weight=0)
-        reached: set[Any] = set()
-        for site in starts:
-            if site not in reached:
-                reached |= {site, *nx.descendants(self._graph, site)}
-        graph.add_edges_from(self._graph.edges(sorted(reached, key=str), data=True))
-        before, _ = nx.dijkstra_predecessor_and_distance(graph, "start")
-        path, step = [], "end"
-        while before.get(step):
-            step = before[step][0]
-            path += [step] if isinstance(step, Site) else []
-        return Chain(
-            Link(a, b, graph[a][b]["kind"]) if graph.has_edge(a, b) else self._implicit(a, b)
-            for a, b in zip(path[::-1], path[-2::-1], strict=False)
-        )
+        """The shortest chain from any of `starts` to any of `ends`.
+
+        networkx's own searches would count a hub as a step, or visit the whole group.
+        """
+        came_by: dict[Site, Link | None] = dict.fromkeys(starts)
+        queue, wanted, opened = deque(came_by), set(ends), set()
+        while queue and queue[0] not in wanted:
+            site = queue.popleft()
+            for step, data in self._graph[site].items():  # Explicit links come first.
+                if isinstance(step, Site):
+                    links = [Link(site, step, data["kind"])]
+                elif step not in opened:
+                    opened.add(step)
+                    links = [self._implicit(site, other) for other in self._graph[step]]
+                else:
+                    continue
+                for link in links:
+                    if link.b not in came_by:
+                        came_by[link.b] = link
+                        queue.append(link.b)
+        chain, last = Chain(), came_by[queue[0]] if queue else None
+        while last:
+            chain.append(last)
+            last = came_by[last.a]
+        chain.reverse()
+        return chain
