@@ -33,7 +33,7 @@ def prepared_sites(model, **options):
 
 
 @pytest.mark.parametrize("first", [torch.clone, torch.minimum])
-def test_the_shortest_loops_recurse_in_stock_before_0_14_1(first):
+def test_the_shortest_loops_recurse_in_stock_before_0_14(first):
     def share(nodes):
         annotate_sharing(nodes[first.__name__])
         annotate_sharing(nodes["eq"]).meta["quantization_annotation"].output_qspec = None
@@ -41,7 +41,7 @@ def test_the_shortest_loops_recurse_in_stock_before_0_14_1(first):
     net = Net(lambda m, x, y: (first(x) if first is torch.clone else first(x, y)) == x)
     inputs = torch.ones(2), torch.zeros(2)
     assert len(observers_of(prepare_pt2e(export(net, *inputs), ByFunction(share)))) == 1
-    if _compat.torchao_version().startswith(("0.13.", "0.14.0")):
+    if _compat.torchao_version().startswith("0.13."):
         with pytest.raises(RecursionError):
             stock_prepare_pt2e(export(net, *inputs), ByFunction(share))
     else:
