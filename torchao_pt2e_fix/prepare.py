@@ -29,6 +29,7 @@ __all__ = [
     "prepare",
 ]
 
+_Callback = Callable[[GraphModule, dict[EdgeOrNode, Any]], None]
 # The pytest plugin counts calls, and the runner reports on results, through these.
 _on_call: list[Callable[[], None]] = []
 _on_result: list[Callable[[GraphModule], None]] = []
@@ -46,24 +47,9 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-@_collector_paused()
-def prepare(
-    model: GraphModule,
-    node_name_to_scope: dict[str, tuple[str, type]],
-    is_qat: bool,
-    obs_or_fq_callback: Callable[[GraphModule, dict[EdgeOrNode, Any]], None] | None = None,
-    *,
-    options: Options | None = None,
-) -> GraphModule:
-    """Insert the observers that the annotations on `model` ask for.
-
-    As in stock, the graph is changed in place and moves to the returned module. Every error
-    and warning comes before the first change.
-    """
-    for count in _on_call:
-        count()
-    check_options(options)
-    options = options or Options()
+def _add_observers(
+    model: GraphModule, is_qat: bool, obs_or_fq_callback: _Callback | None, options: Options
+) -> None:
     nodes = list(model.graph.nodes)
     written = _get_edge_or_node_to_qspec(model)
     check_specs(written, model.graph)
@@ -81,6 +67,28 @@ def prepare(
     notices.warn(notices.find_notices(resolution, keys, observers, wiring))
 
     insert_observers(model, wiring, observers, device)
+
+
+@_collector_paused()
+def prepare(
+    model: GraphModule,
+    node_name_to_scope: dict[str, tuple[str, type]],
+    is_qat: bool,
+    obs_or_fq_callback: _Callback | None = None,
+    *,
+    options: Options | None = None,
+) -> GraphModule:
+    """Insert the observers that the annotations on `model` ask for.
+
+    As in stock, the graph is changed in place and moves to the returned module. Every error
+    and warning comes before the first change.
+    """
+    for count in _on_call:
+        count()
+    check_options(options)
+    options = options or Options()
+    # The tables of sites are freed before the code is generated, where memory peaks.
+    _add_observers(model, is_qat, obs_or_fq_callback, options)
     prepared = GraphModule(model, model.graph)
     _compat.mark_prepared(prepared, node_name_to_scope, is_qat)
     record_options(prepared, options)
