@@ -82,7 +82,10 @@ def _growth(shape: str, sizes: list[int], stock_sizes: list[int], repeats: int) 
 
 
 def _huge(shape: str, ops: int) -> Row:
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
+    # A spawned child starts with its parent's resident peak. A fork server's child does not.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([])
+    with context.Pool(1) as pool:
         return {"table": "huge", "work": f"{shape}, {ops:,} ops", **pool.apply(huge, (shape, ops))}
 
 
