@@ -9,7 +9,7 @@ from typing import Any
 import networkx as nx
 
 from .._compat import EdgeOrNode
-from ..sharing import _asks_to_link, _get_buckets, _get_sources, _split_bucket
+from ..sharing import _asks_to_link, _get_buckets, _get_sources, _op_of, _split_bucket
 from .records import Chain, Group, Link, Site
 from .survey import UNKNOWN_SPEC, Survey
 
@@ -26,8 +26,7 @@ class Links:
         position = {node: at for at, node in enumerate(survey.wiring.nodes)}
 
         def place(site: EdgeOrNode) -> tuple[int, int]:
-            op = site[1] if isinstance(site, tuple) else site
-            return position[op], resolution.ordering.get(site, 0)
+            return position[_op_of(site)], resolution.ordering.get(site, 0)
 
         self.site = {raw: Site.of(raw) for raw in sorted(observers, key=place)}
         self.explicit = [
