@@ -59,11 +59,21 @@ def describe(prepared: GraphModule) -> dict[str, Any]:
     }
 
 
-def fingerprint(prepared: GraphModule) -> dict[str, str]:
-    """`describe`, with each part cut down to a short digest."""
+def outline(model: GraphModule) -> dict[str, Any]:
+    """Describe a converted model without its numbers, which depend on the calibration."""
+    nodes = list(model.graph.nodes)
+    return {
+        "code": [(n.name, str(n.target), [x.name for x in n.all_input_nodes]) for n in nodes],
+        "state_dict": list(model.state_dict()),
+        "meta": {node.name: sorted(node.meta) for node in nodes},
+    }
+
+
+def fingerprint(description: dict[str, Any]) -> dict[str, str]:
+    """A description with each part cut down to a short digest."""
     return {
         part: hashlib.sha256(repr(value).encode()).hexdigest()[:12]
-        for part, value in describe(prepared).items()
+        for part, value in description.items()
     }
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import random
 from collections.abc import Callable
 from typing import Any
 
@@ -93,6 +94,31 @@ class Builder:
     def finish(self, *outputs: Node) -> GraphModule:
         self.graph.output(outputs)
         return GraphModule(self.root, self.graph)
+
+
+def fine_spec(is_qat: bool = False, limit: int = 2**15) -> Any:
+    """A spec whose rounding is too small to hide a fault. Its range only ever grows."""
+    dtype = torch.int16 if limit <= 2**15 else torch.int32
+    observer = MinMaxObserver.with_args(eps=2**-30)
+    constructor = FakeQuantize.with_args(observer=observer) if is_qat else observer
+    return built_by(constructor, dtype=dtype, quant_min=-limit, quant_max=limit - 1)
+
+
+def is_float(node: Node) -> bool:
+    value = node.meta.get("val")
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def every_op(spec: Any, share: float = 1, seed: int = 0) -> ByFunction:
+    """Annotates the inputs and the output of each op on float tensors, or of a seeded share."""
+
+    def annotator(nodes: dict[str, Node]) -> None:
+        rng = random.Random(seed)
+        for node in nodes.values():
+            if node.op == "call_function" and is_float(node) and rng.random() < share:
+                annotate(node, dict.fromkeys(filter(is_float, node.all_input_nodes), spec), spec)
+
+    return ByFunction(annotator)
 
 
 class ByFunction(Quantizer):

@@ -1,4 +1,4 @@
-"""Run stock's `prepare` and ours on the same input, and judge the results."""
+"""Run stock and ours on the same input, and judge the results."""
 
 from __future__ import annotations
 
@@ -7,11 +7,14 @@ import importlib
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule
+from torchao.quantization import pt2e
+from torchao.quantization.pt2e import quantize_pt2e
 
+import torchao_pt2e_fix as fix
 from torchao_pt2e_fix import AnnotationWarning, _compat
 from torchao_pt2e_fix.prepare import prepare as our_prepare
 
@@ -21,9 +24,42 @@ stock_prepare = importlib.import_module("torchao.quantization.pt2e.prepare").pre
 PREPARE = {"stock": stock_prepare, "ours": our_prepare}
 
 
+class Flow(NamedTuple):
+    """One side's entry points."""
+
+    prepare_ptq: Callable[..., GraphModule]
+    prepare_qat: Callable[..., GraphModule]
+    convert: Callable[..., GraphModule]
+    to_eval: Callable[..., GraphModule]
+    to_train: Callable[..., GraphModule]
+
+    def prepare(self, model: GraphModule, quantizer: Any, is_qat: bool = False) -> GraphModule:
+        return (self.prepare_qat if is_qat else self.prepare_ptq)(model, quantizer)
+
+
+STOCK = Flow(
+    quantize_pt2e.prepare_pt2e,
+    quantize_pt2e.prepare_qat_pt2e,
+    quantize_pt2e.convert_pt2e,
+    pt2e.move_exported_model_to_eval,
+    pt2e.move_exported_model_to_train,
+)
+OURS = Flow(
+    fix.prepare_pt2e,
+    fix.prepare_qat_pt2e,
+    fix.convert_pt2e,
+    fix.move_exported_model_to_eval,
+    fix.move_exported_model_to_train,
+)
+# A program that prepares with ours, and does the rest with torchao's, without `install()`.
+MIXED = STOCK._replace(prepare_ptq=OURS.prepare_ptq, prepare_qat=OURS.prepare_qat)
+FLOWS = {"stock": STOCK, "ours": OURS}
+
+
 def pipeline(prepare: Callable[..., Any], is_qat: bool = False) -> Callable[..., GraphModule]:
     """torchao's `prepare_pt2e` or `prepare_qat_pt2e` around the given `prepare`."""
-    return _compat.entry_point("prepare_qat_pt2e" if is_qat else "prepare_pt2e", prepare)
+    name = "prepare_qat_pt2e" if is_qat else "prepare_pt2e"
+    return _compat.with_steps(_compat.pipeline, name, {"prepare": prepare})
 
 
 def export(model: torch.nn.Module, *inputs: Any, **settings: Any) -> GraphModule:

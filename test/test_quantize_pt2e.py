@@ -138,7 +138,7 @@ output: eq""",
 
     def test_clone_eq_ordering_map(self):
         from torchao_pt2e_fix.prepare import _get_edge_or_node_to_qspec
-        from torchao_pt2e_fix.sharing import _get_ordering_map
+        from torchao_pt2e_fix.sharing.forest import ordering_map
 
         model = torch.fx.symbolic_trace(lambda x: x.clone() == x)
         x, clone, eq, output = model.graph.nodes
@@ -146,7 +146,7 @@ output: eq""",
         quantizer.share(clone)
         quantizer.share(eq, output=False)
         self.assertDictEqual(
-            _get_ordering_map(_get_edge_or_node_to_qspec(model)),
+            ordering_map(_get_edge_or_node_to_qspec(model)),
             {x: 0, (x, clone): 1, clone: 2, (clone, eq): 3, (x, eq): 4, eq: 5, output: 6},
         )
 

@@ -1,18 +1,30 @@
-"""A replacement for the `prepare` step of torchao's PT2E quantization that always ends."""
+"""torchao's PT2E quantization, with rounding as the only thing that it changes."""
 
 from .errors import AnnotationError, AnnotationWarning
 from .options import Options
-from .patch import install, is_installed, prepare_pt2e, prepare_qat_pt2e, uninstall
+from .patch import (
+    convert_pt2e,
+    install,
+    is_installed,
+    move_exported_model_to_eval,
+    move_exported_model_to_train,
+    prepare_pt2e,
+    prepare_qat_pt2e,
+    uninstall,
+)
 from .report import explain
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AnnotationError",
     "AnnotationWarning",
     "Options",
+    "convert_pt2e",
     "explain",
     "install",
     "is_installed",
+    "move_exported_model_to_eval",
+    "move_exported_model_to_train",
     "prepare_pt2e",
     "prepare_qat_pt2e",
     "uninstall",

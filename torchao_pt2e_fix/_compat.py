@@ -4,21 +4,30 @@ from __future__ import annotations
 
 import functools
 import importlib
+import importlib.util
 import inspect
+import os
 import re
 import sys
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from importlib import metadata
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Node
-
-EdgeOrNode: TypeAlias = Node | tuple[Node, Node]
+from torch.fx import Graph, GraphModule, Node, map_arg
 
 OLDEST, NEWEST = (0, 13), (0, 18)
+# The torchao that goes with each torch.
+_TORCHAO_FOR = {
+    (2, 8): "0.13.0",
+    (2, 9): "0.15.0",
+    (2, 10): "0.16.0",
+    (2, 11): "0.17.0",
+    (2, 12): "0.17.0",
+    (2, 13): "0.18.0",
+}
 _PARAMETERS = ["model", "node_name_to_scope", "is_qat", "obs_or_fq_callback"]
 
 
@@ -30,14 +39,26 @@ def torchao_version() -> str:
         return next((distribution.version for distribution in found), "(not installed)")
 
 
+def _release(version: str) -> tuple[int, ...]:
+    """(major, minor), or () for a source tree that was never installed."""
+    match = re.match(r"(\d+)\.(\d+)", version)
+    return tuple(map(int, match.groups())) if match else ()
+
+
+def _remedy() -> str:
+    fitting = [ao for torch_, ao in _TORCHAO_FOR.items() if torch_ <= _release(torch.__version__)]
+    if not fitting:
+        return "Install torch 2.8 or later"
+    return f"Install torchao {fitting[-1]}, which fits this torch"
+
+
 class CompatibilityError(ImportError):
     """The installed torch and torchao are not a pair that this package can work with."""
 
     def __init__(self, problem: str) -> None:
         super().__init__(
             f"torchao_pt2e_fix cannot use torchao {torchao_version()} with torch "
-            f"{torch.__version__}: {problem}. Nothing was patched. Install torchao 0.13 to 0.18 "
-            "with the torch of its time, such as torchao 0.18.0 with torch 2.13.0; "
+            f"{torch.__version__}: {problem}. Nothing was patched. {_remedy()}; "
             "docs/releases.md lists the tested pairs."
         )
 
@@ -48,14 +69,24 @@ try:
     from torch.ao.quantization.fx._equalize import is_equalization_observer
     from torch.ao.quantization.fx.custom_config import PrepareCustomConfig
     from torch.ao.quantization.fx.prepare import _save_state
-    from torch.utils._pytree import tree_map_only
+    from torch.fx.passes.shape_prop import _extract_tensor_metadata
+    from torch.multiprocessing.reductions import StorageWeakRef
+    from torch.utils._pytree import tree_leaves, tree_map_only, tree_unflatten
     from torchao.quantization.pt2e import DerivedObserverOrFakeQuantize
+    from torchao.quantization.pt2e.constant_fold import ConstantFolder
+    from torchao.quantization.pt2e.convert import (
+        _replace_observer_with_quantize_dequantize_node_decomposed as _convert_observer,
+    )
     from torchao.quantization.pt2e.fake_quantize import (
         FakeQuantize,
         FixedQParamsFakeQuantize,
         FusedMovingAvgObsFakeQuantize,
     )
-    from torchao.quantization.pt2e.observer import FixedQParamsObserver, PartialWrapper
+    from torchao.quantization.pt2e.observer import (
+        FixedQParamsObserver,
+        MinMaxObserver,
+        PartialWrapper,
+    )
     from torchao.quantization.pt2e.observer import _is_activation_post_process as is_observer
     from torchao.quantization.pt2e.quantizer import (
         DerivedQuantizationSpec,
@@ -64,9 +95,11 @@ try:
         QuantizationSpecBase,
         SharedQuantizationSpec,
     )
+    from torchao.quantization.pt2e.utils import fold_bn_weights_into_conv_node, to_underlying_dtype
 
     pipeline: Any = importlib.import_module("torchao.quantization.pt2e.quantize_pt2e")
     stock: Any = importlib.import_module("torchao.quantization.pt2e.prepare")
+    switching: Any = importlib.import_module("torchao.quantization.pt2e.export_utils")
 except Exception as error:  # A mismatched pair fails in many ways, AttributeError among them.
     raise CompatibilityError(f"importing its PT2E flow failed with {error!r}") from error
 
@@ -78,28 +111,44 @@ __all__ = [
     "FixedQParamsObserver",
     "FixedQParamsQuantizationSpec",
     "FusedMovingAvgObsFakeQuantize",
+    "MinMaxObserver",
     "PartialWrapper",
     "QuantizationSpec",
     "QuantizationSpecBase",
     "SharedQuantizationSpec",
     "is_equalization_observer",
     "is_observer",
+    "tree_leaves",
     "tree_map_only",
 ]
 
 Q_ANNOTATION_KEY = "quantization_annotation"
 FROM_NODE_KEY = "from_node"
-# From 0.18 on, stock leaves unobserved the destination of some in-place ops.
-STOCK_SKIPS_BUFFER_WRITES = hasattr(stock, "_is_mutable_buffer_arg")
-_ENTRY_POINTS = {
-    name: inspect.unwrap(getattr(pipeline, name)) for name in ("prepare_pt2e", "prepare_qat_pt2e")
-}
+_TORCHAO = os.path.dirname(pipeline.__file__) + os.sep
+# From 0.18 on, stock follows the destination of an in-place op back to a buffer.
+STOCK_TRACES_BUFFER_WRITES = hasattr(ConstantFolder, "_is_mutable_buffer")
+# What a strict export records for an op, apart from its result.
+PATTERN_METADATA = (
+    *("stack_trace", "nn_module_stack", "source_fn_stack", "from_node", "torch_fn"),
+    *("original_aten", "seq_nr"),
+)
 
 
-def _release(version: str) -> tuple[int, ...]:
-    """(major, minor), or () for a source tree that was never installed."""
-    match = re.match(r"(\d+)\.(\d+)", version)
-    return tuple(map(int, match.groups())) if match else ()
+@functools.cache
+def _as_shipped(module: types.ModuleType) -> dict[str, Any]:
+    """The module's own functions, from a private second import: any name may since be wrapped."""
+    assert module.__spec__ and module.__spec__.loader
+    twin = importlib.util.module_from_spec(module.__spec__)
+    module.__spec__.loader.exec_module(twin)
+    return {
+        name: value
+        for name, value in vars(twin).items()
+        if isinstance(value, types.FunctionType) and value.__globals__ is vars(twin)
+    }
+
+
+def _names_in(entry_point: str) -> tuple[str, ...]:
+    return _as_shipped(pipeline)[entry_point].__code__.co_names
 
 
 @functools.cache
@@ -117,11 +166,11 @@ def check() -> None:
     release = _release(torchao_version())
     if release and release < OLDEST:
         raise CompatibilityError("it is older than 0.13")
-    parameters = list(inspect.signature(stock.prepare).parameters)
+    parameters = list(inspect.signature(_as_shipped(stock)["prepare"]).parameters)
     if parameters != _PARAMETERS:
         raise CompatibilityError(f"its prepare takes {parameters}, not {_PARAMETERS}")
-    for name, function in _ENTRY_POINTS.items():
-        if "prepare" not in function.__code__.co_names:
+    for name in ("prepare_pt2e", "prepare_qat_pt2e"):
+        if "prepare" not in _names_in(name):
             raise CompatibilityError(f"its {name} does not call prepare")
     if release and release < (0, 18) and _release(torch.__version__) >= (2, 13):
         raise CompatibilityError("its convert_pt2e fails on torch 2.13 and later")
@@ -129,38 +178,69 @@ def check() -> None:
         _warn_of_newer_release()
 
 
-def entry_point(name: str, prepare: Callable[..., GraphModule]) -> Callable[..., GraphModule]:
-    """torchao's own `prepare_pt2e` or `prepare_qat_pt2e`, calling `prepare` in place of stock's.
+def with_steps(module: types.ModuleType, name: str, steps: dict[str, Any]) -> Callable[..., Any]:
+    """torchao's own function `name`, calling `steps` in the place of its globals of those names.
 
-    Its code runs over a private copy of its globals, so other threads see no change.
+    Its code runs over a private copy of the globals, so other threads see no change.
     """
-    scope = {**vars(pipeline), "prepare": prepare}
-    for key, function in _ENTRY_POINTS.items():
-        scope[key] = types.FunctionType(
-            function.__code__, scope, key, function.__defaults__, function.__closure__
-        )
-        scope[key].__kwdefaults__ = function.__kwdefaults__
+    scope = {**vars(module), **steps}
+    own = _as_shipped(module)[name]
+    scope[name] = types.FunctionType(own.__code__, scope, name, own.__defaults__)
+    scope[name].__kwdefaults__ = own.__kwdefaults__
     return scope[name]
 
 
-def inside_loop_body() -> bool:
-    """Whether `prepare_pt2e` has called itself, as it does for scan and while_loop bodies."""
-    code, frame, depth = _ENTRY_POINTS["prepare_pt2e"].__code__, inspect.currentframe(), 0
-    while frame is not None:
-        depth += frame.f_code is code
-        frame = frame.f_back
-    return depth > 1
+def is_torchaos(function: Any) -> bool:
+    """Whether torchao's own code runs. `functools.wraps` can fake the module, but not the file."""
+    return isinstance(function, types.FunctionType) and function.__code__.co_filename.startswith(
+        _TORCHAO
+    )
+
+
+def replaced_helpers() -> dict[str, Any]:
+    """The helpers of stock's `prepare` that another library has replaced."""
+    current = {name: getattr(stock, name, None) for name in _as_shipped(stock) if name != "prepare"}
+    return {
+        name: function
+        for name, function in current.items()
+        if not is_torchaos(function) and not type(function).__module__.startswith(f"{__package__}.")
+    }
+
+
+def legacy_pipeline() -> Any:
+    """torch's older copy of the flow, if this torchao hands `torch.ao` quantizers to it."""
+    name = "torch.ao.quantization.quantize_pt2e"
+    return importlib.import_module(name) if name in _names_in("prepare_pt2e") else None
+
+
+def is_legacy_quantizer(quantizer: Any) -> bool:
+    legacy = legacy_pipeline()
+    return legacy is not None and isinstance(quantizer, legacy.Quantizer)
+
+
+def stock_gives_new_bias_a_value(layer: Node) -> bool:
+    """Whether the bias that stock's fold adds to this conv or linear has `meta["val"]`."""
+    names = inspect.unwrap(fold_bn_weights_into_conv_node).__code__.co_names
+    return "fake_mode" in names and layer.target is not torch.ops.aten.linear.default
+
+
+def higher_order_name(node: Node) -> str | None:
+    target: Any = node.target
+    return target.name() if isinstance(target, torch._ops.HigherOrderOperator) else None
+
+
+def prepares_bodies_of(loop: str) -> bool:
+    """Whether the installed `prepare_pt2e` goes on into the bodies of `scan` or `while_loop`."""
+    return loop in _names_in("prepare_pt2e")
 
 
 def loop_bodies(model: GraphModule) -> list[str]:
     """The names of the subgraphs that the installed `prepare_pt2e` goes on to prepare."""
-    visited = _ENTRY_POINTS["prepare_pt2e"].__code__.co_names
-    position = {op: at for op, at in (("scan", 0), ("while_loop", 1)) if op in visited}
+    position = {op: at for op, at in (("scan", 0), ("while_loop", 1)) if prepares_bodies_of(op)}
     return [
         str(node.args[position[name]].target)
         for node in model.graph.nodes
-        if getattr(node.target, "namespace", None) == "higher_order"
-        and (name := node.target.name()) in position
+        if (name := higher_order_name(node)) in position
     ]
 
 
@@ -176,14 +256,103 @@ def schema_of(target: Any) -> Any:
     return getattr(target, "_schema", None)
 
 
+def is_composite(target: Any) -> bool:
+    """Whether the operator is made of others, and so is not bound by its schema's aliasing."""
+    return target.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def memory_of(tensor: torch.Tensor) -> Hashable:
+    """Equal for tensors, real or fake, that share their storage."""
+    try:
+        return StorageWeakRef(tensor.untyped_storage())
+    except RuntimeError:  # It is sparse, or a subclass with no storage.
+        return id(tensor)
+
+
+def run_on_fakes(node: Node) -> Any:
+    """What the node's op gives for the fake tensors of its operands."""
+    args, kwargs = map_arg((node.args, node.kwargs), lambda operand: operand.meta["val"])
+    target: Any = node.target
+    fakes = filter(is_fake, tree_leaves([operand.meta["val"] for operand in node.all_input_nodes]))
+    with next(fakes).fake_mode, torch.no_grad():
+        return target(*args, **kwargs)
+
+
+def set_value(node: Node, value: Any) -> None:
+    """Record a node's fake result, as export does."""
+    node.meta["val"] = value
+    if isinstance(value, torch.Tensor):
+        node.meta["tensor_meta"] = _extract_tensor_metadata(value)
+
+
+def example_size(size: Any) -> int | None:
+    """A size, or what a dynamic size was at export. None if it depends on the data."""
+    return size if isinstance(size, int) else size.node.hint
+
+
+def integer_limits(dtype: Any) -> tuple[int, int] | None:
+    """The least and the greatest value that the quantize ops accept for `dtype`."""
+    try:
+        limits = torch.iinfo(to_underlying_dtype(dtype))
+    except (AssertionError, TypeError, KeyError):
+        return None
+    return limits.min, limits.max
+
+
+def behaves_as_torchaos(observer: Any) -> bool:
+    """Whether the observer runs and converts by torchao's own code."""
+    parts = (observer, getattr(observer, "activation_post_process", observer))
+    is_plain = all(is_torchaos(getattr(type(part), "forward", None)) for part in parts)
+    return is_plain and not hasattr(observer, "convert")
+
+
+def as_converted(observer: torch.nn.Module, example: Any) -> GraphModule:
+    """What `convert_pt2e` puts in the place of `observer`, for tensors like the fake `example`."""
+    graph = Graph()
+    tensor = graph.placeholder("x")
+    if example is not None:
+        tensor.meta["val"] = example
+    graph.output(call := graph.call_module("observer", (tensor,)))
+    model = GraphModule({"observer": observer}, graph)
+    _convert_observer(model, call, {"observer": observer}, {}, {})
+    return GraphModule(model, graph)
+
+
+def example_arguments(model: GraphModule) -> dict[str, Any]:
+    """Each parameter of `forward`, with the placeholders in the structure that it takes."""
+    placeholders = model.graph.find_nodes(op="placeholder")
+    info = getattr(model.graph._codegen, "pytree_info", None)
+    if info is None:
+        return {str(node.target): node for node in placeholders}
+    values = tree_unflatten(placeholders, info.in_spec)
+    if len(values) == 2 and isinstance(values[0], tuple) and isinstance(values[1], dict):
+        values = (*values[0], *values[1].values())
+    names = inspect.signature(model.forward).parameters
+    return dict(zip(names, values, strict=False))
+
+
+def add_replace_hook(model: GraphModule, hook: Callable[..., None]) -> None:
+    """Call `hook(old, new, user)` before `user` takes the node named `new` in the place of `old`."""
+    if hook not in model._replace_hooks:
+        model._register_replace_node_hook(hook)
+
+
+def remove_replace_hook(model: GraphModule, hook: Callable[..., None]) -> bool:
+    """Tell whether the hook was there. It may be running."""
+    hooks = getattr(model, "_replace_hooks", [])
+    if hook in hooks:
+        model._replace_hooks = [other for other in hooks if other is not hook]
+    return hook in hooks
+
+
 def has_replace_hooks(model: GraphModule) -> bool:
     return bool(getattr(model, "_replace_hooks", None))
 
 
-def copy_graph(graph: Graph) -> Graph:
+def copy_graph(graph: Graph, copies: dict[Node, Node]) -> Graph:
     """Like `copy.deepcopy`, which warns about the calling convention that it also copies."""
     twin = Graph()
-    twin.output(twin.graph_copy(graph, {}))
+    copies[graph.output_node()] = twin.output(twin.graph_copy(graph, copies))
     twin.set_codegen(graph._codegen)
     return twin
 
@@ -221,6 +390,11 @@ def mark_prepared(model: GraphModule, scopes: dict[str, tuple[str, type]], is_qa
     _save_state(model, {}, scopes, PrepareCustomConfig(), {}, QConfigMapping(), is_qat, set())
 
 
+def prepare_record(model: GraphModule) -> Any:
+    """The record that `mark_prepared` left, which a deep copy keeps, or None."""
+    return model.meta.get("_observed_graph_module_attrs")
+
+
 def prepared_for_qat(model: GraphModule) -> bool | None:
     """Whether the model was prepared for QAT, or None if it was never prepared."""
-    return getattr(model.meta.get("_observed_graph_module_attrs"), "is_qat", None)
+    return getattr(prepare_record(model), "is_qat", None)

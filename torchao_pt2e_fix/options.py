@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from ._compat import FixedQParamsQuantizationSpec, QuantizationSpec
 
+PATTERN_OPTIONS = ("isolate", "keep_float")
+
 
 @dataclass(frozen=True)
 class Options:
@@ -18,11 +20,13 @@ class Options:
             part in no implicit link.
         exact: An implicit link also needs equal observer constructors, and no opt-out on
             either side.
+        keep_float: Patterns as for `isolate`. These ops are left unannotated.
     """
 
     fallback_spec: QuantizationSpec | FixedQParamsQuantizationSpec | None = None
     isolate: Sequence[str] = ()
     exact: bool = False
+    keep_float: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         allowed = (QuantizationSpec, FixedQParamsQuantizationSpec, type(None))
@@ -31,14 +35,19 @@ class Options:
                 "fallback_spec must be a QuantizationSpec or a FixedQParamsQuantizationSpec from "
                 f"torchao.quantization.pt2e.quantizer, not {self.fallback_spec!r}."
             )
-        patterns = (self.isolate,) if isinstance(self.isolate, str) else tuple(self.isolate or ())
-        for pattern in patterns:
-            if not isinstance(pattern, str):
-                raise TypeError(
-                    f"isolate takes node names and module paths as strings, not {pattern!r}. "
-                    "For a node, pass node.name."
-                )
-        object.__setattr__(self, "isolate", tuple(map(str, patterns)))
+        for option in PATTERN_OPTIONS:
+            object.__setattr__(self, option, _patterns(option, getattr(self, option)))
+
+
+def _patterns(option: str, given: Sequence[str] | None) -> tuple[str, ...]:
+    patterns = (given,) if isinstance(given, str) else tuple(given or ())
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(
+                f"{option} takes node names and module paths as strings, not {pattern!r}. "
+                "For a node, pass node.name."
+            )
+    return tuple(map(str, patterns))
 
 
 def check_options(options: object) -> None:

@@ -1,89 +1,221 @@
-"""Run torchao's own pipeline with our `prepare`: for one call, or for the whole process."""
+"""Run torchao's own pipeline with our steps in it: for one call, or for the whole process."""
 
 from __future__ import annotations
 
+import functools
+import sys
 import threading
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from torch.fx import GraphModule
 
-from . import _compat
+from . import _compat, pipeline, prepare
+from .collector import collector_paused
+from .errors import warn
 from .options import Options, check_options
-from .prepare import prepare
+from .steps import constants, fold_ptq, fold_qat, fuse_qat, modes
 
 
-class _Installation(NamedTuple):
-    replaced: Callable[..., GraphModule]
-    options: Options | None
+class _Step(NamedTuple):
+    """A global of torchao's, and what takes its place."""
 
+    module: ModuleType
+    name: str
+    ours: Callable[..., Any]
+    wraps: bool = False  # Ours gets torchao's function as its first argument.
+
+    def current(self) -> Any:
+        """What is there now, apart from `install()`."""
+        function = getattr(self.module, self.name, None)
+        return function.replaced if isinstance(function, _Installed) else function
+
+    def applies(self) -> bool:
+        """This torchao has the step, and no other library has put in one of its own."""
+        function = self.current()
+        always = self.wraps or self.name == "prepare"
+        return function is not None and (always or _compat.is_torchaos(function))
+
+    def bound(self) -> Callable[..., Any]:
+        return functools.partial(self.ours, self.current()) if self.wraps else self.ours
+
+
+def _observe(*args: Any, options: Options | None = None, **kwargs: Any) -> GraphModule:
+    chosen = options or _options or Options()
+    return pipeline.observe(*args, **kwargs, options=chosen, watchers=_watchers)
+
+
+def _replace_observers(stock: Callable[..., GraphModule], model: GraphModule) -> GraphModule:
+    return pipeline.replace_observers(stock, model, watchers=_watchers)
+
+
+_FLOW, _SWITCH, _STOCK = _compat.pipeline, _compat.switching, _compat.stock
+_paused = collector_paused()
+STEPS = (
+    # prepare_pt2e and prepare_qat_pt2e
+    _Step(_FLOW, "_get_node_name_to_scope", pipeline.begin, wraps=True),
+    _Step(_FLOW, "_fuse_conv_bn_", _paused(fold_ptq.fold_into_convs)),
+    _Step(_FLOW, "_fuse_linear_bn_", _paused(fold_ptq.fold_into_linears)),
+    _Step(_FLOW, "_fuse_conv_bn_qat", _paused(fuse_qat.fuse_norms)),
+    _Step(_FLOW, "prepare", _observe),
+    # convert_pt2e
+    _Step(_FLOW, "_convert_to_reference_decomposed_fx", _replace_observers, wraps=True),
+    _Step(_FLOW, "_fold_conv_bn_qat", _paused(fold_qat.fold_fused_norms)),
+    _Step(_FLOW, "constant_fold", constants.fold_constants, wraps=True),
+    # move_exported_model_to_eval and move_exported_model_to_train
+    _Step(_SWITCH, "_replace_dropout", _paused(modes.switch_dropouts)),
+    _Step(_SWITCH, "_replace_batchnorm", _paused(modes.switch_norms)),
+    # what other projects import
+    _Step(_STOCK, "_get_edge_or_node_to_group_id", prepare._get_edge_or_node_to_group_id),
+    _Step(_STOCK, "_get_obs_or_fq_map", prepare._get_obs_or_fq_map),
+)
 
 _lock = threading.Lock()
-_installation: _Installation | None = None
+_installed: dict[_Step, _Installed] = {}
+_options: Options | None = None
+_watchers: tuple[pipeline.Watcher, ...] = ()
 
 
-def _installed_options() -> Options | None:
-    installation = _installation
-    return installation.options if installation else None
+class _Installed:
+    """Stands in torchao's module. If a library keeps it past `uninstall()`, it steps aside."""
+
+    def __init__(self, step: _Step) -> None:
+        self.step, self.replaced, self.ours = step, step.current(), step.bound()
+        self.__name__ = step.name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return (self.ours if self.step in _installed else self.replaced)(*args, **kwargs)
 
 
-def _installed_prepare(*args: Any, **kwargs: Any) -> GraphModule:
-    return prepare(*args, **kwargs, options=_installed_options())
+@functools.cache
+def _warn_of_legacy_flow() -> None:
+    message = (
+        f"torchao {_compat.torchao_version()} hands quantizers from torch.ao to torch's older copy "
+        "of the flow, where nothing of torchao_pt2e_fix runs. Use a quantizer that derives from "
+        "torchao.quantization.pt2e.quantizer.Quantizer."
+    )
+    warn("bypassed", message, category=UserWarning)
+
+
+def _run_legacy(stock: Callable[..., GraphModule], *args: Any, **kwargs: Any) -> GraphModule:
+    _warn_of_legacy_flow()
+    return stock(*args, **kwargs)
+
+
+def _all_steps() -> Iterator[_Step]:
+    yield from STEPS
+    if legacy := _compat.legacy_pipeline():
+        for name in ("prepare_pt2e", "prepare_qat_pt2e"):
+            yield _Step(legacy, name, _run_legacy, wraps=True)
+
+
+def _rebind(step: _Step, old: Any, new: Any) -> None:
+    """Replace a global, and also the copies that projects have imported from stock's `prepare`."""
+    for module in list(sys.modules.values()) if step.module is _STOCK else [step.module]:
+        if isinstance(module, ModuleType):
+            names = object.__getattribute__(module, "__dict__")  # A lazy module stays unloaded.
+            if names.get(step.name) is old:
+                names[step.name] = new
 
 
 def install(options: Options | None = None) -> None:
-    """Make torchao's `prepare_pt2e` and `prepare_qat_pt2e` use our `prepare` in this process.
+    """Make torchao's own entry points use our steps in this process.
 
     Calling it again only replaces the options, and keeps them if it is given none.
     """
-    global _installation
+    global _options
     check_options(options)
     _compat.check()
     with _lock:
-        replaced = _installation.replaced if _installation else _compat.pipeline.prepare
-        _installation = _Installation(replaced, options or _installed_options())
-        _compat.pipeline.prepare = _installed_prepare
+        _options = options or _options
+        for step in _all_steps():
+            present = getattr(step.module, step.name, None)
+            if step.applies() and (step not in _installed or present is _installed[step].replaced):
+                _installed[step] = _Installed(step)
+                _rebind(step, present, _installed[step])
 
 
 def uninstall() -> None:
-    """Give torchao back the `prepare` that it had before `install()`."""
-    global _installation
+    """Give torchao back what it had before `install()`."""
+    global _options
     with _lock:
-        if _installation:
-            _compat.pipeline.prepare = _installation.replaced
-        _installation = None
+        for step, installed in _installed.items():
+            _rebind(step, installed, installed.replaced)
+        _installed.clear()
+        _options = None
 
 
 def is_installed() -> bool:
-    """Whether torchao's own entry points use our `prepare` now."""
-    return _compat.pipeline.prepare is _installed_prepare
+    """Whether torchao's own entry points use our steps now."""
+    ours = [installed for step, installed in _installed.items() if step.name == "prepare"]
+    return bool(ours) and _FLOW.prepare is not ours[0].replaced
 
 
-def _run(name: str, model: GraphModule, quantizer: Any, options: Options | None) -> GraphModule:
+@contextmanager
+def watched_by(watcher: pipeline.Watcher) -> Iterator[None]:
+    """Tell `watcher` of each model that goes through our steps, by any entry point."""
+    global _watchers
+    _watchers = (*_watchers, watcher)
+    try:
+        yield
+    finally:
+        _watchers = tuple(other for other in _watchers if other is not watcher)
+
+
+def _entry_point(
+    module: ModuleType, name: str, model: GraphModule, options: Options | None = None
+) -> Callable[..., GraphModule]:
     check_options(options)
     _compat.check()
     if not isinstance(model, GraphModule):
         raise TypeError(
-            f"{name} takes a GraphModule, not a {type(model).__name__}. "
-            "Pass torch.export.export(model, inputs).module()."
+            f"{name.lstrip('_')} takes a GraphModule, not a {type(model).__name__}. "
+            "Start from torch.export.export(model, inputs).module()."
         )
-    ours = partial(prepare, options=options or _installed_options())
-    return _compat.entry_point(name, ours)(model, quantizer)
+    steps = {s.name: s.bound() for s in STEPS if s.module is module and s.applies()}
+    steps["prepare"] = functools.partial(_observe, options=options)
+    return _compat.with_steps(module, name, steps)
+
+
+def _prepare(name: str, model: GraphModule, quantizer: Any, options: Options | None) -> GraphModule:
+    run = _entry_point(_FLOW, name, model, options)
+    if _compat.is_legacy_quantizer(quantizer):
+        _warn_of_legacy_flow()
+    return run(model, quantizer)
 
 
 def prepare_pt2e(
     model: GraphModule, quantizer: Any, *, options: Options | None = None
 ) -> GraphModule:
-    """torchao's `prepare_pt2e` with our `prepare`. It patches nothing.
+    """torchao's `prepare_pt2e` with our steps. It patches nothing.
 
     Without `options`, it uses those that `install()` was given, if any.
     """
-    return _run("prepare_pt2e", model, quantizer, options)
+    return _prepare("prepare_pt2e", model, quantizer, options)
 
 
 def prepare_qat_pt2e(
     model: GraphModule, quantizer: Any, *, options: Options | None = None
 ) -> GraphModule:
-    """torchao's `prepare_qat_pt2e` with our `prepare`. See `prepare_pt2e`."""
-    return _run("prepare_qat_pt2e", model, quantizer, options)
+    """torchao's `prepare_qat_pt2e` with our steps. See `prepare_pt2e`."""
+    return _prepare("prepare_qat_pt2e", model, quantizer, options)
+
+
+def convert_pt2e(
+    model: GraphModule, use_reference_representation: bool = False, fold_quantize: bool = True
+) -> GraphModule:
+    """torchao's `convert_pt2e` with our steps. It patches nothing."""
+    run = _entry_point(_FLOW, "convert_pt2e", model)
+    return run(model, use_reference_representation, fold_quantize)
+
+
+def move_exported_model_to_eval(model: GraphModule) -> GraphModule:
+    """torchao's function of this name with our steps, which keep eps, momentum and p."""
+    return _entry_point(_SWITCH, "_move_exported_model_to_eval", model)(model)
+
+
+def move_exported_model_to_train(model: GraphModule) -> GraphModule:
+    """The reverse of `move_exported_model_to_eval`."""
+    return _entry_point(_SWITCH, "_move_exported_model_to_train", model)(model)

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
-from torch.fx import GraphModule
+import torch
+from torch.fx import GraphModule, Node
 
-from . import _compat, notices
-from ._compat import EdgeOrNode
-from .errors import AnnotationError
-from .insertion import device_of, insert_observers
-from .linking import link_keys, record_options
-from .observers import _get_obs_or_fq_map, make_observers
-from .options import Options, check_options
-from .reading import _get_edge_or_node_to_qspec, check_keywords, check_specs
-from .sharing import _get_edge_or_node_to_group_id, _get_groups, _resolve, _union
-from .wiring import Wiring, _is_activation_post_process_node
+from . import _compat
+from .collector import collector_paused
+from .errors import AnnotationError, warn
+from .observing import checks, foreign, notices
+from .observing.graph_index import GraphIndex
+from .observing.insertion import insert_observers
+from .observing.keep_float import write_annotations
+from .observing.observers import ObserverBySite
+from .observing.records import record_options
+from .options import PATTERN_OPTIONS, Options, check_options
+from .sharing import annotations, floating, forest
+from .sharing.annotations import SpecBySite
+from .sharing.groups import Grouping, group_sites
+from .sharing.implicit import Rule
+from .sharing.patterns import OpIndex
+from .sharing.resolution import resolve
+from .sharing.sites import EdgeOrNode, Site
 
 __all__ = [
     "_get_edge_or_node_to_group_id",
@@ -29,52 +35,57 @@ __all__ = [
     "prepare",
 ]
 
-_Callback = Callable[[GraphModule, dict[EdgeOrNode, Any]], None]
-# The pytest plugin counts calls, and the runner reports on results, through these.
-_on_call: list[Callable[[], None]] = []
-_on_result: list[Callable[[GraphModule], None]] = []
+Callback = Callable[[GraphModule, ObserverBySite], None]
+# In a loop body's metadata, from the call for the whole model until the body's own call.
+PATTERNS_CHECKED = "torchao_pt2e_fix_patterns_checked"
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """What `prepare` allocates stays alive, so searching it for garbage only costs time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+def _group(index: GraphIndex, options: Options) -> tuple[Grouping, set[Node]]:
+    """The groups, and the ops that `keep_float` takes out of them."""
+    model = index.model
+    written, names = annotations.read_specs(model), OpIndex(model)
+    if not foreign.makes_own_observers():
+        annotations.check_classes(written)
+    annotations.check_references(written, model.graph)
+    annotations.check_sites(written)
+    if not model.meta.pop(PATTERNS_CHECKED, False):
+        for option in PATTERN_OPTIONS:
+            names.require(option, getattr(options, option))
+    resolution = resolve(written, options.fallback_spec)
+    if kept_float := names.ops(options.keep_float):
+        kept_float = floating.with_their_weights(kept_float, index.edges())
+        resolution = resolve(floating.without_ops(resolution, kept_float), options.fallback_spec)
+    return group_sites(resolution, Rule(names.ops(options.isolate), options.exact)), kept_float
 
 
 def _add_observers(
-    model: GraphModule, is_qat: bool, obs_or_fq_callback: _Callback | None, options: Options
+    model: GraphModule, is_qat: bool, callback: Callback | None, options: Options
 ) -> None:
-    nodes = list(model.graph.nodes)
-    written = _get_edge_or_node_to_qspec(model)
-    check_specs(written, model.graph)
-    check_keywords(nodes)
+    index = GraphIndex(model)
+    grouping, kept_float = _group(index, options)
+    checks.check_keywords(index.nodes, kept_float)
+    observers = foreign.observers_for(grouping, is_qat)
+    if callback:
+        callback(model, observers)
+    device, doubts = checks.device_of(model), checks.find_doubts(grouping, observers, index)
+    if fatal := next((doubt for doubt in doubts if doubt.is_fatal), None):
+        raise AnnotationError(str(fatal))
+    if doubts:
+        warn("doubtful-spec", "The model can run with this spec, but it is not sound.", doubts)
+    for kind, sites in notices.find_notices(grouping, observers, index).items():
+        warn(kind, notices.MESSAGES[kind], list(map(Site.of, sites)))
 
-    try:
-        resolution = _resolve(written, options.fallback_spec)
-    except AnnotationError as error:
-        raise AnnotationError(f"{error} Or pass Options(fallback_spec=...).") from None
-    keys = link_keys(model, resolution.specs, options)
-    observers = make_observers(_get_groups(resolution, keys), resolution, is_qat)
-    if obs_or_fq_callback:
-        obs_or_fq_callback(model, observers)
-    device, wiring = device_of(model), Wiring(model, nodes)
-    notices.warn(notices.find_notices(resolution, keys, observers, wiring))
-
-    insert_observers(model, wiring, observers, device)
+    if kept_float:
+        write_annotations(index.nodes, grouping.resolution.written, kept_float)
+    insert_observers(model, index, observers, device)
 
 
-@_collector_paused()
+@collector_paused()
 def prepare(
     model: GraphModule,
     node_name_to_scope: dict[str, tuple[str, type]],
     is_qat: bool,
-    obs_or_fq_callback: _Callback | None = None,
+    obs_or_fq_callback: Callback | None = None,
     *,
     options: Options | None = None,
 ) -> GraphModule:
@@ -83,8 +94,6 @@ def prepare(
     As in stock, the graph is changed in place and moves to the returned module. Every error
     and warning comes before the first change.
     """
-    for count in _on_call:
-        count()
     check_options(options)
     options = options or Options()
     # The tables of sites are freed before the code is generated, where memory peaks.
@@ -92,6 +101,38 @@ def prepare(
     prepared = GraphModule(model, model.graph)
     _compat.mark_prepared(prepared, node_name_to_scope, is_qat)
     record_options(prepared, options)
-    for report in _on_result:
-        report(prepared)
+    if (options.isolate or options.keep_float) and not is_qat:
+        for name in _compat.loop_bodies(prepared):
+            prepared.get_submodule(name).meta[PATTERNS_CHECKED] = True
     return prepared
+
+
+def _get_edge_or_node_to_qspec(model: GraphModule) -> SpecBySite:
+    """Every annotated site with its spec as written."""
+    return annotations.read_specs(model)
+
+
+def _get_edge_or_node_to_group_id(edge_or_node_to_qspec: SpecBySite) -> dict[EdgeOrNode, int]:
+    """Give one number to the sites that must share an observer."""
+    annotations.check_sites(edge_or_node_to_qspec)
+    resolution = resolve(edge_or_node_to_qspec)
+    if resolution.donors:
+        warn("ring", notices.MESSAGES["ring"], list(map(Site.of, resolution.donors)))
+    return group_sites(resolution, Rule()).group_of
+
+
+def _get_obs_or_fq_map(
+    edge_or_node_to_group_id: dict[EdgeOrNode, int], edge_or_node_to_qspec: SpecBySite, is_qat: bool
+) -> ObserverBySite:
+    """Make one observer for each group, from the spec of its owner."""
+    grouping = Grouping(resolve(edge_or_node_to_qspec), Rule(), edge_or_node_to_group_id)
+    return foreign.observers_one_by_one(grouping, is_qat)
+
+
+def _is_activation_post_process_node(node: Any, named_modules: dict[str, torch.nn.Module]) -> bool:
+    """Whether `node` calls an observer or a fake quantize."""
+    is_call = isinstance(node, Node) and node.op == "call_module"
+    return is_call and _compat.is_observer(named_modules[str(node.target)])
+
+
+_union = forest.union

@@ -1,23 +1,27 @@
-"""`pytest -p torchao_pt2e_fix.pytest_plugin`: run a test suite with our `prepare` installed."""
+"""`pytest -p torchao_pt2e_fix.pytest_plugin`: run a test suite with our steps installed."""
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from typing import Any
 
 import pytest
+from torch.fx import GraphModule
 
-from . import prepare
-from .patch import install, is_installed, uninstall
+from .options import Options
+from .patch import install, is_installed, uninstall, watched_by
+from .pipeline import Watcher
 
 _KEY = "torchao_pt2e_fix_calls"
 
 
-class _CallCounter:
+class _CallCounter(Watcher):
     def __init__(self) -> None:
         self.calls = 0
 
-    def count(self) -> None:
+    def preparing(self, model: GraphModule, options: Options) -> Options:
         self.calls += 1
+        return options
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if hasattr(session.config, "workeroutput"):  # a worker of pytest-xdist
@@ -33,10 +37,10 @@ class _CallCounter:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    undo, counter = ExitStack(), _CallCounter()
+    config.add_cleanup(undo.close)
     if not is_installed():
         install()
-        config.add_cleanup(uninstall)
-    counter = _CallCounter()
-    prepare._on_call.append(counter.count)
-    config.add_cleanup(lambda: prepare._on_call.remove(counter.count))
+        undo.callback(uninstall)
+    undo.enter_context(watched_by(counter))
     config.pluginmanager.register(counter)

@@ -1,9 +1,10 @@
-"""The pytest plugin behind `upstream.suite`: it journals outcomes and prepared graphs."""
+"""The pytest plugin behind `upstream.suite`: it journals outcomes and graphs."""
 
 from __future__ import annotations
 
 import hashlib
 import importlib
+import sys
 import time
 from collections.abc import Generator
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 
 import pytest
 
-from harness.fingerprint import fingerprint
+from harness.fingerprint import describe, fingerprint, outline
 from upstream.journal import Journal
 
 _SEVERITY = ["passed", "skipped", "failed"]
@@ -35,18 +36,23 @@ class Recorder:
         self.outcomes: list[str] = []
         if config.getoption("side") == "ours":
             importlib.import_module("torchao_pt2e_fix").install()
-        self._watch_prepare()
+        self._watch_pipeline()
 
-    def _watch_prepare(self) -> None:
+    def _watch_pipeline(self) -> None:
         pipeline: Any = importlib.import_module("torchao.quantization.pt2e.quantize_pt2e")
-        prepare = pipeline.prepare
+        prepare, last_step = pipeline.prepare, pipeline._disallow_eval_train
 
-        def watched(*args: Any, **kwargs: Any) -> Any:
+        def watched_prepare(*args: Any, **kwargs: Any) -> Any:
             prepared = prepare(*args, **kwargs)
-            self.graphs.append({"by": prepare.__module__, "parts": fingerprint(prepared)})
+            self.graphs.append({"by": prepare.__module__, "parts": fingerprint(describe(prepared))})
             return prepared
 
-        pipeline.prepare = watched
+        def watched_last_step(model: Any) -> Any:
+            if sys._getframe(1).f_code.co_name == "convert_pt2e":
+                self.graphs.append({"by": "convert", "parts": fingerprint(outline(model))})
+            return last_step(model)
+
+        pipeline.prepare, pipeline._disallow_eval_train = watched_prepare, watched_last_step
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:

@@ -128,7 +128,7 @@ def test_stocks_own_skip_is_kept():
     net, x = Net(lambda m, x: (m.mem * 2).add_(x), mem=torch.ones(2)), torch.ones(2)
     ours, kinds = run(net, [x], annotator)
     assert describe(ours) == describe(run(net, [x], annotator, prepare=stock_prepare)[0])
-    assert len(observers_of(ours)) == 3 - _compat.STOCK_SKIPS_BUFFER_WRITES
+    assert len(observers_of(ours)) == 3 - _compat.STOCK_TRACES_BUFFER_WRITES
     assert kinds == []
 
 

@@ -64,7 +64,7 @@ def looping(m, x):
 
 @pytest.mark.parametrize(("step", "op"), [(scanning, "scan"), (looping, "while_loop")])
 def test_loop_bodies(step, op):
-    if op not in _compat._ENTRY_POINTS["prepare_pt2e"].__code__.co_names:
+    if not _compat.prepares_bodies_of(op):
         pytest.skip(f"this torchao does not prepare {op} bodies")
 
     def model():

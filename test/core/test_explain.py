@@ -28,7 +28,7 @@ from harness.oracle import Oracle, Unresolvable
 from harness.random_graphs import random_graph
 from harness.sides import PREPARE, export, our_prepare, warning_kinds
 from torchao_pt2e_fix import Options, explain, prepare_pt2e
-from torchao_pt2e_fix.errors import site_name
+from torchao_pt2e_fix.sharing.sites import site_name
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchao_pt2e_fix.AnnotationWarning")
 

@@ -14,7 +14,7 @@ from harness.random_graphs import random_graph
 from harness.sides import our_prepare, stock_prepare, warning_kinds
 from torchao_pt2e_fix import AnnotationError, Options
 from torchao_pt2e_fix.prepare import _get_edge_or_node_to_qspec, _union
-from torchao_pt2e_fix.sharing import _find_root
+from torchao_pt2e_fix.sharing.forest import find_root
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchao_pt2e_fix.AnnotationWarning")
 
@@ -163,5 +163,5 @@ def test_the_order_of_unions_does_not_matter():
         for pair in rng.sample(pairs, len(pairs)):
             _union(*rng.sample(pair, 2), parents, ordering)
             assert all(parent <= site for site, parent in parents.items())
-        results.add(tuple(_find_root(site, parents) for site in ordering))
+        results.add(tuple(find_root(site, parents) for site in ordering))
     assert len(results) == 1 and len(set(*results)) < 40

@@ -172,7 +172,7 @@ def test_observers_in_a_loop_body_are_left_as_they_were():
         return scan(lambda carry, row: (carry + row, carry * row), torch.zeros(4), x)
 
     quantizer = ByFunction(lambda nodes: "mul" in nodes and annotate_sharing(nodes["mul"]))
-    if "scan" not in _compat._ENTRY_POINTS["prepare_pt2e"].__code__.co_names:
+    if not _compat.prepares_bodies_of("scan"):
         pytest.skip("this torchao does not prepare scan bodies")
     prepared = prepare_pt2e(export(Net(step), RAMP, strict=True), quantizer)
     before = copy.deepcopy(prepared.state_dict())

@@ -1,16 +1,19 @@
-"""Explain a prepared model: its groups, the reasons for them, and their cost in precision."""
+"""Explain a prepared model: where rounding hurts, its groups, and the reasons for them."""
 
+from .floats import FloatSuggestion
 from .isolation import Cut, Suggestion
-from .records import Chain, Finding, Group, Link, Loss, Site
+from .records import Chain, Finding, Group, Link, Loss, Noise, Site
 from .report import Report, explain
 
 __all__ = [
     "Chain",
     "Cut",
     "Finding",
+    "FloatSuggestion",
     "Group",
     "Link",
     "Loss",
+    "Noise",
     "Report",
     "Site",
     "Suggestion",

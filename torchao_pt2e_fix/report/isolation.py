@@ -2,7 +2,9 @@
 
 Sites tied by explicit links form a unit, which no cut can split. For the site that loses most,
 a minimum cut of implicit links parts it from the units that are too wide for it. Of equal cuts
-the one nearest to the wide units is taken, because it frees the most. Then the next site.
+the one nearest to the wide units is taken, because it frees the most. That one cut also serves
+each site that needs about the same range, so the rounds depend on the spread of the ranges and not
+on the number of sites.
 """
 
 from __future__ import annotations
@@ -13,9 +15,9 @@ from typing import Any
 
 import networkx as nx
 
+from .grid import Range, hull
 from .links import Links
-from .losses import Grid, hull
-from .records import Group, Loss, Range, Site
+from .records import Group, Loss, Site
 
 
 class Cut(str):
@@ -29,6 +31,7 @@ class Suggestion(list[Cut]):
     """The entries for `Options.isolate`. `note` says what they cannot mend."""
 
     note: str = ""
+    sqnr: float | None = None  # of the output with these cuts, in dB, if noise was measured
 
     def __str__(self) -> str:
         lines = [
@@ -50,7 +53,7 @@ class _Planner:
         isolated: dict[str, Cut],
     ) -> None:
         self.group, self.crowds, self.ranges, self.isolated = group, crowds, ranges, isolated
-        self.grid, units = Grid(group), nx.utils.UnionFind(group.sites)
+        self.grid, units = group.grid, nx.utils.UnionFind(group.sites)
         for link in group.links:
             if link.kind in ("explicit", "callback"):
                 units.union(link.a, link.b)
@@ -77,13 +80,16 @@ class _Planner:
                 self.graph.add_edge(
                     ("site", site), hub, **({"capacity": 1} if site.consumer else {})
                 )
-        self.part: dict[Site, list[Site]] = {}
+        self.part: dict[Any, int] = {}  # the connected part of each unit, site and hub
+        self.units: list[list[Site]] = []  # of each part, widest first
         shared: dict[Site, Range | None] = {}
-        for part in nx.connected_components(self.graph):
+        for number, part in enumerate(nx.connected_components(self.graph)):
             units = sorted(
-                part & self.spans.keys(), key=lambda u: (-self.grid.width(self.spans[u]), u.name)
+                filter(self.spans.__contains__, part),
+                key=lambda u: (-self.grid.width(self.spans[u]), u.name),
             )
-            self.part |= dict.fromkeys(units, units)
+            self.part |= dict.fromkeys(part, number)
+            self.units.append(units)
             shared |= dict.fromkeys(units, hull(self.spans[unit] for unit in units))
         self.bits = {
             site: max(
@@ -92,38 +98,76 @@ class _Planner:
             for site in self.group.sites
         }
 
-    def _ops_to_cut(self, victim: Site, threshold: float) -> list[str]:
-        path = self._path(victim)
-        own, forced = self.ranges.get(victim.tensor), hull(self.spans[unit] for unit in path)
-        limit = (
-            self.grid.width(own if self.grid.lost(own, forced) <= threshold else forced)
-            * 2**threshold
-        )
-        wide = []
-        for unit in path:
-            for other in self.part[unit]:
-                if self.grid.width(self.spans[other]) <= limit:
-                    break
-                wide += [other] if other not in path else []
-        if not wide:
-            return []
+    def _width(self, unit: Site) -> float:
+        return self.grid.width(self.spans[unit])
+
+    def _limit(self, victim: Site, threshold: float) -> float:
+        """The widest unit that `victim` may share with."""
+        own = self.ranges.get(victim.tensor)
+        forced = hull(self.spans[unit] for unit in self._path(victim))
+        base = own if self.grid.lost(own, forced) <= threshold else forced
+        return self.grid.width(base) * 2 ** (threshold + self.grid.headroom)
+
+    def _sides(self, victims: list[Site], threshold: float) -> tuple[set[Site], list[Site]]:
+        """The narrow and the wide units of one round. Takes the victims served out of the list."""
+        limits: dict[int, float] = {}  # by part: that of its worst victim
+        narrow, later = set[Site](), []
+        for victim in victims:
+            limit = self._limit(victim, threshold)
+            for unit in self._path(victim):
+                if self._width(self.units[self.part[unit]][0]) <= limit:
+                    continue
+                worst = limits.setdefault(self.part[unit], limit)
+                if worst <= limit < 2 * worst and self._width(unit) <= worst or limit == worst:
+                    narrow.add(unit)
+                if limit != worst:
+                    later.append(victim)
+        victims[:] = dict.fromkeys(later)
+        wide = [
+            u for part, limit in limits.items() for u in self.units[part] if self._width(u) > limit
+        ]
+        return narrow, [unit for unit in wide if unit not in narrow]
+
+    def _boundary(self, narrow: set[Site], wide: list[Site]) -> dict[str, list[Any]]:
+        """The ops to isolate, each with the nodes on the narrow side of its cuts."""
         flow: Any = self.graph.copy()
-        flow.add_edges_from([("narrow", unit) for unit in path] + [(unit, "wide") for unit in wide])
+        flow.add_edges_from([("narrow", unit) for unit in narrow] + [(u, "wide") for u in wide])
         _, (near, _) = nx.minimum_cut(flow, "narrow", "wide")
-        ends = [end for edge in nx.edge_boundary(flow, near) for end in edge]
-        return sorted({end[1].consumer for end in ends if isinstance(end, tuple)})
+        ops = defaultdict(list)
+        for inner, outer in nx.edge_boundary(flow, near):
+            _, site = inner if isinstance(inner, tuple) else outer
+            ops[site.consumer].append(self.unit[site] if isinstance(inner, tuple) else inner)
+        return dict(sorted(ops.items()))
+
+    def _gains(self, before: dict[Site, float]) -> dict[int, tuple[float, tuple[str, ...]]]:
+        """By part: the most bits that a tensor gained, and the tensors that gained."""
+        by_part = defaultdict(list)
+        for site, bits in before.items():
+            for unit in self._path(site):
+                by_part[self.part[unit]].append((self.bits[site] - bits, site.tensor))
+        gains = {}
+        for part, changes in by_part.items():
+            best = min(changes)[0]
+            gains[part] = (
+                -best,
+                tuple(dict.fromkeys(t for x, t in sorted(changes) if x <= best / 4)),
+            )
+        return gains
 
     def cut(self, threshold: float) -> Iterator[Cut]:
-        for victim in sorted(self.group.sites, key=lambda site: -self.bits[site]):
-            if self.bits[victim] <= threshold or not (ops := self._ops_to_cut(victim, threshold)):
+        victims = sorted(self.group.sites, key=lambda site: -self.bits[site])
+        while victims := [site for site in victims if self.bits[site] > threshold]:
+            narrow, wide = self._sides(victims, threshold)
+            if not wide:
                 continue
-            cuts, before = [Cut(op) for op in ops], self.bits
-            self.isolated.update(zip(ops, cuts, strict=True))
+            boundary, before = self._boundary(narrow, wide), self.bits
+            self.isolated.update({op: Cut(op) for op in boundary})
             self._update()
-            gains = sorted((self.bits[site] - before[site], site.tensor) for site in before)
-            for cut in cuts:
-                cut.gain = -gains[0][0]
-                cut.frees = tuple(dict.fromkeys(t for gain, t in gains if gain <= gains[0][0] / 4))
+            gains = self._gains(before)
+            for op, ends in boundary.items():
+                cut, parts = self.isolated[op], [self.part[x] for x in ends if x in self.part]
+                options = [gains[part] for part in parts] or gains.values()
+                cut.gain, cut.frees = max(options, key=lambda gain: gain[0])
                 yield cut
 
 
@@ -139,7 +183,7 @@ def suggest(losses: list[Loss], links: Links, threshold: float) -> Suggestion:
     left: list[tuple[float, str]] = []
     bad = [loss for loss in losses if loss.bits > threshold]
     for group in dict.fromkeys(loss.group for loss in bad):
-        if Grid(group).calibrated:
+        if group.grid.calibrated:
             planner = _Planner(group, crowds[group], ranges[group], isolated)
             suggestion += planner.cut(threshold)
             left += [(bits, site.name) for site, bits in planner.bits.items() if bits > threshold]
@@ -155,7 +199,7 @@ def suggest(losses: list[Loss], links: Links, threshold: float) -> Suggestion:
             f"{start}: {len(left)} site{'s' * (len(left) > 1)}, at worst {bits:.1f} bits at "
             f"{name}. The backend requires those links, so isolate never cuts them."
         )
-    if fixed := [loss for loss in bad if Grid(loss.group).fixed]:
+    if fixed := [loss for loss in bad if loss.group.grid.fixed]:
         notes.append(
             f"{fixed[0].tensor} shares the fixed range of {fixed[0].set_by}. If the link is "
             "implicit, Options(exact=True) parts them."

@@ -2,57 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
-import torch
-
-from .._compat import DerivedObserverOrFakeQuantize, FixedQParamsObserver
+from .grid import Grid, Range, hull
 from .links import Links
-from .probing import Probe, run_probes
-from .records import Finding, Group, Loss, Range, Site
-from .survey import Survey
-
-THRESHOLD = 2.0
-
-
-def hull(ranges: Iterable[Range | None]) -> Range | None:
-    known = [span for span in ranges if span is not None]
-    return (min(low for low, _ in known), max(high for _, high in known)) if known else None
-
-
-class Grid:
-    """How a group's observer turns a range into quantization steps."""
-
-    def __init__(self, group: Group) -> None:
-        observer: Any = getattr(group.observer, "activation_post_process", group.observer)
-        dtype = getattr(observer, "dtype", torch.float32)
-        low, high = getattr(observer, "quant_min", None), getattr(observer, "quant_max", None)
-        self.bits = 8.0 if low is None or high is None else math.log2(high - low + 1)
-        self.symmetric = "symmetric" in str(getattr(observer, "qscheme", ""))
-        self.fixed: Range | None = None
-        if isinstance(observer, FixedQParamsObserver) and low is not None and high is not None:
-            scale, zero = float(observer.scale), int(observer.zero_point)
-            self.fixed = (low - zero) * scale, (high - zero) * scale
-        self.calibrated = not (
-            isinstance(observer, DerivedObserverOrFakeQuantize | FixedQParamsObserver)
-            or getattr(observer, "is_dynamic", False)
-            or (getattr(dtype, "is_floating_point", False) and dtype.itemsize > 1)
-        )
-
-    def width(self, span: Range | None) -> float:
-        """What the steps must cover. Observers always include zero."""
-        low, high = min((span or (0, 0))[0], 0), max((span or (0, 0))[1], 0)
-        return 2 * max(-low, high) if self.symmetric else high - low
-
-    def lost(self, own: Range | None, shared: Range | None) -> float:
-        """Bits lost by a tensor whose range is `own`. A tensor of zeros is always exact."""
-        if not self.width(own) or not self.width(shared):
-            return 0.0
-        return min(max(math.log2(self.width(shared) / self.width(own)), 0.0), self.bits)
+from .probing import Probe
+from .records import THRESHOLD, Finding, Group, Loss
 
 
 def _against_fixed(grid: Grid, own: Range, fixed: Range) -> tuple[float, bool]:
@@ -65,7 +22,7 @@ def _against_fixed(grid: Grid, own: Range, fixed: Range) -> tuple[float, bool]:
 
 
 def _losses_in(group: Group, probes: dict[str, Probe], links: Links) -> Iterator[Loss]:
-    grid, sites = Grid(group), defaultdict(list)
+    grid, sites = group.grid, defaultdict(list)
     for site in group.sites:
         sites[site.tensor].append(site)
     shared, setter = None, None
@@ -87,37 +44,28 @@ def _losses_in(group: Group, probes: dict[str, Probe], links: Links) -> Iterator
         )
 
 
-def measure_losses(survey: Survey, links: Links, batches: Iterable[Any]) -> list[Loss]:
+def find_losses(links: Links, probes: dict[int, dict[str, Probe]]) -> list[Loss]:
     """A `Loss` for each tensor of each group of two or more tensors, worst first."""
-    probes: dict[int, dict[str, Probe]] = defaultdict(lambda: defaultdict(Probe))
-    at_node = {
-        node: (id(observer), probes[id(observer)][survey.wiring.tensor(node).name])
-        for node, observer in survey.wiring.observer_at.items()
-    }
-    used = {node: probe for node, (key, probe) in at_node.items() if len(probes[key]) > 1}
-    run_probes(survey.model, used, batches)
-    shared = [group for group in links.groups if len(probes[id(group.observer)]) > 1]
-    losses = [loss for g in shared for loss in _losses_in(g, probes[id(g.observer)], links)]
+    shared = [group for group in links.groups if len(probes[group.index]) > 1]
+    losses = [loss for group in shared for loss in _losses_in(group, probes[group.index], links)]
     return sorted(losses, key=lambda loss: -loss.bits)
 
 
-def loss_findings(losses: list[Loss], links: Links) -> Iterator[Finding]:
-    first: dict[tuple[int, str], Site] = {
-        (group.index, site.tensor): site for group in links.groups for site in group.sites[::-1]
-    }
-    for kind, message, chosen in [
-        (
-            "precision-loss",
+def range_findings(
+    losses: list[Loss], links: Links, probes: dict[int, dict[str, Probe]]
+) -> Iterator[Finding]:
+    first = {(group.index, s.tensor): s for group in links.groups for s in group.sites[::-1]}
+    if lossy := [first[x.group.index, x.tensor] for x in losses if x.bits > THRESHOLD]:
+        message = (
             f"This tensor loses more than {THRESHOLD:g} bits to its group's range. "
-            "report.suggest_isolation() tells what can be cut.",
-            [loss for loss in losses if loss.bits > THRESHOLD],
-        ),
-        (
-            "non-finite",
-            "This tensor holds inf or NaN. The ranges here leave those out, but its observer does "
-            "not, which spoils the scale of the whole group. Use a finite mask value.",
-            [loss for loss in losses if loss.non_finite],
-        ),
+            "report.suggest_isolation() tells what can be cut."
+        )
+        yield Finding("precision-loss", message, tuple(lossy))
+    if spoilt := [
+        first[g, t] for g in probes for t, probe in probes[g].items() if probe.non_finite
     ]:
-        if chosen:
-            yield Finding(kind, message, tuple(first[x.group.index, x.tensor] for x in chosen))
+        message = (
+            "This tensor holds inf or NaN. The ranges here leave those out, but its observer does "
+            "not, which spoils the scale of the whole group. Use a finite mask value."
+        )
+        yield Finding("non-finite", message, tuple(spoilt))

@@ -5,17 +5,11 @@ from __future__ import annotations
 import base64
 import re
 from collections import defaultdict
-from typing import TYPE_CHECKING
 
 from .dot import MAX_SITES, to_dot
-from .losses import THRESHOLD
-from .records import REASONS, Group, Loss, show_range
-from .serial import spec_fields
+from .records import REASONS, THRESHOLD, Contents, Group, Loss, show_decibels, show_range
 
-if TYPE_CHECKING:
-    from .report import Report
-
-MAX_PICTURES, MAX_LOSSES = 200, 20
+MAX_PICTURES, MAX_LOSSES, MAX_NOISE = 200, 20, 10
 
 
 def _pictures(groups: list[Group]) -> tuple[dict[int, str], str]:
@@ -47,7 +41,8 @@ def _bar(loss: Loss) -> dict[str, float] | None:
     return {"own": a, "own_width": b - a, "group": c, "group_width": d - c, "zero": zero}
 
 
-def to_html(report: Report) -> str:
+def to_html(report: Contents, isolation: str | None) -> str:
+    """`isolation` is the advice on the losses, if they were measured."""
     import jinja2
 
     losses_in = defaultdict(list)
@@ -70,13 +65,14 @@ def to_html(report: Report) -> str:
         no_pictures=no_pictures,
         undrawn=len(linked[MAX_PICTURES:]),
         worst=[loss for loss in (report.losses or [])[:MAX_LOSSES] if loss.bits >= 0.05],
-        suggestion=None if report.losses is None else report.suggest_isolation(),
+        suggestion=isolation,
+        loudest=report.loudest(MAX_NOISE),
         losses_in=losses_in,
         limit=MAX_SITES,
         threshold=THRESHOLD,
         reasons=REASONS,
         bar=_bar,
         show_range=show_range,
-        spec_fields=spec_fields,
+        show_decibels=show_decibels,
     )
     return page.encode(errors="replace").decode()  # A file's name can hold lone surrogates.

@@ -2,43 +2,21 @@
 
 from __future__ import annotations
 
+import functools
+import math
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.fx import Node
 
-from .._compat import EdgeOrNode
-from ..errors import Source, module_paths, op_name, source_of
+from ..sharing.annotations import references
+from ..sharing.sites import Site
+from ..sharing.specs import COMPARED_FIELDS
+from .grid import Grid, Range, dtype_of
 
-
-@dataclass(frozen=True)
-class Site:
-    """A node's output, or the edge from `tensor` into `consumer`."""
-
-    tensor: str
-    consumer: str | None = None
-    op: str = field(default="", compare=False)  # this and the next two are the consumer's, if any
-    module: str = field(default="", compare=False)
-    source: Source | None = field(default=None, compare=False)
-
-    @classmethod
-    def of(cls, site: EdgeOrNode, prefix: str = "") -> Site:
-        tensor, node = site if isinstance(site, tuple) else (site, site)
-        consumer = None if isinstance(site, Node) else prefix + node.name
-        module = "".join(module_paths(node)[-1:])
-        return cls(prefix + tensor.name, consumer, op_name(node), module, source_of(node))
-
-    @property
-    def name(self) -> str:
-        return self.tensor if self.consumer is None else f"({self.tensor}, {self.consumer})"
-
-    def __str__(self) -> str:
-        module = f" in {self.module}" if self.module else ""
-        line = f" at {self.source.file}:{self.source.line}" if self.source else ""
-        return f"{self.name} [{self.op}{module}{line}]"
-
+THRESHOLD = 2.0  # A tensor that loses more bits than this to its group is a finding.
 
 REASONS = {
     "explicit": "a shared spec ties them",
@@ -70,6 +48,14 @@ class Chain(list[Link]):
     __repr__ = __str__
 
 
+def _if_picklable(value: Any) -> Any:
+    try:
+        pickle.dumps(value)
+    except Exception:  # It may hold a local function, or a whole graph.
+        return None
+    return value
+
+
 @dataclass(frozen=True, eq=False)
 class Group:
     """The sites that share one observer, in graph order. `links` are enough to connect them."""
@@ -85,15 +71,39 @@ class Group:
     def tensors(self) -> list[str]:
         return list(dict.fromkeys(site.tensor for site in self.sites))
 
-    @property
+    @functools.cached_property
     def observer_name(self) -> str:
         inner = getattr(self.observer, "activation_post_process", None)
         name = type(self.observer).__name__
         return name if inner is None else f"{name}({type(inner).__name__})"
 
-    @property
+    @functools.cached_property
     def dtype(self) -> str:
-        return str(getattr(self.observer, "dtype", "")).removeprefix("torch.")
+        return str(dtype_of(self.observer) or "").removeprefix("torch.")
+
+    @functools.cached_property
+    def grid(self) -> Grid:
+        return Grid(self.observer)
+
+    @functools.cached_property
+    def spec_fields(self) -> dict[str, Any] | None:
+        """The spec's class and the fields that links compare, as plain values."""
+        if self.spec is None:
+            return None
+        fields = {k: getattr(self.spec, k) for k in COMPARED_FIELDS if hasattr(self.spec, k)}
+        plain = {k: v if isinstance(v, int | float | None) else str(v) for k, v in fields.items()}
+        return {"type": type(self.spec).__name__, **plain}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """All that describes the group. A spec or an observer that pickle cannot take is None."""
+        state = {
+            key: getattr(self, key) for key in ("observer_name", "dtype", "grid", "spec_fields")
+        }
+        state = vars(self) | state | {"spec": None if references(self.spec) else self.spec}
+        return state | {key: _if_picklable(state[key]) for key in ("spec", "observer")}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Group:
+        return self  # It never changes, and its observer is the model's.
 
     def __repr__(self) -> str:
         count = f"{len(self.sites)} site{'s' * (len(self.sites) > 1)}"
@@ -110,9 +120,6 @@ class Finding:
     def __str__(self) -> str:
         more = [f"and {len(self.sites) - 3} more"] if len(self.sites) > 3 else []
         return "\n  ".join([f"{self.kind}: {self.message}", *map(str, self.sites[:3]), *more])
-
-
-Range = tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -142,6 +149,60 @@ class Loss:
             f"{'clipped to' if self.clipped else 'in'} {show_range(self.group_range)}, "
             f"set by {self.set_by} (group {self.group.index})"
         )
+
+
+@dataclass(frozen=True)
+class Noise:
+    """What one group's rounding does to the model's output."""
+
+    group: Group
+    share: float  # of the sum of all groups' noise
+    cause: str  # "rounding" or "clipping"
+    sqnr: float  # of the output in dB, with only this group quantized; -inf if that gives NaN
+    measured: bool  # by running the model so; otherwise estimated from gradients
+    site: Site  # of the group's widest tensor
+    range: Range | None  # of the group's tensors on the inputs
+
+    def __str__(self) -> str:
+        return (
+            f"{self.share:.0%} from {self.cause} of {self.site.name}, {show_range(self.range)}, "
+            f"alone {show_decibels(self.sqnr)} (group {self.group.index})"
+        )
+
+
+@dataclass(frozen=True)
+class Contents:
+    """All that a report says. The text, the page and the JSON are made from this."""
+
+    groups: list[Group]
+    findings: list[Finding]
+    losses: list[Loss] | None = None
+    sqnr: float | None = None
+    noise: list[Noise] | None = None
+    batches: int = 0
+    samples: int = 0
+
+    @property
+    def headline(self) -> str:
+        if self.sqnr is None:
+            remedy = "" if self.batches else " Give explain inputs that calibration has not seen."
+            return f"Precision was not measured{' at the output' * bool(self.batches)}.{remedy}"
+        return f"Output: {show_decibels(self.sqnr)}, on {show_count(self.samples, self.batches)}."
+
+    def loudest(self, most: int) -> list[Noise]:
+        """The few groups that matter: those with 2% of the noise, or a non-finite output."""
+        noise = (self.noise or [])[:most]
+        return [entry for entry in noise if entry.share >= 0.02 or entry.sqnr == -math.inf]
+
+
+def show_count(samples: int, batches: int) -> str:
+    return f"{samples} input{'s' * (samples != 1)} in {batches} batch{'es' * (batches != 1)}"
+
+
+def show_decibels(sqnr: float) -> str:
+    if math.isinf(sqnr):
+        return "no noise" if sqnr > 0 else "inf or NaN"
+    return f"{sqnr:.1f} dB"
 
 
 def show_range(span: Range | None) -> str:

@@ -2,47 +2,110 @@
 
 from __future__ import annotations
 
+import copy
 import html
+import math
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import fields
 from typing import Any
 
+import torch
 from torch.fx import GraphModule, Node
 
 from .. import _compat
-from ..errors import nearest
+from ..sharing.sites import nearest
 from . import dot, page, serial, summary
 from .findings import find_findings
+from .floats import FloatSuggestion, suggest_float
+from .grid import Range
 from .isolation import Suggestion, suggest
 from .links import Links
-from .losses import THRESHOLD, loss_findings, measure_losses
-from .records import Chain, Group, Site
+from .losses import find_losses, range_findings
+from .noise import measure_noise
+from .probing import Probe, probe
+from .records import THRESHOLD, Chain, Contents, Finding, Group, Loss, Noise, Site, show_decibels
+from .simulation import Simulation
 from .survey import Survey
+from .twin import Twin
 
 SiteLike = Node | str | Site | tuple[Node | str, Node | str]
 
+_NO_GAIN = 0.5  # dB
+
 
 class Report:
-    """Which sites of a prepared model share an observer, why, and at what cost.
+    """Where rounding hurts a prepared model, which of its sites share an observer, and why.
 
     Attributes:
         groups: One for each observer, in graph order.
         findings: What deserves a look.
-        losses: With `inputs`, what each shared tensor loses, worst first. Otherwise None.
+        losses: With `inputs`, the bits that each shared tensor loses, worst first. Otherwise None.
+        sqnr: With `inputs` and `noise`, the output's signal to noise in dB. Otherwise None.
+        noise: Likewise, each group's part in that noise, worst first.
+        batches: How many batches were used.
+        samples: How many inputs they held, along their first axis.
     """
 
-    def __init__(self, survey: Survey, inputs: Iterable[Any] | None) -> None:
+    def __init__(self, survey: Survey, twin: Twin | None = None, noise: bool = True) -> None:
         self._links = Links(survey)
         self.groups = self._links.groups
-        self.findings = find_findings(survey, self._links)
-        self.losses = None if inputs is None else measure_losses(survey, self._links, inputs)
-        self.findings[:0] = loss_findings(self.losses or [], self._links)
-        self._nodes = {node.name: survey.wiring.tensor(node).name for node in survey.wiring.nodes}
+        self.losses: list[Loss] | None = None
+        self.sqnr: float | None = None
+        self.noise: list[Noise] | None = None
+        self.batches = self.samples = 0
+        self._simulation: Simulation | None = None
+        self._isolation_sqnr: dict[tuple[str, ...], float] = {}
+        self.findings: list[Finding] = []
+        ranges: dict[str, Range | None] = {}
+        if twin:
+            probes = probe(twin, calibrate=noise and not twin.obstacle)
+            ranges = {name: x.range for group in probes.values() for name, x in group.items()}
+            self.batches, self.samples = twin.batches.count, twin.batches.samples
+            self.losses = find_losses(self._links, probes)
+            self.findings += range_findings(self.losses, self._links, probes)
+            if noise:
+                self._measure_noise(twin, probes)
+        self.findings += find_findings(survey, ranges)
+        self._nodes = {node.name: survey.index.tensor(node).name for node in survey.index.nodes}
         self._edges = {(tensor.name, user.name) for tensor, user in survey.edges}
         self._sites = {site.name: site for group in self.groups for site in group.sites}
         self._on_tensor = defaultdict(list)
         for site in self._sites.values():
             self._on_tensor[site.tensor].append(site)
+
+    def _measure_noise(self, twin: Twin, probes: dict[int, dict[str, Probe]]) -> None:
+        obstacle = twin.obstacle
+        if not obstacle:
+            try:
+                simulation = Simulation(twin, probes)
+                self.sqnr, self.noise = measure_noise(simulation, self.groups)
+            except Exception as error:  # An observer of any class may refuse to convert.
+                obstacle = f"simulating the converted model failed with {error!r}"
+            else:
+                simulation.forget_weights()
+                self._simulation = simulation
+        if obstacle:
+            message = f"The noise at the output was not measured, because {obstacle}."
+            self.findings.append(Finding("not-simulated", message))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle has the results, but neither the model nor the batches."""
+        return vars(self) | {"_simulation": None}
+
+    def __copy__(self) -> Report:
+        twin = object.__new__(Report)
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Report:
+        twin = object.__new__(Report)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+    @property
+    def _contents(self) -> Contents:
+        return Contents(**{field.name: vars(self)[field.name] for field in fields(Contents)})
 
     def _node_name(self, node: object) -> str:
         name = node.name if isinstance(node, Node) else node
@@ -83,11 +146,36 @@ class Report:
             raise ValueError("This report has no ranges. Call explain(prepared, inputs=batches).")
         if not threshold >= 0:
             raise ValueError(f"threshold is a number of bits, 0 or more, not {threshold!r}.")
-        return suggest(self.losses, self._links, threshold)
+        suggestion = suggest(self.losses, self._links, threshold)
+        if cuts := tuple(map(str, suggestion)):
+            if self._simulation and cuts not in self._isolation_sqnr:
+                plan = self._simulation.plan_with(isolate=cuts)
+                self._isolation_sqnr[cuts] = self._simulation.sqnr(plan)
+                self._simulation.forget_weights()
+            suggestion.sqnr = self._isolation_sqnr.get(cuts)
+            verdict = _verdict(self.sqnr, suggestion.sqnr)
+            suggestion.note = f"{verdict}\n{suggestion.note}".strip()
+        return suggestion
+
+    def suggest_float(self, target_db: float) -> FloatSuggestion:
+        """Entries for `Options.keep_float` that bring the output to `target_db`, if any do.
+
+        It runs the batches again, a few dozen times.
+        """
+        if not isinstance(target_db, int | float) or math.isnan(target_db):
+            raise ValueError(f"target_db is a number of decibels, such as 25, not {target_db!r}.")
+        if self._simulation is None or self.noise is None:
+            raise ValueError(
+                "This report cannot run the model: it measured no noise, or it was unpickled. "
+                "Call explain(prepared, inputs=batches)."
+            )
+        suggestion = suggest_float(self._simulation, self.noise, target_db)
+        self._simulation.forget_weights()
+        return suggestion
 
     def to_json(self) -> str:
         """The report as JSON text, in the format of docs/report-format.md."""
-        return serial.to_json(self)
+        return serial.to_json(self._contents)
 
     def to_dot(self, group: Group | int) -> str:
         """One group, or the group with that index, in Graphviz's DOT language."""
@@ -102,7 +190,8 @@ class Report:
 
     def to_html(self) -> str:
         """One self-contained page."""
-        return page.to_html(self)
+        isolation = None if self.losses is None else str(self.suggest_isolation())
+        return page.to_html(self._contents, isolation)
 
     def _repr_html_(self) -> str:
         # A frame keeps the page's styles and script apart from the notebook's.
@@ -112,13 +201,25 @@ class Report:
         )
 
     def __repr__(self) -> str:
-        return summary.to_text(self)
+        return summary.to_text(self._contents)
 
 
-def explain(prepared: GraphModule, *, inputs: Iterable[Any] | None = None) -> Report:
+def _verdict(before: float | None, after: float | None) -> str:
+    if before is None or after is None:
+        return "This was not checked against the output."
+    change = f"it goes from {show_decibels(before)} to {show_decibels(after)}"
+    if after > before + _NO_GAIN:
+        return f"This helps the output: {change}."
+    return f"This gains nothing at the output: {change}. Try report.suggest_float(target_db)."
+
+
+def explain(
+    prepared: GraphModule, *, inputs: Iterable[Any] | None = None, noise: bool = True
+) -> Report:
     """Report on a model that our `prepare` or stock's has prepared. The model is only read.
 
-    With `inputs`, an iterable of argument tuples, it also measures what sharing costs.
+    With `inputs`, an iterable of batches, it also measures what sharing costs and, unless `noise`
+    is false, which groups spoil the output. Use batches that calibration has not seen.
     """
     if not isinstance(prepared, GraphModule):
         raise TypeError(
@@ -134,4 +235,8 @@ def explain(prepared: GraphModule, *, inputs: Iterable[Any] | None = None) -> Re
             )
         if _compat.prepared_for_qat(prepared) is None:
             raise ValueError("This model is not prepared. Pass the result of prepare_pt2e.")
-    return Report(Survey(prepared), inputs)
+    if inputs is None:
+        return Report(Survey(prepared))
+    with torch.inference_mode(False):
+        twin = Twin(prepared, inputs)
+        return Report(twin.survey, twin, noise)

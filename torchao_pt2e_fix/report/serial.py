@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import json
-from typing import TYPE_CHECKING, Any
+import math
+from typing import Any
 
-from ..sharing import _COMPARED
-from .records import Group, Link, Loss, Site
-
-if TYPE_CHECKING:
-    from .report import Report
+from .records import Contents, Group, Link, Loss, Noise, Site
 
 FORMAT_VERSION = 1
 CHAINS = 20  # Every loss's chain would make the file quadratic in the size of a group.
@@ -24,17 +21,11 @@ def _link(link: Link) -> dict[str, str]:
     return {"a": link.a.name, "b": link.b.name, "kind": link.kind}
 
 
-def spec_fields(spec: Any) -> dict[str, Any]:
-    fields = {name: getattr(spec, name) for name in _COMPARED.split() if hasattr(spec, name)}
-    plain = {k: v if isinstance(v, int | float | None) else str(v) for k, v in fields.items()}
-    return {"type": type(spec).__name__, **plain}
-
-
 def _group(group: Group) -> dict[str, Any]:
     return {
         "index": group.index,
         "observer": group.observer_name,
-        "spec": None if group.spec is None else spec_fields(group.spec),
+        "spec": group.spec_fields,
         "owner": group.owner.name,
         "sites": list(map(_site, group.sites)),
         "links": list(map(_link, group.links)),
@@ -50,7 +41,22 @@ def _loss(rank: int, loss: Loss) -> dict[str, Any]:
     }
 
 
-def to_json(report: Report) -> str:
+def _decibels(sqnr: float | None) -> dict[str, Any]:
+    """JSON has no infinity."""
+    is_finite = sqnr is not None and math.isfinite(sqnr)
+    return {"sqnr": sqnr if is_finite else None, "non_finite": sqnr == -math.inf}
+
+
+def _noise(noise: Noise) -> dict[str, Any]:
+    return {
+        "group": noise.group.index,
+        **{name: getattr(noise, name) for name in ("share", "cause", "measured", "range")},
+        **_decibels(noise.sqnr),
+        "site": _site(noise.site),
+    }
+
+
+def to_json(report: Contents) -> str:
     losses = report.losses
     document = {
         "format_version": FORMAT_VERSION,
@@ -60,5 +66,9 @@ def to_json(report: Report) -> str:
         ],
         "groups": list(map(_group, report.groups)),
         "losses": None if losses is None else [_loss(*item) for item in enumerate(losses)],
+        **_decibels(report.sqnr),
+        "noise": None if report.noise is None else list(map(_noise, report.noise)),
+        "batches": report.batches,
+        "samples": report.samples,
     }
     return json.dumps(document, indent=1)

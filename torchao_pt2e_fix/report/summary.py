@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from .report import Report
+from .records import Contents
 
 _WIDTH, _FINDINGS, _ROWS = 100, 4, 4
 
@@ -18,8 +16,9 @@ def _line(text: str) -> str:
     return text if len(text) <= _WIDTH else f"{text[: _WIDTH - 33]}...{text[-30:]}"
 
 
-def _findings(report: Report) -> Iterator[str]:
-    yield f"Findings: {len(report.findings) or 'none'}"
+def _findings(report: Contents) -> Iterator[str]:
+    if report.findings:
+        yield f"Findings: {len(report.findings)}"
     for finding in report.findings[:_FINDINGS]:
         text = f"{finding.kind}: {finding.message}"
         yield from textwrap.wrap(
@@ -31,11 +30,23 @@ def _findings(report: Report) -> Iterator[str]:
         yield f"- More in report.findings: {', '.join(dict.fromkeys(f.kind for f in rest))}"
 
 
-def _lines(report: Report) -> Iterator[str]:
+def _precision(report: Contents) -> Iterator[str]:
+    yield report.headline
+    if report.sqnr is not None:
+        yield "Few inputs, or ones that calibration has seen, give too good a figure."
+    if loudest := report.loudest(_ROWS):
+        yield "Its noise comes most from these groups; report.suggest_float(target_db) has a cure:"
+    for entry in loudest:
+        yield f"- {entry}"
+        yield f"    {entry.site.brief}"
+
+
+def _lines(report: Contents) -> Iterator[str]:
+    yield from _precision(report)
     yield from _findings(report)
     if report.losses is not None:
         worst = [loss for loss in report.losses[:_ROWS] if loss.bits >= 0.05]
-        yield f"Worst losses:{'' if worst else ' none'}"
+        yield f"Worst losses to sharing:{'' if worst else ' none'}"
         yield from (f"- {loss}" for loss in worst)
     shared = [group for group in report.groups if len(group.tensors) > 1]
     sites = sum(len(group.sites) for group in report.groups)
@@ -48,5 +59,5 @@ def _lines(report: Report) -> Iterator[str]:
         yield f"    {', '.join(group.tensors[:12])}{', ...' if len(group.tensors) > 12 else ''}"
 
 
-def to_text(report: Report) -> str:
+def to_text(report: Contents) -> str:
     return "\n".join(map(_line, _lines(report)))

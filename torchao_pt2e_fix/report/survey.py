@@ -2,64 +2,78 @@
 
 from __future__ import annotations
 
-import dataclasses
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
-from .._compat import DerivedQuantizationSpec, EdgeOrNode, SharedQuantizationSpec, is_erased
-from ..linking import link_keys, recorded_options
-from ..reading import _get_edge_or_node_to_qspec
-from ..sharing import _find_owners, _get_groups, _references, _resolve, _tensor_of
-from ..wiring import Wiring
+from ..observing.graph_index import GraphIndex
+from ..observing.records import recorded_options
+from ..sharing.annotations import SpecBySite, distinct, read_specs, redirected, references
+from ..sharing.groups import Grouping, group_sites
+from ..sharing.implicit import Rule
+from ..sharing.patterns import OpIndex
+from ..sharing.resolution import resolve
+from ..sharing.sites import EdgeOrNode, op_of, tensor_of
 
-UNKNOWN_SPEC = object()  # stands for `Options.fallback_spec`, which the model does not record
+UNKNOWN_SPEC: Any = object()  # stands for `Options.fallback_spec`, which the model does not record
 
 
-def _annotations(model: GraphModule) -> dict[EdgeOrNode, Any]:
+def _annotations(model: GraphModule) -> SpecBySite:
     """The specs as written. On a copy of a model they name the original's nodes."""
     by_name = {node.name: node for node in model.graph.nodes}
 
-    def local(node: Node) -> Node:
-        return node if is_erased(node) else by_name.get(node.name, node)
+    def local(site: Any) -> Any:
+        return map_arg(site, lambda node: by_name.get(node.name, node))
 
-    specs: dict[Any, Any] = {}
-    for site, spec in _get_edge_or_node_to_qspec(model).items():
-        if isinstance(spec, SharedQuantizationSpec):
-            spec = SharedQuantizationSpec(map_arg(spec.edge_or_node, local))
-        elif isinstance(spec, DerivedQuantizationSpec):
-            spec = dataclasses.replace(spec, derived_from=list(map_arg(spec.derived_from, local)))
-        if isinstance(_tensor_of(site), Node):
-            specs[map_arg(site, local)] = spec
-    # Stock accepts a dangling reference in a spec that it never uses.
-    return {
-        site: spec if all(target in specs for target in _references(spec)) else UNKNOWN_SPEC
-        for site, spec in specs.items()
-    }
+    written = {local(s): x for s, x in read_specs(model).items() if isinstance(tensor_of(s), Node)}
+    specs = {}
+    for _, spec in distinct(written):
+        moved = redirected(spec, local)
+        # Stock accepts a dangling reference in a spec that it never uses.
+        specs[id(spec)] = moved if all(x in written for x in references(moved)) else UNKNOWN_SPEC
+    return {site: specs[id(spec)] for site, spec in written.items()}
 
 
 class Survey:
-    def __init__(self, model: GraphModule) -> None:
-        self.model = model
-        self.wiring = Wiring(model, list(model.graph.nodes))
-        self.edges = self.wiring.edges()
-        self.resolution = _resolve(_annotations(model), UNKNOWN_SPEC)
-        self.keys = link_keys(model, self.resolution.specs, recorded_options(model))
-        self.owners = _find_owners(self.resolution.shared)
-        self.observers: dict[EdgeOrNode, torch.nn.Module] = {}
+    """`grouping` has the groups that the observers show, with the annotations as their reasons.
+
+    If `model` is a snapshot, `originals` has the user's observer for the id of each of its own.
+    """
+
+    def __init__(
+        self, model: GraphModule, originals: Mapping[int, torch.nn.Module] | None = None
+    ) -> None:
+        self.model, self._originals = model, originals or {}
+        self.index, self.names = GraphIndex(model), OpIndex(model)
+        self.edges, self.options = self.index.edges(), recorded_options(model)
+        self.resolution = resolve(_annotations(model), UNKNOWN_SPEC)
+        self.observers: dict[EdgeOrNode, Any] = {}
         self._read_annotated_sites()
         self.observed = set(self.observers)
         self._place_unobserved_sites()
         self._name_unannotated_observers()
+        position = {node: at for at, node in enumerate(self.index.nodes)}
+        ordinal = self.resolution.ordering
+        sites = sorted(self.observers, key=lambda x: (position[op_of(x)], ordinal.get(x, 0)))
+        labels = {site: id(self.observers[site]) for site in sites}
+        self.grouping = Grouping.of_labels(self.resolution, self.rule(), labels)
+
+    def original(self, observer: torch.nn.Module) -> torch.nn.Module:
+        return self._originals.get(id(observer), observer)
+
+    def rule(self, also_isolate: Iterable[str] = ()) -> Rule:
+        isolated = self.names.ops([*self.options.isolate, *also_isolate])
+        return Rule(isolated, self.options.exact, self.edges.__contains__)
 
     def _read_annotated_sites(self) -> None:
-        observer_at = self.wiring.observer_at
+        observer_at = self.index.observer_at
         for site, spec in self.resolution.specs.items():
             carrier = None
             if isinstance(site, tuple):
                 carrier = self.edges.get(site)
-            elif site in self.wiring.observable:
+            elif site in self.index.observable:
                 carrier = next((user for user in site.users if user in observer_at), None)
             if spec is not None and carrier in observer_at:
                 self.observers[site] = observer_at[carrier]
@@ -69,18 +83,18 @@ class Survey:
         specs = self.resolution.specs
         if all(site in self.observers or spec is None for site, spec in specs.items()):
             return
-        trees = {site: self.owners.get(site, site) for site in specs}
+        trees = {site: self.resolution.ends.get(site, site) for site in specs}
         families: dict[EdgeOrNode, Any]
-        for families in (trees, _get_groups(self.resolution, self.keys)):
+        for families in (trees, group_sites(self.resolution, self.rule()).group_of):
             known = {families[site]: o for site, o in reversed(self.observers.items())}
             for site in specs:
                 if families[site] in known:
                     self.observers.setdefault(site, known[families[site]])
 
     def _name_unannotated_observers(self) -> None:
-        named = {(_tensor_of(site), id(o)) for site, o in self.observers.items()}
-        for node, observer in self.wiring.observer_at.items():
-            tensor = self.wiring.tensor(node)
+        named = {(tensor_of(site), id(o)) for site, o in self.observers.items()}
+        for node, observer in self.index.observer_at.items():
+            tensor = self.index.tensor(node)
             if (tensor, id(observer)) not in named:
                 named.add((tensor, id(observer)))
                 site: EdgeOrNode = (tensor, node) if tensor in self.observers else tensor

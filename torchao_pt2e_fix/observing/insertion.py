@@ -1,4 +1,4 @@
-"""Put the observers into the graph. No other module changes it.
+"""Put the observers into the graph.
 
 The order of each `node.users` is part of the result, and torch.fx moves an op to the end of
 its inputs' users whenever its arguments are assigned. Stock's last assignment to an annotated
@@ -13,82 +13,68 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
-from . import _compat
-from ._compat import FROM_NODE_KEY, EdgeOrNode
-from .errors import RefusedError
-from .reading import is_annotated
-from .wiring import Wiring
+from .. import _compat
+from .._compat import FROM_NODE_KEY
+from ..sharing.annotations import is_annotated
+from ..sharing.sites import Edge
+from .graph_index import GraphIndex
+from .observers import ObserverBySite
 
 WIDE = 32
-
-
-def device_of(model: GraphModule) -> torch.device | None:
-    """The one device of the model's tensors, which the observers move to."""
-    tensors = itertools.chain(model.named_parameters(), model.named_buffers())
-    devices = {tensor.device: name for name, tensor in tensors}
-    if len(devices) > 1:
-        places = ", ".join(f"{name} on {device}" for device, name in devices.items())
-        raise RefusedError(
-            f"The model is on more than one device: {places}. Move it to one before exporting."
-        )
-    return next(iter(devices), None)
 
 
 class _Inserter:
     def __init__(
         self,
         model: GraphModule,
-        wiring: Wiring,
-        observers: dict[EdgeOrNode, Any],
+        index: GraphIndex,
+        observers: ObserverBySite,
         device: torch.device | None,
     ) -> None:
-        self.model, self.wiring, self.observers, self.device = model, wiring, observers, device
+        self.model, self.index, self.observers, self.device = model, index, observers, device
         self.numbers: dict[str, Iterator[int]] = defaultdict(itertools.count)
         self.taken = set(dir(model))
-        self.traits: dict[int, tuple[bool, bool]] = {}
+        self.moved: set[int] = set()  # the observers that are on the device
         self.outputs: dict[Node, Node] = {}  # a node's output observer
-        self.placed: dict[tuple[Node, Node], dict[int, Node]] = {}
-        self.annotated = set(filter(is_annotated, wiring.nodes))
+        self.placed: dict[Edge, dict[int, Node]] = {}  # by source and position, then observer
+        self.annotated = set(filter(is_annotated, index.nodes))
         self.postponed: set[Node] = set()  # to rewire at their own turn, annotated or not
-        writes = wiring.writes
-        self.near_writes = {user for _, user in (*writes.direct, *writes.late, *writes.skipped)}
+        self.writes = index.writes
         self.hooked = _compat.has_replace_hooks(model)
 
     def run(self) -> None:
-        for node in self.wiring.nodes:
+        for node in self.index.nodes:
             if node in self.annotated or node in self.postponed:
                 rewire = functools.partial(self._input_for, node)
                 if node in self.postponed and node.kwargs:
                     node.kwargs = map_arg(node.kwargs, rewire)
                 _compat.set_args(node, map_arg(node.args, rewire))
-            if node in self.annotated and node in self.wiring.observable:
+            if node in self.annotated and node in self.index.observable:
                 if (observer := self.observers.get(node)) is not None:
                     self._observe_output(node, observer)
 
     def _insert(self, source: Node, observer: torch.nn.Module, after: Node) -> Node:
-        if (traits := self.traits.get(id(observer))) is None:
-            traits = _compat.is_observer(observer), _compat.is_equalization_observer(observer)
-            self.traits[id(observer)] = traits
-            if self.device is not None and not _compat.is_all_on(observer, self.device):
+        if self.device is not None and id(observer) not in self.moved:
+            self.moved.add(id(observer))
+            if not _compat.is_all_on(observer, self.device):
                 observer.to(self.device)
-        known_to_torchao, equalizes = traits
+        equalizes = _compat.is_equalization_observer(observer)
         prefix = f"{source.name}_equalization_process_" if equalizes else "activation_post_process_"
         while (name := f"{prefix}{next(self.numbers[prefix])}") in self.taken:
             pass
         node = _compat.call_module_after(self.model, after, name, observer, source)
-        if known_to_torchao:
-            self.wiring.observer_at[node] = observer
-            self.wiring.behind[node] = self.wiring.behind.get(source, source)
+        if _compat.is_observer(observer):
+            self.index.observer_at[node] = observer
+            self.index.behind[node] = self.index.behind.get(source, source)
         return node
 
     def _observe_input(self, source: Node, observer: torch.nn.Module, after: Node) -> Node:
         """The node that runs `observer` on `source`. Consumers that want the same share it."""
-        known = self.wiring.observer_at
+        known = self.index.observer_at
         if (placed := self.placed.get((source, after))) is None:
             users = reversed(source.users) if after is source else ()
             placed = self.placed[source, after] = {id(known[u]): u for u in users if u in known}
@@ -100,25 +86,36 @@ class _Inserter:
         return node
 
     def _input_for(self, user: Node, argument: Node) -> Node:
-        behind = self.wiring.behind
-        tensor = behind.get(argument, argument)
-        wanted = self.observers.get((tensor, user)) if user in self.annotated else None
+        """What `user` takes in the place of `argument`."""
+        tensor = self.index.tensor(argument)
+        edge = (tensor, user)
+        if edge in self.writes.direct:
+            return argument
         of_output = self.observers[tensor] if tensor in self.outputs else None
-        if tensor in self.wiring.not_tensors:
-            wanted = None
-        if user in self.near_writes:
-            writes, edge = self.wiring.writes, (tensor, user)
-            if edge in writes.direct:
-                return argument
-            if wanted is None or (edge in writes.skipped and of_output is None):
-                wanted = of_output
-            if edge in writes.late and argument is tensor and wanted is not None:
-                return self._observe_input(tensor, wanted, writes.late[edge])
+        wanted = self._observer_for(edge, of_output)
+        if wanted is None:
+            return argument
+        follows_a_write = edge in self.writes.late and argument is tensor
+        if follows_a_write:
+            return self._observe_input(tensor, wanted, self.writes.late[edge])
         argument = self.outputs.get(argument, argument)
         # Behind a module that torchao does not know as an observer, stock finds no edge.
-        if wanted is None or wanted is of_output or behind.get(argument, argument) is not tensor:
+        is_hidden = self.index.tensor(argument) is not tensor
+        if wanted is of_output or is_hidden:
             return argument
         return self._observe_input(argument, wanted, argument)
+
+    def _observer_for(
+        self, edge: Edge, of_output: torch.nn.Module | None
+    ) -> torch.nn.Module | None:
+        """The last observer on the way to the consumer: the edge's own, or else the output's."""
+        tensor, user = edge
+        if user not in self.annotated or tensor in self.index.not_tensors:
+            return of_output
+        if edge in self.writes.skipped and of_output is None:
+            return None
+        own = self.observers.get(edge)
+        return of_output if own is None else own
 
     def _observe_output(self, node: Node, observer: torch.nn.Module) -> None:
         users = [user for user in node.users if self.hooked or user not in self.annotated]
@@ -126,9 +123,9 @@ class _Inserter:
         if FROM_NODE_KEY in node.meta:
             observed.meta[FROM_NODE_KEY] = node.meta[FROM_NODE_KEY]
         for user in users:
-            if (node, user) in self.wiring.writes.direct:
+            if (node, user) in self.writes.direct:
                 continue
-            if (node, user) in self.wiring.writes.late or self._can_wait(user):
+            if (node, user) in self.writes.late or self._can_wait(user):
                 self.postponed.add(user)
             else:
                 user.replace_input_with(node, observed)
@@ -139,9 +136,9 @@ class _Inserter:
 
 def insert_observers(
     model: GraphModule,
-    wiring: Wiring,
-    observers: dict[EdgeOrNode, Any],
+    index: GraphIndex,
+    observers: ObserverBySite,
     device: torch.device | None,
 ) -> None:
     """Attach the observers to `model` and call them in its graph, under stock's names."""
-    _Inserter(model, wiring, observers, device).run()
+    _Inserter(model, index, observers, device).run()

@@ -1,34 +1,30 @@
-"""What the graph allows: which tensors can be observed, and which observers are there already."""
+"""What a graph allows: which tensors can be observed, and which observers are there already."""
 
 from __future__ import annotations
 
-from typing import Any
+import functools
 
 import torch
 from torch.fx import GraphModule, Node
 
-from ._compat import is_fake, is_observer
-from .state import find_writes
+from .._compat import is_fake, is_observer
+from ..aliasing.storages import Storage, find_storages
+from ..sharing.sites import Edge
+from .writes import WriteEdges, find_write_edges
 
 
-def _is_activation_post_process_node(node: Any, named_modules: dict[str, torch.nn.Module]) -> bool:
-    """Whether `node` calls an observer or a fake quantize."""
-    if not isinstance(node, Node) or node.op != "call_module":
-        return False
-    return is_observer(named_modules[str(node.target)])
-
-
-class Wiring:
+class GraphIndex:
     """One reading of a graph, before or after it is prepared."""
 
-    def __init__(self, model: GraphModule, nodes: list[Node]) -> None:
-        self.nodes = nodes
+    def __init__(self, model: GraphModule) -> None:
+        self.model = model
+        self.nodes: list[Node] = list(model.graph.nodes)
         self.observer_at: dict[Node, torch.nn.Module] = {}
         self.behind: dict[Node, Node] = {}  # for an observer's node, the tensor that it observes
         self.observable: set[Node] = set()  # can take an output observer
         self.not_tensors: set[Node] = set()  # known to give something else, such as a tuple
         self.not_float: set[Node] = set()
-        for node in nodes:
+        for node in self.nodes:
             if isinstance(value := node.meta.get("val"), torch.Tensor):
                 if is_fake(value) and node.op != "output":
                     self.observable.add(node)
@@ -40,13 +36,20 @@ class Wiring:
                 if is_observer(module := model.get_submodule(str(node.target))):
                     self.observer_at[node] = module
                     self.behind[node] = self.tensor(node.all_input_nodes[0])
-        self.writes = find_writes(model, nodes, self.behind)
+
+    @functools.cached_property
+    def storages(self) -> list[Storage]:
+        return find_storages(self.model, self.behind)
+
+    @functools.cached_property
+    def writes(self) -> WriteEdges:
+        return find_write_edges(self.model, self.storages)
 
     def tensor(self, node: Node) -> Node:
         """`node`, or what it observes if it is an observer."""
         return self.behind.get(node, node)
 
-    def edges(self) -> dict[tuple[Node, Node], Node]:
+    def edges(self) -> dict[Edge, Node]:
         """Each edge between the model's own nodes, with the argument that carries it."""
         return {
             (self.tensor(argument), node): argument

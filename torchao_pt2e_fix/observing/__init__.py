@@ -1,0 +1,1 @@
+"""From groups to the graph: one observer a group, the checks and warnings, and the insertion."""

@@ -1,0 +1,161 @@
+"""Refuse now what could only fail later, in calibration or in the converted model.
+
+A doubtful spec with which the model would still run gets a warning instead.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import GraphModule, Node
+
+from .. import _compat
+from .._compat import DerivedObserverOrFakeQuantize, FixedQParamsQuantizationSpec
+from ..aliasing.ops import nodes_in
+from ..errors import RefusedError
+from ..sharing.annotations import Spec, distinct, is_annotated
+from ..sharing.groups import Grouping
+from ..sharing.sites import EdgeOrNode, describe, site_name, tensor_of
+from .graph_index import GraphIndex
+from .observers import PER_CHANNEL, ObserverBySite
+
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def device_of(model: GraphModule) -> torch.device | None:
+    """The one device of the model's tensors, which the observers move to."""
+    tensors = itertools.chain(model.named_parameters(), model.named_buffers())
+    devices = {tensor.device: name for name, tensor in tensors}
+    if len(devices) > 1:
+        places = ", ".join(f"{name} on {device}" for device, name in devices.items())
+        raise RefusedError(
+            f"The model is on more than one device: {places}. Move it to one before exporting."
+        )
+    return next(iter(devices), None)
+
+
+def _is_size(value: Any) -> bool:
+    items = value if isinstance(value, list | tuple) else (value,)
+    return all(isinstance(item, _NUMBERS) for item in items)
+
+
+def check_keywords(nodes: list[Node], kept_float: set[Node]) -> None:
+    """Refuse a tensor that an annotated op takes by keyword: it would stay in float."""
+    for node in nodes:
+        if not node.kwargs or not is_annotated(node) or node in kept_float:
+            continue
+        for keyword, value in node.kwargs.items():
+            for producer in nodes_in(value):
+                if not _is_size(producer.meta.get("val")):
+                    raise RefusedError(
+                        f"{describe(node)} is annotated and takes the tensor {producer.name} as "
+                        f"the keyword argument '{keyword}', where it cannot be observed. Pass it "
+                        "by position, or leave this op unannotated."
+                    )
+
+
+class Doubt(NamedTuple):
+    """Something wrong with the spec of a site."""
+
+    site: EdgeOrNode
+    problem: str
+    is_fatal: bool  # calibration, convert or the converted model is certain to fail
+
+    def __str__(self) -> str:
+        return f"The spec of {describe(self.site)} {self.problem}"
+
+
+def _range_problem(holder: Any) -> str | None:
+    low, high = (getattr(holder, name, None) for name in ("quant_min", "quant_max"))
+    limits = _compat.integer_limits(getattr(holder, "dtype", None))
+    if limits and isinstance(low, int) and isinstance(high, int):
+        if low < limits[0] or high > limits[1]:
+            return (
+                f"has the range {low} to {high}, outside the {limits[0]} to {limits[1]} of "
+                f"{holder.dtype}. Narrow quant_min and quant_max, or choose another dtype."
+            )
+    return None
+
+
+def _shape(site: EdgeOrNode) -> torch.Size | None:
+    value = tensor_of(site).meta.get("val")
+    return value.shape if isinstance(value, torch.Tensor) else None
+
+
+class _Examiner:
+    def __init__(self, grouping: Grouping, observers: ObserverBySite, index: GraphIndex) -> None:
+        self.grouping, self.observers, self.index = grouping, observers, index
+        self.specs = grouping.resolution.specs
+
+    def _in_effect(self, site: EdgeOrNode) -> Any:
+        """The observer that will run at `site`, if there is one and we know how it behaves."""
+        if isinstance(site, tuple):
+            writes = self.index.writes
+            runs = site[1] in site[0].users and site[0] not in self.index.not_tensors
+            runs = runs and site not in writes.direct and site not in writes.skipped
+        else:
+            runs = site in self.index.observable
+        observer = self.observers.get(site)
+        if runs and _compat.behaves_as_torchaos(observer):
+            return getattr(observer, "activation_post_process", observer)
+        return None
+
+    def _on_sites(self, problems: dict[int, str]) -> Iterator[tuple[EdgeOrNode, Spec, str]]:
+        if problems:
+            for site, spec in self.specs.items():
+                if id(spec) in problems:
+                    yield site, spec, problems[id(spec)]
+
+    def ranges(self) -> Iterator[Doubt]:
+        problems = {id(s): text for _, s in distinct(self.specs) if (text := _range_problem(s))}
+        for site, _, problem in self._on_sites(problems):
+            yield Doubt(site, problem, bool(_range_problem(self._in_effect(site))))
+
+    def scales(self) -> Iterator[Doubt]:
+        problems = {
+            id(spec): f"has the fixed scale {spec.scale}. Give it a scale above 0."
+            for _, spec in distinct(self.specs)
+            if isinstance(spec, FixedQParamsQuantizationSpec) and not spec.scale > 0
+        }
+        for site, _, problem in self._on_sites(problems):
+            # A negative scale mirrors the grid, and runs. Zero is divided by.
+            scale = getattr(self._in_effect(site), "scale", None)
+            yield Doubt(site, problem, scale is not None and bool(scale == 0))
+
+    def axes(self) -> Iterator[Doubt]:
+        first: dict[int, tuple[EdgeOrNode, int]] = {}  # by observer: a site and its channels
+        for site, spec in self.specs.items():
+            axis = getattr(spec, "ch_axis", None)
+            if not isinstance(axis, int) or (shape := _shape(site)) is None:
+                continue
+            if getattr(spec, "qscheme", None) not in PER_CHANNEL and axis in (0, -1):
+                continue  # Quantizers write these defaults into per-tensor specs too.
+            observer = self._in_effect(site)
+            counts = getattr(observer, "qscheme", None) in PER_CHANNEL
+            used = getattr(observer, "ch_axis", None) if counts else None
+            if not -len(shape) <= axis < len(shape):
+                problem = (
+                    f"has ch_axis={axis}, but the tensor has {len(shape)} "
+                    f"dimension{'s' * (len(shape) != 1)}. Name one of its axes."
+                )
+                yield Doubt(site, problem, used == axis)
+            elif used == axis and isinstance(channels := shape[axis], int):
+                other, theirs = first.setdefault(id(observer), (site, channels))
+                if channels != theirs:
+                    problem = (
+                        f"has {channels} channels, but shares a per-channel observer with "
+                        f"{site_name(other)}, which has {theirs}. Give it a spec of its own, "
+                        "or a per-tensor one."
+                    )
+                    # One channel broadcasts, and a derived observer looks at no tensor.
+                    may_run = 1 in (channels, theirs)
+                    may_run |= isinstance(observer, DerivedObserverOrFakeQuantize)
+                    yield Doubt(site, problem, not may_run)
+
+
+def find_doubts(grouping: Grouping, observers: ObserverBySite, index: GraphIndex) -> list[Doubt]:
+    examiner = _Examiner(grouping, observers, index)
+    return [*examiner.ranges(), *examiner.scales(), *examiner.axes()]

@@ -1,0 +1,151 @@
+"""Where `prepare` guesses, corrects stock's result or ignores an annotation.
+
+`prepare` turns these into warnings, and `explain` finds them again as findings.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Iterator
+
+from torch.fx import Node
+
+from .._compat import is_erased
+from ..sharing.annotations import SpecBySite, distinct
+from ..sharing.groups import Grouping
+from ..sharing.resolution import Resolution
+from ..sharing.sites import EdgeOrNode, tensor_of
+from .graph_index import GraphIndex
+from .observers import ObserverBySite, axis_is_ours_to_set, stock_drops_axis
+
+MESSAGES = {
+    "ring": (
+        "A ring of shared specs has no owner, so it adopts a nearby spec. Quantizers write such "
+        "rings when an operand repeats. To choose, give one of its sites a spec of its own."
+    ),
+    "derived-split": (
+        "Derived specs on one tensor have different sources, as when a layer is called twice. "
+        "Stock gives all of them the first one's scale; torchao_pt2e_fix gives each its own."
+    ),
+    "written-state": (
+        "The model writes to this tensor, and stock's observer would make the op use a copy. "
+        "torchao_pt2e_fix lets writes reach the tensor, and observes later reads after them."
+    ),
+    "axis-corrected": (
+        "Stock drops this spec's ch_axis and quantizes along axis 0. torchao_pt2e_fix passes it on."
+    ),
+    "axis-ignored": (
+        "The observer's channel axis is not the spec's ch_axis. Set the same axis in both, or "
+        "set none in the observer's constructor."
+    ),
+    "output-ignored": (
+        "This output spec gets no observer: the node gives no single tensor, has no "
+        "meta['val'], or shares with a None spec. Annotate a tensor, such as the getitem after it."
+    ),
+    "edge-ignored": (
+        "This input spec gets no observer: its key is not a tensor input of the op. Use the "
+        "op's current arguments as the keys of input_qspec_map."
+    ),
+    "not-float": (
+        "This integer or bool tensor has a spec, and the converted model will fail on it. Have "
+        "the quantizer skip tensors that are not floating point."
+    ),
+}
+
+
+def _reaches_elements(node: Node, observers: ObserverBySite) -> bool:
+    """Whether a tuple's spec takes effect after all, because its elements share its observer."""
+    return all(
+        user.target is operator.getitem and observers.get(user) is observers.get(node)
+        for user in node.users
+        if user.users or user.op == "output"
+    )
+
+
+def _ignored_outputs(
+    specs: SpecBySite, index: GraphIndex, observers: ObserverBySite
+) -> Iterator[EdgeOrNode]:
+    for node in filter(specs.__contains__, index.nodes):
+        if specs[node] is None or not (
+            node in index.observable
+            or (node in index.not_tensors and _reaches_elements(node, observers))
+        ):
+            yield node
+
+
+def _ignored_edges(
+    resolution: Resolution, index: GraphIndex, observers: ObserverBySite
+) -> Iterator[EdgeOrNode]:
+    @functools.cache
+    def inputs(user: Node) -> set[Node]:
+        return set(map(index.tensor, user.all_input_nodes))
+
+    @functools.cache
+    def covered(user: Node) -> bool:
+        return all(item in observers or (item, user) in observers for item in inputs(user))
+
+    for edge, spec in resolution.specs.items():
+        if spec is None or not isinstance(edge, tuple):
+            continue
+        tensor, user = edge
+        if user in tensor.users or tensor in inputs(user):
+            if tensor in index.not_tensors and observers.get(user) is not observers.get(edge):
+                yield edge
+        elif resolution.shared.get(edge) is tensor:
+            continue  # It asks for no observer but the one that its key already has.
+        # QAT's conv and batch norm fusion leaves erased keys behind, at no cost in observers.
+        elif not (is_erased(tensor) and covered(user)):
+            yield edge
+
+
+def _channel_axes(specs: SpecBySite, observers: ObserverBySite) -> Iterator[tuple[str, EdgeOrNode]]:
+    dropped = {id(spec) for _, spec in distinct(specs) if stock_drops_axis(spec)}
+    seen = {id(None)}
+    for site, spec in specs.items():
+        if id(spec) in dropped and id(observer := observers.get(site)) not in seen:
+            seen.add(id(observer))
+            if getattr(observer, "ch_axis", spec.ch_axis) != spec.ch_axis:
+                yield "axis-ignored", site
+            elif spec.ch_axis != 0 and axis_is_ours_to_set(spec):
+                yield "axis-corrected", site
+
+
+def _not_float(
+    specs: SpecBySite, index: GraphIndex, observers: ObserverBySite
+) -> Iterator[EdgeOrNode]:
+    tensors, writes = set(index.not_float), index.writes
+    for site in specs:
+        if tensor_of(site) in tensors and observers.get(site) is not None:
+            if site not in writes.direct and site not in writes.skipped:
+                tensors.remove(tensor_of(site))
+                yield site
+
+
+def _blocked_writes(index: GraphIndex, specs: SpecBySite) -> Iterator[EdgeOrNode]:
+    writes = index.writes
+    for edge in (*writes.direct, *writes.late):
+        on_output = specs.get(edge[0]) is not None and edge[0] in index.observable
+        on_edge = specs.get(edge) is not None and edge[0] not in index.not_tensors
+        if on_output or (on_edge and edge not in writes.skipped):
+            yield edge
+
+
+def find_notices(
+    grouping: Grouping,
+    observers: ObserverBySite,
+    index: GraphIndex,
+) -> dict[str, list[EdgeOrNode]]:
+    """The sites concerned, for each kind in `MESSAGES` that has any."""
+    resolution, specs = grouping.resolution, grouping.resolution.specs
+    found: dict[str, list[EdgeOrNode]] = defaultdict(list)
+    found["ring"] += resolution.donors
+    found["derived-split"] += grouping.split_by_sources()
+    found["written-state"] += _blocked_writes(index, specs)
+    found["output-ignored"] += _ignored_outputs(specs, index, observers)
+    found["edge-ignored"] += _ignored_edges(resolution, index, observers)
+    found["not-float"] += _not_float(specs, index, observers)
+    for kind, site in _channel_axes(specs, observers):
+        found[kind].append(site)
+    return {kind: found[kind] for kind in MESSAGES if found[kind]}

@@ -1,0 +1,149 @@
+"""From a group's spec to its observer or fake quantize."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import graphlib
+from collections.abc import Callable, Hashable
+from typing import Any, TypeAlias
+
+import torch
+
+from .._compat import (
+    DerivedObserverOrFakeQuantize,
+    DerivedQuantizationSpec,
+    FakeQuantize,
+    FixedQParamsFakeQuantize,
+    FixedQParamsObserver,
+    FixedQParamsQuantizationSpec,
+    FusedMovingAvgObsFakeQuantize,
+    QuantizationSpec,
+)
+from ..errors import AnnotationError
+from ..sharing.annotations import Spec, sources
+from ..sharing.groups import Grouping
+from ..sharing.sites import EdgeOrNode, describe, describe_cycle
+from ..sharing.specs import unwrap
+
+Observer: TypeAlias = torch.nn.Module | None
+ObserverBySite: TypeAlias = dict[EdgeOrNode, Observer]
+Create: TypeAlias = Callable[[Spec, ObserverBySite, bool], Observer]
+
+PER_CHANNEL = (
+    torch.per_channel_affine,
+    torch.per_channel_symmetric,
+    torch.per_channel_affine_float_qparams,
+)
+_IMMUTABLE = (int, float, type(None), torch.dtype, torch.qscheme)
+
+
+def _arguments(spec: Any) -> dict[str, Any]:
+    """A copy of each field but the constructor.
+
+    That is called as it is, as in stock: a quantizer may bind the live graph to it.
+    """
+    names = [field.name for field in dataclasses.fields(spec)]
+    fields = {name: getattr(spec, name) for name in names if name != "observer_or_fake_quant_ctr"}
+    return {k: v if isinstance(v, _IMMUTABLE) else copy.deepcopy(v) for k, v in fields.items()}
+
+
+def _named_per_channel(constructor: Any) -> bool:
+    return "PerChannel" in getattr(unwrap(constructor)[0], "__name__", "")
+
+
+def _sets_axis(constructor: Any) -> bool:
+    keywords = unwrap(constructor)[1]
+    inner = unwrap(keywords.get("observer"))[1]
+    return "ch_axis" in {**keywords, **inner, **getattr(constructor, "callable_args", {})}
+
+
+def stock_drops_axis(spec: Any) -> bool:
+    """Whether the spec has a channel axis that stock never hands to the constructor."""
+    return (
+        isinstance(spec, QuantizationSpec)
+        and spec.ch_axis is not None
+        and spec.qscheme in PER_CHANNEL
+        and not _named_per_channel(spec.observer_or_fake_quant_ctr)
+    )
+
+
+def axis_is_ours_to_set(spec: Any) -> bool:
+    return stock_drops_axis(spec) and not _sets_axis(spec.observer_or_fake_quant_ctr)
+
+
+def _create_plain(spec: Any) -> Any:
+    arguments, constructor = _arguments(spec), spec.observer_or_fake_quant_ctr
+    if not _named_per_channel(constructor):
+        del arguments["ch_axis"]
+    observer = constructor.with_args(**arguments)()
+    if not axis_is_ours_to_set(spec) or getattr(observer, "ch_axis", spec.ch_axis) == spec.ch_axis:
+        return observer
+    if isinstance(observer, FusedMovingAvgObsFakeQuantize):
+        # The fused kernel knows only axis 0. Its base class has the same arguments and state.
+        if type(observer) is not FusedMovingAvgObsFakeQuantize:
+            return observer
+        constructor = FakeQuantize.with_args(**unwrap(constructor)[1])
+    try:
+        return constructor.with_args(**arguments, ch_axis=spec.ch_axis)()
+    except TypeError:
+        return observer  # The class fixes its own axis. A warning says so.
+
+
+def create_observer(spec: Spec, of_sources: ObserverBySite, is_qat: bool) -> Observer:
+    """The observer for a spec that is not shared. `of_sources` serves derived specs."""
+    if spec is None:
+        return None
+    if isinstance(spec, DerivedQuantizationSpec):
+        names = ("dtype", "derive_qparams_fn", "quant_min", "quant_max", "qscheme", "ch_axis")
+        return DerivedObserverOrFakeQuantize(
+            obs_or_fqs=list(map(of_sources.__getitem__, spec.derived_from)),
+            **{name: getattr(spec, name) for name in names},
+        )
+    if isinstance(spec, FixedQParamsQuantizationSpec):
+        fixed = FixedQParamsObserver.with_args(**_arguments(spec))
+        return FixedQParamsFakeQuantize(observer=fixed) if is_qat else fixed()
+    if not isinstance(spec, QuantizationSpec):
+        raise TypeError(f"torchao has no observer for a {type(spec).__name__}")
+    return _create_plain(spec)
+
+
+def creation_order(grouping: Grouping) -> list[int]:
+    """The groups, with the derived ones last and each after its sources."""
+    # A spec stands between its groups and its sources, so that n of each make 2n arcs.
+    needs: dict[Hashable, list[Hashable]] = {}
+    for group in grouping.owners:
+        if sites := sources(spec := grouping.spec(group)):
+            needs[group] = [hub := ("spec", id(spec))]
+            if hub not in needs:
+                needs[hub] = [grouping.group_of[site] for site in sites]
+    try:
+        order = list(graphlib.TopologicalSorter(needs).static_order())
+    except graphlib.CycleError as error:
+        cycle = [grouping.owners[g] for g in reversed(error.args[1][1:]) if isinstance(g, int)]
+        raise AnnotationError(
+            "A derived spec depends on itself. Each site here needs the observer of "
+            f"the next:{describe_cycle(cycle)}Derive one from sites outside these groups."
+        ) from None
+    plain = [group for group in grouping.owners if group not in needs]
+    return plain + [group for group in order if isinstance(group, int) and group in needs]
+
+
+def make_observers(grouping: Grouping, is_qat: bool, create: Create) -> ObserverBySite:
+    """One observer a group, by site. A constructor that fails is reported with its site."""
+    made: dict[int, Observer] = {}
+    of_sources: ObserverBySite = {}
+    served: set[int] = set()  # the specs whose sources are in `of_sources`
+    for group in creation_order(grouping):
+        spec = grouping.spec(group)
+        if id(spec) not in served:
+            served.add(id(spec))
+            of_sources |= {site: made[grouping.group_of[site]] for site in sources(spec)}
+        try:
+            made[group] = create(spec, of_sources, is_qat)
+        except (TypeError, ValueError, AttributeError, AssertionError, RuntimeError) as error:
+            raise AnnotationError(
+                f"No observer can be made for {describe(grouping.owners[group])}: {error!r}. "
+                f"Give it a spec whose fields suit its observer class. The spec is {spec!r}."
+            ) from error
+    return {site: made[grouping.group_of[site]] for site in grouping.resolution.written}

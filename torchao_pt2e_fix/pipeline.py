@@ -1,0 +1,84 @@
+"""Our steps at the start and the end of torchao's prepare and convert. `patch.py` puts them in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from .aliasing.storages import find_storages
+from .errors import warn
+from .observing.records import record_remarks
+from .options import Options
+from .prepare import PATTERNS_CHECKED, prepare
+from .steps import lost_writes, without_install
+from .steps.notes import Scopes, notes_of, take_notes
+from .steps.out_of_place import write_out_of_place
+from .steps.regions import keep_writing_regions
+
+
+class Watcher:
+    """Follows the models that go through the pipeline, as the runner and the pytest plugin do."""
+
+    def preparing(self, model: GraphModule, options: Options) -> Options:
+        """Return the options to use for this model."""
+        return options
+
+    def prepared(self, model: GraphModule) -> None:
+        pass
+
+    def converting(self, model: GraphModule) -> None:
+        pass
+
+
+def begin(find_scopes: Callable[[GraphModule], Any], model: GraphModule) -> Scopes:
+    """Before the quantizer sees the model, make its in-place writes safe and count them."""
+    storages = find_storages(model)
+    if write_out_of_place(model, storages) | keep_writing_regions(model):
+        storages = find_storages(model)
+    if storages:
+        notes_of(model).writes = lost_writes.tally_writes(model, storages)
+    scopes = Scopes(find_scopes(model))
+    scopes.original_meta = model.meta
+    return scopes
+
+
+def observe(
+    model: GraphModule,
+    node_name_to_scope: dict[str, tuple[str, type]],
+    is_qat: bool,
+    obs_or_fq_callback: Any = None,
+    *,
+    options: Options,
+    watchers: Sequence[Watcher],
+) -> GraphModule:
+    """`prepare`, with what the earlier steps noted."""
+    notes = take_notes(model, node_name_to_scope)
+    if isinstance(node_name_to_scope, Scopes):
+        if node_name_to_scope.original_meta.pop(PATTERNS_CHECKED, False):
+            model.meta[PATTERNS_CHECKED] = True
+    if notes.writes is not None:
+        if lost := list(lost_writes.find_lost_writes(notes.writes, model)):
+            warn(lost[0].kind, lost[0].message, [remark.site for remark in lost])
+            notes.remarks += lost
+    for watcher in watchers:
+        options = watcher.preparing(model, options)
+    prepared = prepare(model, dict(node_name_to_scope), is_qat, obs_or_fq_callback, options=options)
+    record_remarks(prepared, notes.remarks)
+    without_install.guard_prepared(prepared, has_writes=bool(notes.writes))
+    for watcher in watchers:
+        watcher.prepared(prepared)
+    return prepared
+
+
+def replace_observers(
+    stock: Callable[..., GraphModule], model: GraphModule, *, watchers: Sequence[Watcher]
+) -> GraphModule:
+    """Run `stock`, which is torchao's step from observers to quantize ops."""
+    for watcher in watchers:
+        watcher.converting(model)
+    without_install.release(model)
+    converted = stock(model)
+    without_install.guard_settings(converted)
+    return converted

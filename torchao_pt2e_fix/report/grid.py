@@ -1,0 +1,86 @@
+"""What an observer's settings and state say about its quantization steps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from .._compat import DerivedObserverOrFakeQuantize, FixedQParamsObserver, integer_limits
+
+Range = tuple[float, float]
+
+
+def hull(ranges: Iterable[Range | None]) -> Range | None:
+    known = [span for span in ranges if span is not None]
+    return (min(low for low, _ in known), max(high for _, high in known)) if known else None
+
+
+def inner(observer: Any) -> Any:
+    """The observer itself, or the one inside a fake quantize."""
+    return getattr(observer, "activation_post_process", observer)
+
+
+def dtype_of(observer: Any) -> torch.dtype | None:
+    """What it quantizes to. Affine observers call that `target_dtype`."""
+    return getattr(inner(observer), "target_dtype", getattr(observer, "dtype", None))
+
+
+def calibrated_range(observer: Any) -> Range | None:
+    """The least and the greatest value that it has seen, if it keeps them and has seen any."""
+    low, high = (getattr(inner(observer), name, None) for name in ("min_val", "max_val"))
+    if not isinstance(low, torch.Tensor) or not isinstance(high, torch.Tensor):
+        return None
+    if not low.numel() or low.is_meta or low.min() > high.max():
+        return None
+    return float(low.min()), float(high.max())
+
+
+def is_waiting_for_calibration(observer: Any) -> bool:
+    keeps_a_range = any(hasattr(inner(observer), name) for name in ("min_val", "target_dtype"))
+    return keeps_a_range and calibrated_range(observer) is None
+
+
+class Grid:
+    """How an observer turns a range into quantization steps."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        observer, dtype = inner(module), dtype_of(module) or torch.float32
+        low, high = getattr(observer, "quant_min", None), getattr(observer, "quant_max", None)
+        if low is None or high is None:
+            low, high = integer_limits(dtype) or (0, 255)
+        self.bits = math.log2(high - low + 1)
+        # How much wider the group may be, in bits, before a tensor loses any.
+        self.headroom = 0.0
+        is_float = getattr(dtype, "is_floating_point", False)
+        if is_float:  # Its steps shrink with the values, down to the least normal number.
+            limits = torch.finfo(dtype)
+            self.bits, self.headroom = (
+                1 - math.log2(limits.eps),
+                math.log2(limits.max / limits.tiny),
+            )
+        scheme = getattr(observer, "mapping_type", getattr(observer, "qscheme", ""))
+        self.symmetric = is_float or any(x in str(scheme) for x in ("symmetric", ".SYMMETRIC"))
+        self.fixed: Range | None = None
+        if isinstance(observer, FixedQParamsObserver):
+            scale, zero = float(observer.scale), int(observer.zero_point)
+            self.fixed = (low - zero) * scale, (high - zero) * scale
+        self.calibrated = not (
+            isinstance(observer, DerivedObserverOrFakeQuantize | FixedQParamsObserver)
+            or getattr(observer, "is_dynamic", False)
+            or (is_float and dtype.itemsize > 1)
+        )
+
+    def width(self, span: Range | None) -> float:
+        """What the steps must cover. Observers always include zero."""
+        low, high = min((span or (0, 0))[0], 0), max((span or (0, 0))[1], 0)
+        return 2 * max(-low, high) if self.symmetric else high - low
+
+    def lost(self, own: Range | None, shared: Range | None) -> float:
+        """Bits lost by a tensor whose range is `own`. A tensor of zeros is always exact."""
+        if not self.width(own) or not self.width(shared):
+            return 0.0
+        wider = math.log2(self.width(shared) / self.width(own))
+        return min(max(wider - self.headroom, 0.0), self.bits)

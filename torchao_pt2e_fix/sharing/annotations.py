@@ -1,0 +1,139 @@
+"""Read the annotations off a graph, and refuse those that are malformed."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from torch.fx import Graph, GraphModule, Node
+
+from .._compat import (
+    Q_ANNOTATION_KEY,
+    DerivedQuantizationSpec,
+    QuantizationSpecBase,
+    SharedQuantizationSpec,
+    is_erased,
+)
+from ..errors import AnnotationError
+from .sites import EdgeOrNode, describe, site_name
+
+Spec: TypeAlias = QuantizationSpecBase | None
+SpecBySite: TypeAlias = dict[EdgeOrNode, Spec]
+
+
+def is_annotated(node: Node) -> bool:
+    return node.meta.get(Q_ANNOTATION_KEY) is not None
+
+
+def read_specs(model: GraphModule) -> SpecBySite:
+    """Every annotated site with its spec as written, in the order of the ordering map."""
+    specs: SpecBySite = {}
+    for node in model.graph.nodes:
+        annotation = node.meta.get(Q_ANNOTATION_KEY)
+        if annotation is None:
+            continue
+        inputs = getattr(annotation, "input_qspec_map", None)
+        if not isinstance(inputs, Mapping) or not hasattr(annotation, "output_qspec"):
+            raise AnnotationError(
+                f"The annotation of {describe(node)} is {annotation!r}. It must be a "
+                "QuantizationAnnotation whose input_qspec_map is a dict."
+            )
+        for producer, spec in inputs.items():
+            specs[producer, node] = spec
+        if annotation.output_qspec is not None:
+            specs[node] = annotation.output_qspec
+    return specs
+
+
+def sources(spec: Spec) -> Sequence[EdgeOrNode]:
+    """The sites that a derived spec gets its scale from."""
+    return spec.derived_from if isinstance(spec, DerivedQuantizationSpec) else ()
+
+
+def references(spec: Spec) -> Sequence[EdgeOrNode]:
+    """The sites that a shared or derived spec names."""
+    return [spec.edge_or_node] if isinstance(spec, SharedQuantizationSpec) else sources(spec)
+
+
+def redirected(spec: Spec, move: Callable[[EdgeOrNode], EdgeOrNode]) -> Spec:
+    """`spec`, naming `move(site)` wherever it names a site."""
+    if isinstance(spec, SharedQuantizationSpec):
+        return SharedQuantizationSpec(move(spec.edge_or_node))
+    if isinstance(spec, DerivedQuantizationSpec):
+        return dataclasses.replace(spec, derived_from=list(map(move, spec.derived_from)))
+    return spec
+
+
+def distinct(specs: SpecBySite) -> Iterable[tuple[EdgeOrNode, Spec]]:
+    """One site for each spec object. Quantizers put one object on many sites."""
+    return {id(item[1]): item for item in specs.items()}.values()
+
+
+def _check_reference(site: EdgeOrNode, target: Any, graph: Graph) -> None:
+    for node in target if isinstance(target, tuple) and len(target) == 2 else (target,):
+        if not isinstance(node, Node):
+            problem = "is no site. Refer to a Node, or to a (producer, consumer) tuple of Nodes"
+        elif is_erased(node):
+            problem = (
+                f"is gone: {node.name} was erased from the graph. Rewrite the graph before "
+                "annotating it, in transform_for_annotation"
+            )
+        elif node.graph is not graph:
+            problem = (
+                f"is not here: {node.name} belongs to another graph. Copying a graph does not "
+                "update its annotations, so copy first and annotate the copy"
+            )
+        else:
+            continue
+        raise AnnotationError(
+            f"The spec of {describe(site)} refers to {describe(target)}, which {problem}."
+        )
+
+
+def check_classes(specs: SpecBySite) -> None:
+    """Raise unless each value is a spec."""
+    for site, spec in distinct(specs):
+        if spec is not None and not isinstance(spec, QuantizationSpecBase):
+            raise AnnotationError(
+                f"{describe(site)} is annotated with {spec!r}, a {type(spec).__module__}."
+                f"{type(spec).__name__}, which is no spec. Use None or a spec class from "
+                "torchao.quantization.pt2e.quantizer."
+            )
+
+
+def check_references(specs: SpecBySite, graph: Graph) -> None:
+    """Raise unless each reference names nodes of `graph`."""
+    for site, spec in distinct(specs):
+        if not isinstance(sources(spec), list | tuple):
+            raise AnnotationError(
+                f"The derived_from of {describe(site)} is {sources(spec)!r}. "
+                "Make it a list of sites."
+            )
+        for target in references(spec):
+            _check_reference(site, target, graph)
+
+
+def _why_unknown(target: EdgeOrNode) -> str:
+    if isinstance(target, tuple) and target[0] in getattr(target[-1], "users", ()):
+        edge = site_name(target[::-1])
+        return f"is reversed. An edge is (producer, consumer), so write {edge}"
+    return "has no annotation. Annotate it, or refer to a site that has a spec"
+
+
+def check_sites(specs: SpecBySite) -> None:
+    """Raise unless each key is a site, and each reference is a key."""
+    for site in specs:
+        if isinstance(site, tuple) and not isinstance(site[0], Node):
+            raise AnnotationError(
+                f"The input_qspec_map of {describe(site[1])} has the key {site[0]!r}, "
+                "which is not a Node. Have the quantizer skip scalar operands, or make "
+                "the scalar a tensor in the model."
+            )
+    for site, spec in distinct(specs):
+        for target in references(spec):
+            if target not in specs:
+                raise AnnotationError(
+                    f"The spec of {describe(site)} refers to {describe(target)}, which "
+                    f"{_why_unknown(target)}."
+                )

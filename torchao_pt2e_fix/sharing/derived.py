@@ -1,0 +1,90 @@
+"""Link the derived specs on one tensor whose sources are in the same groups.
+
+Each such link can bring together the sources of other derived specs. This is congruence closure:
+when two groups merge, the one that fewer specs derive from takes the other's label, and only those
+specs are looked at again. So a source changes its label at most log n times.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from .annotations import sources
+from .forest import find_root, union
+from .implicit import Crowd, Rule
+from .resolution import Resolution
+from .sites import EdgeOrNode
+
+
+@dataclass(eq=False)
+class _Derived:
+    """One derived spec, with its sites in each set of agreeing sites."""
+
+    sources: list[EdgeOrNode]
+    sites: dict[int, list[EdgeOrNode]] = field(default_factory=lambda: defaultdict(list))
+
+
+@dataclass(eq=False)
+class _Label:
+    """Stands for a group, whichever site is its root."""
+
+    dependents: list[_Derived] = field(default_factory=list)
+
+
+class _Closure:
+    def __init__(
+        self, resolution: Resolution, rule: Rule, parents: dict[EdgeOrNode, EdgeOrNode]
+    ) -> None:
+        self.ordering, self.rule, self.parents = resolution.ordering, rule, parents
+        self.labels: dict[EdgeOrNode, _Label] = defaultdict(_Label)  # by root
+        self.crowds: dict[tuple[_Label, ...], dict[int, Crowd]] = defaultdict(dict)
+        self.due: dict[_Derived, None] = {}
+
+    def run(self, specs: list[_Derived]) -> None:
+        for spec in specs:
+            for source in spec.sources:
+                self._label(source).dependents.append(spec)
+        while specs:
+            for spec in specs:
+                self._file(spec)
+            specs, self.due = list(self.due), {}
+
+    def _label(self, site: EdgeOrNode) -> _Label:
+        return self.labels[find_root(site, self.parents)]
+
+    def _file(self, spec: _Derived) -> None:
+        """Put the spec's sites with those whose sources have the same labels, and link them."""
+        crowds = self.crowds[tuple(map(self._label, spec.sources))]
+        for number, sites in spec.sites.items():
+            crowd, new = crowds.setdefault(number, Crowd([], [])), self.rule.crowd(sites, sites)
+            crowd.askers += new.askers
+            crowd.offered += new.offered
+            if crowd:
+                for site in crowd.askers + crowd.offered:
+                    self._merge(crowd.askers[0], site)
+                del crowd.askers[1:], crowd.offered[1:]  # One of each stands for the rest.
+
+    def _merge(self, a: EdgeOrNode, b: EdgeOrNode) -> None:
+        fewer, more = sorted(map(self._label, (a, b)), key=lambda label: len(label.dependents))
+        if union(a, b, self.parents, self.ordering):
+            self.labels[find_root(a, self.parents)] = more
+            more.dependents += fewer.dependents
+            self.due.update(dict.fromkeys(fewer.dependents))
+
+
+def link_derived(
+    agreeing: list[list[EdgeOrNode]],
+    resolution: Resolution,
+    rule: Rule,
+    parents: dict[EdgeOrNode, EdgeOrNode],
+) -> None:
+    """Make the unions in `parents`. Each list in `agreeing` differs at most in its sources."""
+    specs: dict[int, _Derived] = {}
+    for number, sites in enumerate(agreeing):
+        for site in sites:
+            spec = resolution.specs[site]
+            if id(spec) not in specs:
+                specs[id(spec)] = _Derived(list(sources(spec)))
+            specs[id(spec)].sites[number].append(site)
+    _Closure(resolution, rule, parents).run(list(specs.values()))

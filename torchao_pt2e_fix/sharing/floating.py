@@ -1,0 +1,79 @@
+"""What `Options.keep_float` does to the specs: those ops lose theirs, and the rest stay valid."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from torch.fx import Node
+
+from .._compat import SharedQuantizationSpec
+from .annotations import Spec, SpecBySite, redirected, sources
+from .resolution import Resolution
+from .sites import Edge, EdgeOrNode, op_of, tensor_of
+
+
+def with_their_weights(ops: set[Node], edges: Iterable[Edge]) -> set[Node]:
+    """`ops`, and the attributes that only they read."""
+    readers = defaultdict(set)
+    for tensor, user in edges:
+        if tensor.op == "get_attr":
+            readers[tensor].add(user)
+    return ops | {tensor for tensor, users in readers.items() if users <= ops}
+
+
+def _sites_that_go(
+    resolution: Resolution, ops: set[Node], stand_ins: dict[Node, list[EdgeOrNode]]
+) -> set[EdgeOrNode]:
+    """The sites of `ops`, and those that derive from a tensor that has no spec left."""
+    gone = {site for site in resolution.specs if op_of(site) in ops}
+    dependents = defaultdict(list)
+    for site, spec in resolution.specs.items():
+        for source in sources(spec):
+            dependents[source].append(site)
+    due = list(gone)
+    while due:
+        source = due.pop()
+        if not stand_ins[tensor_of(source)]:
+            lost = set(dependents.pop(source, ())) - gone
+            gone |= lost
+            due += lost
+    return gone
+
+
+def without_ops(resolution: Resolution, ops: set[Node]) -> SpecBySite:
+    """The specs as they would be written if `ops` were not annotated.
+
+    The sites that shared with one site of those ops now share with each other, under the spec that
+    they had. A spec that derived from such a site derives from another site on the same tensor; if
+    there is none, that tensor is in float, and the spec goes too.
+    """
+    stand_ins: dict[Node, list[EdgeOrNode]] = defaultdict(list)
+    for site, spec in resolution.specs.items():
+        if op_of(site) not in ops and spec is not None and not sources(spec):
+            stand_ins[tensor_of(site)].append(site)
+    gone = _sites_that_go(resolution, ops, stand_ins)
+
+    def own_spec(site: EdgeOrNode) -> Spec:
+        def surviving(source: EdgeOrNode) -> EdgeOrNode:
+            if source not in gone:
+                return source
+            others, edge = stand_ins[tensor_of(source)], (tensor_of(source), op_of(site))
+            return edge if edge in others else others[0]
+
+        return redirected(resolution.specs[site], surviving)
+
+    written: SpecBySite = {}
+    heirs: dict[EdgeOrNode, EdgeOrNode] = {}  # for a site that goes, the first that shared with it
+    for site, spec in resolution.written.items():
+        if site in gone:
+            continue
+        target = resolution.shared.get(site)
+        if target in heirs:
+            written[site] = SharedQuantizationSpec(heirs[target])
+        elif target in gone:
+            heirs[target] = site
+            written[site] = own_spec(site)
+        else:
+            written[site] = spec if target is not None else own_spec(site)
+    return written

@@ -1,0 +1,147 @@
+"""Settle every spec before any union, so that no spec depends on the forest.
+
+Following a shared spec ends at a site that owns a spec, or in a ring. A ring adopts a nearby spec.
+"""
+
+from __future__ import annotations
+
+import enum
+import heapq
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch.fx import Node
+
+from .._compat import DerivedQuantizationSpec, SharedQuantizationSpec
+from ..errors import AnnotationError
+from .annotations import Spec, SpecBySite
+from .forest import ordering_map
+from .sites import EdgeOrNode, describe_cycle, op_of, tensor_of
+
+
+@dataclass(frozen=True)
+class Resolution:
+    """Each site's spec, and where it came from."""
+
+    written: SpecBySite  # as annotated
+    specs: SpecBySite  # with no shared spec left
+    shared: dict[EdgeOrNode, EdgeOrNode]  # the site that each shared spec names
+    ends: dict[EdgeOrNode, EdgeOrNode]  # where following it ends: an owner, or a site of a ring
+    donors: dict[EdgeOrNode, EdgeOrNode | None]  # whose spec each ring adopted; None: the fallback
+    ordering: dict[EdgeOrNode, int]
+
+
+class _Rank(enum.IntEnum):
+    """What a ring would rather adopt. The lowest wins."""
+
+    ON_ITS_TENSOR = enum.auto()
+    OUTPUT_OF_ITS_OP = enum.auto()
+
+
+class _Offer(NamedTuple):
+    """A spec within a ring's reach. Offers sort from the best to the worst."""
+
+    rank: _Rank
+    donor_ordinal: int
+    ring_number: int
+
+
+def _follow(shared: dict[EdgeOrNode, EdgeOrNode]) -> dict[EdgeOrNode, EdgeOrNode]:
+    """Follow each shared spec to its owner, or to one site of its ring."""
+    ends: dict[EdgeOrNode, EdgeOrNode] = {}
+    for site in shared:
+        path = []
+        while site in shared and site not in ends:
+            ends[site] = site  # Meeting it again on this path closes a ring.
+            path.append(site)
+            site = shared[site]
+        for step in path:
+            ends[step] = ends.get(site, site)
+    return ends
+
+
+class _Adoption:
+    """Gives a spec to each ring, and to the sites that point into it.
+
+    It is the first of: the spec of the earliest other site on one of their tensors, the output
+    spec of one of their ops, and the fallback. It is never a derived spec.
+    """
+
+    def __init__(self, resolution: Resolution, rings: dict[EdgeOrNode, list[EdgeOrNode]]) -> None:
+        self.resolution, self.members, self.rings = resolution, rings, list(rings)
+        self.site_at = list(resolution.ordering)
+        self.rings_on: dict[Node, set[int]] = defaultdict(set)
+        self.rings_at: dict[EdgeOrNode, set[int]] = defaultdict(set)
+        for number, sites in enumerate(rings.values()):
+            for site in sites:
+                self.rings_on[tensor_of(site)].add(number)
+                self.rings_at[op_of(site)].add(number)
+        self.offers: list[_Offer] = []
+        self.earliest: dict[Node, int] = {}  # Only a tensor's earliest site is worth offering.
+
+    def run(self, fallback: Spec) -> None:
+        for site in self.resolution.specs:
+            self._offer(site)
+        self._take_offers()
+        for ring in self.rings:
+            if ring not in self.resolution.donors:
+                if fallback is None:
+                    raise self._nothing_to_adopt(ring)
+                self._adopt(ring, None, fallback)
+                self._take_offers()
+
+    def _offer(self, site: EdgeOrNode) -> None:
+        spec, ordinal = self.resolution.specs[site], self.resolution.ordering[site]
+        if spec is None or isinstance(spec, SharedQuantizationSpec | DerivedQuantizationSpec):
+            return
+        tensor = tensor_of(site)
+        if tensor not in self.earliest or ordinal < self.earliest[tensor]:
+            self.earliest[tensor] = ordinal
+            for number in self.rings_on.get(tensor, ()):
+                heapq.heappush(self.offers, _Offer(_Rank.ON_ITS_TENSOR, ordinal, number))
+        for number in self.rings_at.get(site, ()):
+            heapq.heappush(self.offers, _Offer(_Rank.OUTPUT_OF_ITS_OP, ordinal, number))
+
+    def _take_offers(self) -> None:
+        while self.offers:
+            offer = heapq.heappop(self.offers)
+            ring, donor = self.rings[offer.ring_number], self.site_at[offer.donor_ordinal]
+            if ring not in self.resolution.donors:
+                self._adopt(ring, donor, self.resolution.specs[donor])
+
+    def _adopt(self, ring: EdgeOrNode, donor: EdgeOrNode | None, spec: Spec) -> None:
+        self.resolution.donors[ring] = donor
+        for site in self.members[ring]:
+            self.resolution.specs[site] = spec
+            self._offer(site)  # The next ring may have no other spec in reach.
+
+    def _nothing_to_adopt(self, ring: EdgeOrNode) -> AnnotationError:
+        cycle = [ring]
+        while (following := self.resolution.shared[cycle[-1]]) != ring:
+            cycle.append(following)
+        return AnnotationError(
+            "These shared specs form a ring, with no spec nearby to adopt:"
+            f"{describe_cycle(cycle)}Give one of them a QuantizationSpec of its own. "
+            "Or pass Options(fallback_spec=...)."
+        )
+
+
+def resolve(written: SpecBySite, fallback: Spec = None) -> Resolution:
+    """Find each site's spec. Raises if a ring has nothing to adopt and there is no `fallback`."""
+    shared = {
+        site: spec.edge_or_node
+        for site, spec in written.items()
+        if isinstance(spec, SharedQuantizationSpec)
+    }
+    ends = _follow(shared)
+    resolution = Resolution(written, dict(written), shared, ends, {}, ordering_map(written))
+    rings = defaultdict(list)
+    for site in shared:
+        if (end := ends[site]) in shared:
+            rings[end].append(site)
+        else:
+            resolution.specs[site] = written[end]
+    if rings:
+        _Adoption(resolution, rings).run(fallback)
+    return resolution

@@ -1,0 +1,73 @@
+"""Notice when a quantizer's own passes lose an in-place write, or a read that follows one."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+from torch.fx import GraphModule
+
+from ..aliasing.storages import Storage, attribute_memory, find_storages
+from ..observing.records import Remark
+from ..sharing.sites import Site
+
+MESSAGE = (
+    "The quantizer's own transform_for_annotation dropped this in-place write or froze its tensor, "
+    "so the prepared model no longer computes what the float one does. Write it out of place, and "
+    "pass the state in and out of the model."
+)
+
+
+class Tally(NamedTuple):
+    """How one written input, attribute or intermediate is used."""
+
+    keys: tuple[Hashable, ...]  # to know it again after a pass has renamed or copied it
+    writes: list[Site]
+    reads: int
+    is_checked: bool
+
+
+def _keys(storage: Storage, inputs: dict[object, int]) -> tuple[Hashable, ...]:
+    base = storage.base
+    if base.op == "get_attr":
+        return attribute_memory(base), base.target
+    return (inputs[base],) if base.op == "placeholder" else (None,)
+
+
+def tally_writes(model: GraphModule, storages: list[Storage]) -> list[Tally]:
+    """One tally for each input and attribute, and one for all the intermediates."""
+    inputs = {node: at for at, node in enumerate(model.graph.find_nodes(op="placeholder"))}
+    tallies: dict[tuple[Hashable, ...], Tally] = {}
+    for storage in storages:
+        if storage.matters:
+            keys = _keys(storage, inputs)
+            tally = tallies.get(keys) or Tally(keys, [], 0, not storage.is_batch_counter)
+            tally.writes.extend(Site.of(op) for _, op in storage.writes)
+            readers = {op for _, op in storage.reads}
+            tallies[keys] = tally._replace(reads=tally.reads + len(readers))
+    return list(tallies.values())
+
+
+def _lost(before: Tally, after: Tally | None) -> list[Site]:
+    if after is None or len(after.writes) < len(before.writes):
+        kept = Counter(site.source for site in after.writes) if after else Counter()
+        missing = Counter(site.source for site in before.writes) - kept
+        return [site for site in before.writes if site.source in missing]
+    return before.writes[:1] if after.reads < before.reads else []
+
+
+def find_lost_writes(before: list[Tally], model: GraphModule) -> Iterator[Remark]:
+    after = tally_writes(model, find_storages(model))
+    by_key = {key: tally for tally in after for key in tally.keys}
+    sites = []
+    for tally in before:
+        if tally.is_checked:
+            sites += _lost(tally, next(filter(None, map(by_key.get, tally.keys)), None))
+    # A pass that freezes a fresh tensor turns its writes into state.
+    old_keys = {key for tally in before for key in tally.keys} | {None}
+    for tally in after:
+        if tally.is_checked and old_keys.isdisjoint(tally.keys):
+            sites += tally.writes
+    for site in dict.fromkeys(sites):
+        yield Remark("write-lost", MESSAGE, site)

@@ -1,0 +1,252 @@
+"""Write out of place the writes to an intermediate tensor that another alias sees.
+
+    h[:, :2] = f(h[:, :2]); g(h)    becomes    g(cat([f(h[:, :2]), h[:, 2:]], 1))
+
+The quantizer can then annotate these ops like any others. Harmless writes stay, and so do writes to
+inputs and buffers. So does all that we cannot rewrite: `prepare` keeps observers out of its way.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node, map_arg
+
+from .. import _compat
+from ..aliasing import ops
+from ..aliasing.storages import Storage
+from . import twins, views
+from .editing import add_op, erase_unused
+from .pieces import Pieces
+
+aten = torch.ops.aten
+
+
+def _is_fragile(storage: Storage) -> bool:
+    """Whether it is a copy, as by `contiguous`, that behind an observer might be a view."""
+    base = storage.base
+    if not ops.may_copy(base):
+        return False
+    operand, first_write = base.all_input_nodes[0], storage.writes[0][1]
+    same_dtype = getattr(operand.meta.get("val"), "dtype", None) == base.meta["val"].dtype
+    return same_dtype and first_write < max(operand.users)
+
+
+def _root(storage: Storage) -> Node:
+    """The last tensor from which everything that matters descends."""
+    children = defaultdict(list)
+    for view, (parent, _) in storage.views.items():
+        children[parent].append(view)
+    root, stale = storage.base, {tensor for tensor, _ in storage.late_reads}
+    written = {tensor: op for tensor, op in storage.writes}
+    while root not in stale and len(children[root]) == 1 and not _is_fragile(storage):
+        (child,) = children[root]
+        value = child.meta["val"]
+        may_overlap = 0 in map(_compat.example_size, value.stride()) or "unfold" in str(
+            child.target
+        )
+        if may_overlap or written.get(root, child) is not child:
+            break
+        root = child
+    return root
+
+
+class _Family:
+    """A tensor and its views, with the values that they have as the writes go by."""
+
+    def __init__(self, storage: Storage, rewriter: _Rewriter) -> None:
+        self.root, self.emit = _root(storage), rewriter.emit
+        self.edges = {}
+        self.same = {self.root: self.root}  # each tensor's first name
+        for view, edge in storage.views.items():
+            if edge[0] in self.same:
+                self.edges[view] = edge
+                self.same[view] = self.same[edge[0]] if views.is_whole(view, edge) else view
+        self.writes = {op: tensor for tensor, op in storage.writes if tensor in self.same}
+        self.value: Pieces | None = None  # of the root, from the first write on
+        self.current: dict[Node, Node] = {}  # of views, since the last write
+
+    def _parent(self, view: Node) -> Node:
+        return self.same[self.edges[view][0]]
+
+    def can_be_rewritten(self) -> bool:
+        for view, (_, op) in self.edges.items():
+            is_span = views.span_of(view, self.edges[view])
+            if "as_strided" in ops.name_of(op) or (view is not op and not is_span):
+                return False
+            if torch.Tag.inplace_view in op.target.tags:
+                return False
+        checked = {self.root}
+        for op, tensor in self.writes.items():
+            if not twins.has_twin(op):
+                return False
+            view = self.same[tensor]
+            while view not in checked:
+                checked.add(view)
+                edge = self.edges[view]
+                if not views.span_of(view, edge) and not views.way_back(view, edge):
+                    return False
+                view = self._parent(view)
+        return bool(self.writes)
+
+    def _pieces(self, tensor: Node) -> Pieces:
+        assert self.value
+        return self.value if tensor is self.root else Pieces(self.read(tensor), self.emit)
+
+    def read(self, tensor: Node) -> Node:
+        """A node with the value that `tensor` has now."""
+        assert self.value
+        wanted = view = self.same[tensor]
+        due = []
+        while view is not self.root and view not in self.current:
+            due.append(view)
+            view = self._parent(view)
+        for view in reversed(due):
+            self.current[view] = self._replay(view)
+        return self.value.whole() if wanted is self.root else self.current[wanted]
+
+    def _replay(self, view: Node) -> Node:
+        old_parent, op = edge = self.edges[view]
+        if span := views.span_of(view, edge):
+            return self._pieces(self._parent(view)).read(span)
+        parent = self.read(old_parent)
+        args, kwargs = map_arg((op.args, op.kwargs), lambda x: parent if x is old_parent else x)
+        # The new parent may have other strides.
+        target = {
+            aten.view.default: aten.reshape.default,
+            aten.view_as.default: aten.reshape_as.default,
+        }
+        return self.emit(target.get(op.target, op.target), *args, **kwargs)
+
+    def start(self) -> None:
+        if self.value is None:
+            # No observer may see what was in memory before.
+            is_garbage = ops.name_of(self.root).removeprefix("new_").startswith("empty")
+            first = self.emit(aten.zeros_like.default, self.root) if is_garbage else self.root
+            self.value = Pieces(first, self.emit)
+
+    def write(self, tensor: Node, value: Node) -> None:
+        view, pieces = self.same[tensor], Pieces(value, self.emit)
+        while view is not self.root:
+            edge, parent = self.edges[view], self._parent(view)
+            if span := views.span_of(view, edge):
+                pieces = self._pieces(parent).write(span, pieces.whole())
+            else:
+                put_back = views.way_back(view, edge)
+                assert put_back
+                joined = put_back(self.emit, lambda p=parent: self.read(p), pieces.whole())
+                pieces = Pieces(joined, self.emit)
+            view = parent
+        self.value, self.current = pieces, {}
+
+
+def _layout(value: torch.Tensor) -> torch.Tensor:
+    sizes, strides = (list(map(_compat.example_size, x)) for x in (value.shape, value.stride()))
+    return torch.empty_strided(sizes, strides, device="meta")
+
+
+def _can_be_traced(storage: Storage) -> bool:
+    """Whether each tensor is a float one, of a size that does not depend on the data."""
+    values = [tensor.meta.get("val") for tensor in storage.tensors]
+    return all(
+        _compat.is_fake(value)
+        and value.is_floating_point()
+        and None not in map(_compat.example_size, (*value.shape, value.storage_offset()))
+        for value in values
+    )
+
+
+class _Rewriter:
+    def __init__(self, model: GraphModule, storages: list[Storage]) -> None:
+        self.graph = model.graph
+        self.origin: Node = model.graph.output_node()  # whose line new nodes get
+        self.made: list[Node] = []
+        self.storage_of = {x: storage for storage in storages for x in storage.tensors}
+        candidates = [s for s in storages if not s.is_state and (s.late_reads or _is_fragile(s))]
+        families = [_Family(s, self) for s in candidates if _can_be_traced(s)]
+        self.families = [family for family in families if family.can_be_rewritten()]
+        self.family_of = {x: family for family in self.families for x in family.same}
+        self.last_write: dict[_Family, Node] = {}
+        by_strides = [
+            x for x in self.graph.nodes if ops.name_of(x) in ("view", "view_as", "as_strided")
+        ]
+        self.last_strict_view = by_strides[-1] if by_strides else None
+
+    def emit(self, target: Any, *args: Any, **kwargs: Any) -> Node:
+        self.made.append(add_op(self.origin, target, *args, **kwargs))
+        return self.made[-1]
+
+    def run(self) -> None:
+        writes = {op: family for family in self.families for op in family.writes}
+        parent_of = {op: x for family in self.families for x, op in family.edges.values()}
+        for node in list(self.graph.nodes):
+            with self.graph.inserting_before(node):
+                if node in writes:
+                    self._write(node, writes[node])
+                else:
+                    self._rewire(node, skipping=parent_of.get(node))
+        old = {x for family in self.families for x in family.edges} | parent_of.keys()
+        erase_unused(sorted(old | {*self.made}))
+
+    def _read(self, tensor: Node) -> Node:
+        family = self.family_of.get(tensor)
+        return family.read(tensor) if family and family.value else tensor
+
+    def _rewire(self, node: Node, skipping: Node | None) -> None:
+        for tensor in node.all_input_nodes:
+            family = self.family_of.get(tensor)
+            if family and family.value and tensor is not skipping:
+                self.origin = self.last_write[family]
+                value = family.read(tensor)
+                if self.last_strict_view and node < self.last_strict_view:
+                    value = self._laid_out_like(tensor, value)
+                if ops.may_copy(node) and node in self.storage_of:
+                    # It used to copy, and its result is written to.
+                    value = self.emit(aten.clone.default, value)
+                node.replace_input_with(tensor, value)
+
+    def _laid_out_like(self, old: Node, new: Node) -> Node:
+        """`new` with its axes in the old order in memory, on which a later `view` may depend."""
+        wanted, given = _layout(old.meta["val"]), _layout(new.meta["val"])
+        order = sorted(range(wanted.ndim), key=lambda axis: -wanted.stride(axis))
+        if given.stride() == wanted.stride() or given.permute(order).is_contiguous():
+            return new
+        if order == sorted(order):
+            return self.emit(aten.contiguous.default, new)
+        dense = self.emit(aten.contiguous.default, self.emit(aten.permute.default, new, order))
+        return self.emit(aten.permute.default, dense, views.inverse(order))
+
+    def _will_change(self, tensor: Node, after: Node) -> bool:
+        storage = self.storage_of.get(tensor)
+        if storage is None or tensor in self.family_of:
+            return False
+        return storage.is_state or after < storage.writes[-1][1]
+
+    def _write(self, op: Node, family: _Family) -> None:
+        self.origin = self.last_write[family] = op
+        family.start()
+        tensor = family.writes[op]
+        if op.target in twins.ASSIGNMENTS:
+            source: Any = op.args[1]
+            value = self._read(source)
+            if self._will_change(source, after=op):
+                value = self.emit(aten.clone.default, value)
+        else:
+            args, kwargs = map_arg((op.args, op.kwargs), self._read)
+            value = self.emit(twins.twin_of(op.target), *args, **kwargs)
+            value.meta = {**op.meta, **value.meta}
+        value = twins.fitted(value, tensor.meta["val"], lambda: family.read(tensor), self.emit)
+        family.write(tensor, value)
+
+
+def write_out_of_place(model: GraphModule, storages: list[Storage]) -> bool:
+    """Tell whether the graph changed."""
+    if not any(not s.is_state and (s.late_reads or _is_fragile(s)) for s in storages):
+        return False
+    rewriter = _Rewriter(model, storages)
+    if rewriter.families:
+        rewriter.run()
+        model.recompile()
+    return bool(rewriter.families)

@@ -1,0 +1,61 @@
+"""For an in-place op, compute the value that it would leave in its destination."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from .. import _compat
+from ..aliasing import ops
+from .views import Emit
+
+aten = torch.ops.aten
+
+ASSIGNMENTS = (aten.copy_.default, aten.fill_.Tensor)  # They take the value from a tensor.
+_FILLS = {aten.fill_.Scalar: aten.full_like.default, aten.zero_.default: aten.zeros_like.default}
+
+
+def _signature(target: Any) -> list[tuple[str, str]]:
+    return [(argument.name, str(argument.type)) for argument in _compat.schema_of(target).arguments]
+
+
+@functools.cache
+def twin_of(target: Any) -> Any:
+    """The op that takes the same arguments and writes to none of them, or None."""
+    if target in _FILLS:
+        return _FILLS[target]
+    if getattr(target, "namespace", None) != "aten" or torch.Tag.inplace_view in target.tags:
+        return None
+    name = target.overloadpacket.__name__
+    packet = getattr(aten, name.removesuffix("_"), None) if name.endswith("_") else None
+    for overload in packet.overloads() if packet else []:
+        twin = getattr(packet, overload)
+        if _signature(twin) == _signature(target) and not _compat.schema_of(twin).is_mutable:
+            return twin
+    return None
+
+
+def has_twin(write: Node) -> bool:
+    if not ops.writes_first_argument(write) or not isinstance(write.meta.get("val"), torch.Tensor):
+        return False
+    if write.target in ASSIGNMENTS:
+        return isinstance(write.args[1], Node) and _compat.is_fake(write.args[1].meta.get("val"))
+    return twin_of(write.target) is not None
+
+
+def fitted(value: Node, like: torch.Tensor, current: Callable[[], Node], emit: Emit) -> Node:
+    """`value` with the dtype and the shape of the destination, as a write would make it."""
+    if value.meta["val"].dtype != like.dtype:
+        value = emit(aten.to.dtype, value, like.dtype)
+    shape = value.meta["val"].shape
+    if list(map(str, shape)) == list(map(str, like.shape)):  # Dynamic sizes compare by name.
+        return value
+    for _ in range(len(shape) - like.ndim):
+        value = emit(aten.squeeze.dim, value, 0)
+    if all(isinstance(size, int) for size in like.shape):
+        return emit(aten.expand.default, value, list(like.shape))
+    return emit(aten.expand_as.default, value, current())

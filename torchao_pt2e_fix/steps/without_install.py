@@ -1,0 +1,122 @@
+"""Keep a model that we prepared right when torchao's own switch or convert gets it.
+
+Neither can be replaced without `install()`. But both replace nodes, and torch.fx tells a model's
+hooks about that. The hooks are no part of the graph or the `state_dict`, and a deep copy has them.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from .. import _compat
+from ..aliasing import ops
+from ..aliasing.storages import attribute
+from ..errors import warn
+from ..sharing.sites import Site
+from .constants import hide_written_tensors, misfolded
+from .editing import Attributes
+from .fused import Fused, find_fused
+from .modes import in_mode, is_dropout, is_norm
+from .norms import BATCH_NORM
+
+STOCK_EPS = 1e-5
+
+
+def _keep_settings(old: Node, new: str, user: Node) -> None:
+    """torchao's switch puts a norm or dropout with default settings in the place of `old`."""
+    if old.target is BATCH_NORM or is_dropout(old):
+        for twin in old.all_input_nodes[0].users:
+            if twin.name == new and twin.target is old.target and not twin.users:
+                given = ops.arguments(twin)
+                args = in_mode(old, given.get("training", given.get("train")))
+                if args != twin.args:
+                    twin.args = args
+
+
+def _suit_stocks_fold(fused: Fused, attributes: Attributes, readers: Counter[Any]) -> None:
+    """Stock's fold assumes the default eps, and overwrites the weight and the bias."""
+    settings = ops.arguments(fused.norm)
+    variance, eps = settings["running_var"], settings["eps"]
+    if eps != STOCK_EPS and variance.op == "get_attr":
+        value: Any = attribute(variance)
+        shifted = value + (eps - STOCK_EPS)
+        own = attributes.add(f"{variance.target}_shifted", shifted, fused.padded_variance)
+        fused.padded_variance.args = (own, STOCK_EPS)
+        fused.norm.args = tuple((settings | {"running_var": own, "eps": STOCK_EPS}).values())
+    conv_bias = ops.arguments(fused.conv)["bias"]
+    while isinstance(conv_bias, Node) and ops.name_of(conv_bias) != "zeros_like":
+        conv_bias = next(iter(conv_bias.all_input_nodes), None)
+    for old, users in (
+        (fused.weight, [fused.scaled_weight]),
+        (fused.bias, list(filter(None, (conv_bias, fused.bias_shift)))),
+    ):
+        if old is not None and old.op == "get_attr" and readers[old.target] > len(users):
+            readers[old.target] -= len(users)
+            value = attribute(old)
+            copy = torch.nn.Parameter(value.detach().clone(), value.requires_grad)
+            own = attributes.add(f"{old.target}_folded", copy, min(users))
+            for user in users:
+                user.replace_input_with(old, own)
+
+
+def _is_conversion(old: Node, new: str) -> bool:
+    """Whether an observer's node is giving way to the dequantize op that stands before it."""
+    if old.op != "call_module" or new not in (old.prev.name, old.next.name):
+        return False
+    replacement = old.prev if new == old.prev.name else old.next
+    return getattr(replacement.target, "namespace", "aten") != "aten"
+
+
+def _before_stocks_convert(old: Node, new: str, user: Node) -> None:
+    model = old.graph.owning_module
+    if not _is_conversion(old, new) or not _compat.remove_replace_hook(
+        model, _before_stocks_convert
+    ):
+        return
+    fused = find_fused(model)
+    norms = model.graph.find_nodes(op="call_function", target=BATCH_NORM)
+    left = set(norms) - {item.norm for item in fused}
+    at_risk = [x for x in norms if x in left and ops.arguments(x)["eps"] != STOCK_EPS]
+    if at_risk and _compat.prepared_for_qat(model):
+        message = (
+            "This batch norm stays in the converted model, where torchao's "
+            "move_exported_model_to_eval would reset its eps. Use torchao_pt2e_fix.convert_pt2e or "
+            "torchao_pt2e_fix.move_exported_model_to_eval, or call torchao_pt2e_fix.install()."
+        )
+        warn("stock-convert", message, list(map(Site.of, at_risk)))
+    readers: Counter[Any] = Counter()
+    for node in model.graph.find_nodes(op="get_attr"):
+        readers[node.target] += len(node.users)
+    attributes = Attributes(model)
+    for item in fused:
+        _suit_stocks_fold(item, attributes, readers)
+    hide_written_tensors(model)
+
+
+def guard_settings(model: GraphModule) -> None:
+    """Let torchao's switch change nothing but the mode."""
+    if any(is_norm(node) or is_dropout(node) for node in model.graph.nodes):
+        _compat.add_replace_hook(model, _keep_settings)
+
+
+def guard_prepared(model: GraphModule, has_writes: bool) -> None:
+    guard_settings(model)
+    if has_writes or model.graph.find_nodes(op="call_function", target=BATCH_NORM):
+        _compat.add_replace_hook(model, _before_stocks_convert)
+    is_observed = any(map(_compat.is_observer, model.children()))
+    if has_writes and not is_observed and (storages := misfolded(model)):
+        # With no observer to replace, convert calls no hook.
+        message = (
+            "torchao's convert_pt2e would run this write while it converts. Use "
+            "torchao_pt2e_fix.convert_pt2e, or call torchao_pt2e_fix.install()."
+        )
+        warn("stock-convert", message, [Site.of(storage.writes[0][1]) for storage in storages])
+
+
+def release(model: GraphModule) -> None:
+    """Our own convert has the model, and needs no help."""
+    _compat.remove_replace_hook(model, _before_stocks_convert)
