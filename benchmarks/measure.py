@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import gc
+import math
 import resource
+import statistics
 import sys
 import time
 import tracemalloc
@@ -14,9 +16,12 @@ from torch.fx import GraphModule
 
 from harness.fingerprint import describe, differing_parts
 from harness.sides import PREPARE, our_prepare
-from torchao_pt2e_fix.observers import _create_obs_or_fq_from_qspec
-from torchao_pt2e_fix.prepare import _collector_paused, _get_edge_or_node_to_qspec
-from torchao_pt2e_fix.sharing import _get_group_owners, _resolve
+from torchao_pt2e_fix.collector import collector_paused
+from torchao_pt2e_fix.observing.observers import create_observer
+from torchao_pt2e_fix.sharing.annotations import read_specs
+from torchao_pt2e_fix.sharing.groups import group_sites
+from torchao_pt2e_fix.sharing.implicit import Rule
+from torchao_pt2e_fix.sharing.resolution import resolve
 
 from .workloads import SHAPES
 
@@ -35,17 +40,22 @@ def cpu_seconds(function: Callable[..., Any], *args: Any) -> tuple[float, Any]:
         gc.unfreeze()
 
 
+def exponent(points: dict[int, float]) -> float:
+    """The slope of a log-log fit."""
+    logs = [[math.log(max(value, 1e-9)) for value in axis] for axis in (points, points.values())]
+    return statistics.linear_regression(*logs).slope
+
+
 def _floor(build: Build) -> float:
     """The time to make the observers and to build one `GraphModule` of the prepared graph."""
     model, observers = build(), dict[Any, Any]()
-    resolution = _resolve(_get_edge_or_node_to_qspec(model))
+    grouping = group_sites(resolve(read_specs(model)), Rule())
     prepared = our_prepare(model, {}, False, lambda _, made: observers.update(made))
-    owners = _get_group_owners({s: id(o) for s, o in observers.items()}, resolution)
-    specs = [resolution.specs[site] for site in owners.values()]
+    specs = list(map(grouping.spec, grouping.owners))
 
-    @_collector_paused()  # as in ours
+    @collector_paused()  # as in ours
     def work() -> Any:
-        made = [_create_obs_or_fq_from_qspec(spec, observers, False) for spec in specs]
+        made = [create_observer(spec, observers, False) for spec in specs]
         return made, GraphModule(prepared, prepared.graph)
 
     return cpu_seconds(work)[0]

@@ -1,6 +1,6 @@
-"""Put seeded random models through the shipped quantizers, with stock's `prepare` and ours.
+"""Put seeded random models through stock and ours, and hold them to stock or to the float model.
 
-python -m benchmarks.robustness [--quick] [--models N] [--quantizers NAME ...] [--json FILE]
+python -m benchmarks.robustness [--quick] [--parts NAME ...] [--models N] [--quantizers NAME ...]
 """
 
 from __future__ import annotations
@@ -9,103 +9,150 @@ import argparse
 import json
 import logging
 import sys
+import traceback
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 from tqdm import tqdm
 
+from harness import random_norms, random_writes
 from harness.fingerprint import describe
 from harness.models import image
 from harness.quantizers import BACKENDS
 from harness.random_models import Step, build, random_steps, shrink
-from harness.sides import PREPARE, pipeline, warning_kinds
+from harness.sides import FLOWS, MIXED, OURS, STOCK, Flow, warning_kinds
 from harness.table import table
 from torchao_pt2e_fix import AnnotationError
 
 from .machine import machine
 
 OUTCOMES = ["ran", "clear error", "crash", "failed elsewhere"]
+VERDICTS = ["right", "warned", "wrong", "crash"]
 # The warnings that announce a difference from stock which docs/differences.md lists.
 CORRECTIONS = {"derived-split", "written-state", "axis-corrected", "output-ignored", "edge-ignored"}
-SLOW = {"xnnpack": 40, "coreml": 1}  # Their annotation takes seconds or more.
+MODELS = 100
+SLOW = {"xnnpack": 20, "litert": 20, "coreml": 1}  # Their annotation takes seconds or more.
+# The trials against the float model: what judges one seed, and how many seeds there are.
+AGAINST_FLOAT: dict[str, tuple[Callable[[int, dict[str, Flow]], dict[str, str]], int]] = {
+    "writes": (random_writes.outcomes, 5000),
+    "norms": (partial(random_norms.outcomes, is_qat=False), 300),
+    "norms-qat": (partial(random_norms.outcomes, is_qat=True), 300),
+}
+_STOCK_QAT_MODELS = 20  # Stock's QAT convert takes half a minute a model.
 
 
 class Attempt(NamedTuple):
     outcome: str
     detail: str = ""
     graph: dict[str, Any] | None = None
+    outputs: list[bytes] | None = None
 
 
-def _attempt(side: str, name: str, program: Any, inputs: tuple[Any, ...]) -> Attempt:
-    graph, in_prepare = None, False
-
-    def prepare(*args: Any, **kwargs: Any) -> Any:
-        nonlocal graph, in_prepare
-        in_prepare = True
-        prepared = PREPARE[side](*args, **kwargs)
-        in_prepare, graph = False, describe(prepared)
-        return prepared
-
+def _attempt(flow: Flow, name: str, program: Any, inputs: tuple[Any, ...]) -> Attempt:
+    backend, graph = BACKENDS[name], None
     try:
-        model = pipeline(prepare)(program.module(check_guards=False), BACKENDS[name].quantizer())
+        model = flow.prepare(program.module(check_guards=False), backend.quantizer(), backend.is_qat)
+        graph = describe(model)
         model(*inputs)
-        convert_pt2e(model)(*inputs)
+        outputs = flow.convert(model)(*inputs)
     except Exception as error:
+        files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+        in_prepare = any(Path(file).name == "prepare.py" for file in files)
         outcome = "clear error" if isinstance(error, AnnotationError) else "crash"
         detail = f"{type(error).__name__}: {error}"[:300]
         return Attempt(outcome if in_prepare else "failed elsewhere", detail, graph)
-    return Attempt("ran", graph=graph)
+    return Attempt("ran", "", graph, [output.detach().numpy().tobytes() for output in outputs])
 
 
 def trial(name: str, steps: list[Step]) -> dict[str, Any]:
     """Both sides' outcomes on one model, and whether they show a fault of ours."""
-    inputs = image(0), image(1)
-    program = torch.export.export(build(steps), inputs, strict=BACKENDS[name].strict)
+    backend, inputs = BACKENDS[name], (image(0), image(1))
+    program = torch.export.export(build(steps, backend.embeds), inputs, strict=backend.strict)
     with warning_kinds() as kinds:
-        stock, ours = (_attempt(side, name, program, inputs) for side in PREPARE)
+        stock, ours = (_attempt(flow, name, program, inputs) for flow in FLOWS.values())
     unlike = stock.graph is not None and stock.graph != ours.graph
+    other_bits = stock.outputs is not None and stock.outputs != ours.outputs
     worse = stock.outcome == "ran" and ours.outcome != "ran"
+    unlisted = (unlike or other_bits) and not CORRECTIONS & set(kinds)
     return {
         "stock": stock.outcome,
         "ours": ours.outcome,
         "details": [stock.detail, ours.detail],
         "warnings": kinds,
         "unlike": unlike,
-        "fault": ours.outcome == "crash" or worse or (unlike and not CORRECTIONS & set(kinds)),
+        "other_bits": other_bits,
+        "fault": ours.outcome == "crash" or worse or unlisted,
     }
 
 
 def _row(name: str, trials: list[dict[str, Any]]) -> list[Any]:
-    stock, ours = (Counter(result[side] for result in trials) for side in PREPARE)
+    stock, ours = (Counter(result[side] for result in trials) for side in FLOWS)
     counts = [f"{stock[outcome]} / {ours[outcome]}" for outcome in OUTCOMES]
-    return [name, len(trials), *counts, sum(result["unlike"] for result in trials)]
+    unlike = [sum(result[key] for result in trials) for key in ("unlike", "other_bits")]
+    return [name, len(trials), *counts, *unlike]
+
+
+def _quantizers(args: argparse.Namespace, results: dict[str, Any]) -> list[str]:
+    names = args.quantizers or [name for name in BACKENDS if not (args.quick and name in SLOW)]
+    if missing := [name for name in names if not BACKENDS[name].is_available]:
+        print(f"Not installed, so not run: {', '.join(missing)}")
+    rows, faults = [], []
+    for name in (name for name in names if name not in missing):
+        trials = results[name] = []
+        for seed in tqdm(range(args.models or SLOW.get(name, MODELS)), name, unit="model"):
+            trials.append({"seed": seed, **trial(name, random_steps(seed))})
+            if trials[-1]["fault"]:
+                steps = shrink(random_steps(seed), lambda s, n=name: trial(n, s)["fault"])  # type: ignore[misc]
+                faults.append(f"Fault with {name}, seed {seed}, shrunk to {steps}")
+        rows.append(_row(name, trials))
+    header = ["Quantizer", "Models", *map(str.capitalize, OUTCOMES), "Other graph", "Other bits"]
+    print("Each pair is stock / ours.\n", table(header, rows), "", sep="\n")
+    return faults
+
+
+def _against_float(part: str, args: argparse.Namespace, results: dict[str, Any]) -> list[str]:
+    judge, count = AGAINST_FLOAT[part]
+    flows = {"stock": STOCK, "ours": OURS, "ours, then torchao's convert": MIXED}
+    with_stock = (0 if args.quick else _STOCK_QAT_MODELS) if part == "norms-qat" else count
+    trials = results[part] = [
+        judge(seed, flows if seed < with_stock else {"ours": OURS})
+        for seed in tqdm(range(args.models or count), part, unit="model")
+    ]
+    counts = {side: Counter(x[side] for x in trials if side in x) for side in flows}
+    rows = [[part, side, n.total(), *(n[verdict] for verdict in VERDICTS)] for side, n in counts.items()]
+    print(table(["Models", "Flow", "Run", *map(str.capitalize, VERDICTS)], rows), end="\n\n")
+    return [
+        f"Fault in {part}, seed {seed}: {verdict} with {side}"
+        for seed, verdicts in enumerate(trials)
+        for side, verdict in verdicts.items()
+        if side != "stock" and verdict in ("wrong", "crash")
+    ]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.robustness", description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="2 models each, and no slow quantizer")
-    parser.add_argument("--models", type=int, help=f"for each quantizer (default 300, but {SLOW})")
+    parts = ["quantizers", *AGAINST_FLOAT]
+    parser.add_argument("--quick", action="store_true", help="2 models each, and nothing slow")
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--models", type=int, help="for each quantizer and part")
     parser.add_argument("--quantizers", nargs="+", choices=list(BACKENDS))
     parser.add_argument("--json", type=Path, default=Path("build/robustness.json"))
     args = parser.parse_args()
+    args.models = args.models or 2 * args.quick
     logging.disable(logging.WARNING)
     args.json.parent.mkdir(parents=True, exist_ok=True)
-    names = args.quantizers or [name for name in BACKENDS if not (args.quick and name in SLOW)]
-    counts = {name: args.models or (2 if args.quick else SLOW.get(name, 300)) for name in names}
-    results: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
+    print(machine(), end="\n\n")
+    results: dict[str, Any] = {}
     faults = []
-    for name, seed in tqdm([(n, seed) for n in names for seed in range(counts[n])], unit="model"):
-        results[name].append({"seed": seed, **trial(name, random_steps(seed))})
-        if results[name][-1]["fault"]:
-            steps = shrink(random_steps(seed), lambda s, n=name: trial(n, s)["fault"])  # type: ignore[misc]
-            faults.append(f"Fault with {name}, seed {seed}, shrunk to {steps}")
+    for part in args.parts:
+        run = _quantizers if part == "quantizers" else partial(_against_float, part)
+        faults += run(args, results)
         args.json.write_text(json.dumps({"machine": machine(), "results": results}))
-    header = ["Quantizer", "Models", *map(str.capitalize, OUTCOMES), "Unlike stock"]
-    print(f"{machine()}\n\nEach pair is stock / ours.\n")
-    print(table(header, [_row(*item) for item in results.items()]), *faults, sep="\n")
+    print(*faults, sep="\n")
     return 1 if faults else 0
 
 

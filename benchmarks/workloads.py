@@ -20,6 +20,7 @@ from harness.graphs import (
     annotate_all,
     annotate_sharing,
     aten,
+    derived,
 )
 
 
@@ -65,6 +66,38 @@ def in_place_blocks(blocks: int) -> GraphModule:
         conv = annotate_all(b.call(aten.conv2d.default, x, weight))
         x = annotate_all(b.call(aten.add_.Tensor, b.call(aten.silu.default, conv), x))
     return b.finish(x)
+
+
+def forward_derived(ops: int) -> GraphModule:
+    """Two derived specs on each tensor, which can link only once the next tensor's have."""
+    b = Builder()
+    tensors = [b.input(f"x{at}") for at in range(ops // 2)]
+    readers = [[b.call(aten.neg.default, x) for _ in "ab"] for x in tensors]
+    for at, x in enumerate(tensors[:-1]):
+        for reader, following in zip(readers[at], readers[at + 1], strict=True):
+            annotate(reader, {x: derived((tensors[at + 1], following))})
+    for reader in readers[-1]:
+        annotate(reader, {tensors[-1]: INT8})
+    return b.finish(*readers[0])
+
+
+def widely_derived(ops: int) -> GraphModule:
+    """One derived spec with many sources, on as many sites."""
+    b = Builder()
+    sources = [annotate(b.input(f"x{at}"), output=INT8) for at in range(ops // 2)]
+    spec, bias = derived(*sources), b.input("bias")
+    return b.finish(*(annotate(b.call(aten.neg.default, bias), {bias: spec}) for _ in sources))
+
+
+def two_scales(ops: int) -> GraphModule:
+    """Cats of one input with many tensors made from another, each of which has a second reader."""
+    b = Builder()
+    wide, narrow, outputs = b.input("wide"), b.input("narrow"), []
+    for _ in range(ops):
+        part = annotate(b.call(aten.neg.default, narrow), output=INT8)
+        outputs.append(annotate_sharing(b.call(aten.cat.default, [wide, part])))
+        outputs.append(annotate_all(b.call(aten.relu.default, part)))
+    return b.finish(*outputs)
 
 
 SHAPES: dict[str, Callable[[int], GraphModule]] = {

@@ -7,7 +7,6 @@ matplotlib ships, which show that the flow works but are too few to calibrate fo
 """
 
 import argparse
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -35,23 +34,27 @@ class Classifier(torch.nn.Module):
         return self.net(pixels).logits
 
 
+def to_tensor(image: Image.Image) -> torch.Tensor:
+    mean, std = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
+    array = (np.array(ImageOps.fit(image, (224, 224))) / 255 - mean) / std
+    return torch.tensor(array).float().permute(2, 0, 1)[None].contiguous()
+
+
 def load_images(paths: list[Path]) -> list[torch.Tensor]:
     images = [Image.open(path).convert("RGB") for path in paths]
     if not images:
         photo = Image.open(get_sample_data("grace_hopper.jpg", asfileobj=False)).convert("RGB")
         images = [ImageOps.crop(photo, border) for border in (0, 30, 60, 90)]
-    mean, std = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
-    arrays = [(np.array(ImageOps.fit(image, (224, 224))) / 255 - mean) / std for image in images]
-    return [torch.tensor(array).float().permute(2, 0, 1)[None].contiguous() for array in arrays]
+    return list(map(to_tensor, images))
 
 
-def quantize_and_run(prepare: Callable[..., Any], images: list[torch.Tensor], path: Path) -> Any:
+def quantize_and_run(flow: Any, images: list[torch.Tensor], path: Path) -> Any:
     config = xnnpack.get_symmetric_quantization_config(is_per_channel=True)
     exported = torch.export.export(Classifier().eval(), (images[0],)).module()
-    prepared = prepare(exported, xnnpack.XNNPACKQuantizer().set_global(config))
+    prepared = flow.prepare_pt2e(exported, xnnpack.XNNPACKQuantizer().set_global(config))
     for image in images:
         prepared(image)
-    program = torch.export.export(stock.convert_pt2e(prepared), (images[0],))
+    program = torch.export.export(flow.convert_pt2e(prepared), (images[0],))
     lowered = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
     path.write_bytes(lowered.to_executorch().buffer)
     forward = Runtime.get().load_program(path).load_method("forward")
@@ -65,18 +68,18 @@ def main() -> None:
         "images", nargs="*", type=Path, help="to calibrate; the first is classified"
     )
     parser.add_argument("--output", type=Path, default=Path("resnet50.pte"))
-    parser.add_argument("--compare", action="store_true", help="also go through stock's prepare")
+    parser.add_argument("--compare", action="store_true", help="also go through stock")
     args = parser.parse_args()
     images, model = load_images(args.images), Classifier().eval()
     expected = model(images[0])
-    result = quantize_and_run(torchao_pt2e_fix.prepare_pt2e, images, args.output)
+    result = quantize_and_run(torchao_pt2e_fix, images, args.output)
     labels = [model.net.config.id2label[int(logits.argmax())] for logits in (expected, result)]
     print(f"Wrote {args.output}, {args.output.stat().st_size / 1e6:.1f} MB")
     print(f"Float says {labels[0]!r}, and the .pte says {labels[1]!r}")
     print(f"Signal to noise of the logits: {compute_error(expected, result):.1f} dB")
     if args.compare:
         path = args.output.with_stem(f"{args.output.stem}_stock")
-        gap = (quantize_and_run(stock.prepare_pt2e, images, path) - result).abs().max()
+        gap = (quantize_and_run(stock, images, path) - result).abs().max()
         same = path.read_bytes() == args.output.read_bytes()
         print(f"Largest difference from stock's logits: {gap:g}. Identical files: {same}")
 

@@ -62,8 +62,9 @@ def describe(prepared: GraphModule) -> dict[str, Any]:
 def outline(model: GraphModule) -> dict[str, Any]:
     """Describe a converted model without its numbers, which depend on the calibration."""
     nodes = list(model.graph.nodes)
+    targets = {node: str(node.target).partition(" at 0x")[0] for node in nodes}
     return {
-        "code": [(n.name, str(n.target), [x.name for x in n.all_input_nodes]) for n in nodes],
+        "code": [(n.name, targets[n], [x.name for x in n.all_input_nodes]) for n in nodes],
         "state_dict": list(model.state_dict()),
         "meta": {node.name: sorted(node.meta) for node in nodes},
     }

@@ -52,10 +52,11 @@ def architecture(name: str, layers: int = 2) -> tuple[nn.Module, tuple[torch.Ten
             embedding_size=8, hidden_sizes=[8, 16], depths=[1, layers]
         ),
         "resnet-50": hf.ResNetConfig,
+        "mobilenet-v2": lambda: hf.MobileNetV2Config(tf_padding=False, layer_norm_eps=1e-5),
         "bert": lambda: hf.BertConfig(num_hidden_layers=layers, **small),
         "bert-base": hf.BertConfig,
         "llama": lambda: hf.LlamaConfig(num_hidden_layers=layers, use_cache=False, **small),
     }
     body = hf.AutoModel.from_config(configs[name]())
-    inputs = torch.randn(1, 3, 64, 64) if "resnet" in name else torch.randint(0, 64, (1, 8))
+    inputs = torch.randn(1, 3, 64, 64) if "net" in name else torch.randint(0, 64, (1, 8))
     return Net(lambda m, x: m.body(x).to_tuple(), body=body).eval(), (inputs,)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import importlib.util
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -19,12 +21,12 @@ def _xnnpack(**config: bool) -> Any:
     )
 
 
-def _ethos_u(**settings: bool) -> Any:
+def _ethos_u(is_qat: bool = False, **settings: bool) -> Any:
     from executorch.backends.arm import quantizer as arm
     from executorch.backends.arm.ethosu import EthosUCompileSpec
 
     quantizer = arm.EthosUQuantizer(EthosUCompileSpec("ethos-u85-128"), **settings)
-    quantizer.set_global(arm.get_symmetric_quantization_config())
+    quantizer.set_global(arm.get_symmetric_quantization_config(is_qat=is_qat))
     return quantizer
 
 
@@ -71,13 +73,74 @@ def _coreml() -> Any:
     return CoreMLQuantizer(LinearQuantizerConfig.from_dict({"global_config": settings}))
 
 
+class _EveryWeight(dict[str, tuple[int, ...]]):
+    """Qualcomm's quantizer wants a block size for each conv and linear by name."""
+
+    def __bool__(self) -> bool:
+        return True
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return {"conv2d": (1, 2, 1, 1), "linear": (1, 2)}.get(name.partition("_")[0], default)
+
+
+def _qualcomm(dtype: str = "use_8a8w", is_qat: bool = False) -> Any:
+    os.environ["EXECUTORCH_BUILDING_WHEEL"] = "1"  # Without it, the import downloads an SDK.
+    from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
+
+    quantizer = QnnQuantizer()
+    quantizer.set_default_quant_config(
+        QuantDtype[dtype], is_qat, is_conv_per_channel=True, is_linear_per_channel=True
+    )
+    if dtype.endswith("block"):
+        quantizer.set_block_size_map(_EveryWeight())
+    return quantizer
+
+
+def _vulkan() -> Any:
+    from executorch.backends.vulkan.quantizer import vulkan_quantizer as vulkan
+
+    config = vulkan.get_symmetric_quantization_config(is_dynamic=True)
+    return vulkan.VulkanQuantizer().set_global(config)
+
+
+def _embedding() -> Any:
+    from torchao.quantization.pt2e.quantizer.embedding_quantizer import EmbeddingQuantizer
+
+    return EmbeddingQuantizer()
+
+
+def _composable() -> Any:
+    from torchao.quantization.pt2e.quantizer.composable_quantizer import ComposableQuantizer
+
+    return ComposableQuantizer([_embedding(), _x86_inductor()])
+
+
+def _openvino() -> Any:
+    from executorch.backends.openvino.quantizer import OpenVINOQuantizer
+
+    return OpenVINOQuantizer()
+
+
+def _litert() -> Any:
+    from litert_torch.quantize import pt2e_quantizer as litert
+
+    return litert.PT2EQuantizer().set_global(litert.get_symmetric_quantization_config())
+
+
 @dataclass(frozen=True)
 class Backend:
     quantizer: Callable[..., Any]
     strict: bool = False
+    is_qat: bool = False
+    embeds: bool = False  # Its random models start with an embedding.
+    needs: tuple[str, ...] = ()  # packages that the project does not install
+
+    @property
+    def is_available(self) -> bool:
+        return all(map(importlib.util.find_spec, self.needs))
 
     def export(self, model: torch.nn.Module, inputs: tuple[Any, ...]) -> GraphModule:
-        """A graph with weights of its own: preparing folds batch norm into them in place."""
+        """A graph with tensors of its own, since running it may write to them."""
         program = torch.export.export(copy.deepcopy(model), inputs, strict=self.strict)
         return program.module(check_guards=False)
 
@@ -93,4 +156,13 @@ BACKENDS = {
     "samsung": Backend(_samsung),
     "x86-inductor": Backend(_x86_inductor),
     "coreml": Backend(_coreml),
+    "qualcomm-8a8w": Backend(_qualcomm),
+    "qualcomm-16a8w": Backend(lambda: _qualcomm("use_16a8w")),
+    "qualcomm-16a4w-block": Backend(lambda: _qualcomm("use_16a4w_block")),
+    "qualcomm-qat": Backend(lambda: _qualcomm(is_qat=True), is_qat=True),
+    "vulkan": Backend(_vulkan),
+    "embedding": Backend(_embedding, embeds=True),
+    "composable": Backend(_composable, embeds=True),
+    "nncf-openvino": Backend(_openvino, needs=("nncf", "openvino")),
+    "litert": Backend(_litert, needs=("litert_torch",)),
 }

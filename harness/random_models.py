@@ -46,13 +46,18 @@ def random_steps(seed: int) -> list[Step]:
     ]
 
 
-def build(steps: list[Step]) -> Net:
-    """A model of two inputs that returns each result that no op uses."""
+def build(steps: list[Step], embeds: bool = False) -> Net:
+    """A model of two inputs that returns each result that no op uses.
+
+    If it `embeds`, an embedding of fixed tokens is added to its first input.
+    """
     used = {operand for _, operands in steps for operand in operands}
     outputs = [at for at in range(2, len(steps) + 2) if at not in used]
 
     def forward(m: Any, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         values = list(inputs)
+        if embeds:
+            values[0] = values[0] + m.table(m.tokens)
         for at, (name, operands) in enumerate(steps):
             layer = getattr(m, f"layer{at}") if name in _LAYERS else None
             values.append(_OPS[name][1](layer, *[values[operand] for operand in operands]))
@@ -60,7 +65,8 @@ def build(steps: list[Step]) -> Net:
 
     torch.manual_seed(0)
     layers = {f"layer{at}": _LAYERS[n]() for at, (n, _) in enumerate(steps) if n in _LAYERS}
-    return Net(forward, **layers).eval()
+    table = {"table": nn.Embedding(9, 4), "tokens": torch.randint(9, (1, 4, 4))} if embeds else {}
+    return Net(forward, **layers, **table).eval()
 
 
 def _without_one(steps: list[Step]) -> Iterator[list[Step]]:

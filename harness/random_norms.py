@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 import random
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torchao.quantization import pt2e
+from torchao.quantization.pt2e import FakeQuantize, PerChannelMinMaxObserver
 
 from .graphs import ByFunction, annotate, aten, built_by, fine_spec
 from .models import Net
+from .sides import Flow, export, snr, verdict
 
 # Each keeps a 3×4×4×4 tensor at that shape.
 _LAYERS: dict[str, Callable[[bool], nn.Module]] = {
@@ -102,8 +107,6 @@ def batch(seed: int = 0) -> Tensor:
 
 def layer_quantizer(is_qat: bool, per_channel: bool = False, bias: bool = False) -> ByFunction:
     """Rounds, very finely, each layer's input and weight and each norm's output."""
-    from torchao.quantization.pt2e import FakeQuantize, PerChannelMinMaxObserver
-
     spec = weights = fine_spec(is_qat)
     if per_channel:
         inner = PerChannelMinMaxObserver.with_args(eps=2**-30)
@@ -119,3 +122,44 @@ def layer_quantizer(is_qat: bool, per_channel: bool = False, bias: bool = False)
                 annotate(node, {x: spec, weight: weights, **dict.fromkeys(others * bias, weights)})
 
     return ByFunction(annotator)
+
+
+def follows_in_training(net: nn.Module, prepared: Any, steps: int = 2) -> bool:
+    """Train both, with fake quantization off. Outputs and running statistics must agree."""
+    prepared.apply(pt2e.disable_fake_quant)
+    optimizers = [torch.optim.SGD(model.parameters(), 0.05) for model in (net, prepared)]
+    for step in range(steps):
+        outputs = []
+        for model, optimizer in zip((net, prepared), optimizers, strict=True):
+            optimizer.zero_grad()
+            torch.manual_seed(step)
+            outputs.append(model(batch(step)))
+            outputs[-1].sin().mean().backward()
+            optimizer.step()
+        if not snr(*outputs) > 70:
+            return False
+    kept = [(name, x) for name, x in prepared.named_buffers() if name.endswith(("_mean", "_var"))]
+    return all(torch.allclose(x, net.get_buffer(name), atol=1e-4) for name, x in kept)
+
+
+def is_right(net: nn.Module, flow: Flow, is_qat: bool, per_channel: bool = False) -> bool:
+    """Whether the prepared model is `net`, and the converted one is `net` in eval mode."""
+    net = copy.deepcopy(net).train(is_qat)
+    prepared = flow.prepare(export(net, batch()), layer_quantizer(is_qat, per_channel), is_qat)
+    if is_qat:
+        if not follows_in_training(net, prepared):
+            return False
+        flow.to_eval(prepared)
+    with torch.no_grad():
+        expected = net.eval()(batch())
+        if not snr(expected, prepared(batch())) > 70:
+            return False
+        return snr(expected, flow.convert(prepared)(batch())) > 55
+
+
+def outcomes(seed: int, flows: dict[str, Flow], is_qat: bool) -> dict[str, str]:
+    net = random_norm_model(seed, ordinary=False)
+    return {
+        side: verdict(partial(is_right, net, flow, is_qat, per_channel=seed % 2 == 1))
+        for side, flow in flows.items()
+    }

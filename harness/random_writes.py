@@ -6,6 +6,7 @@ import contextlib
 import copy
 import random
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 from .graphs import every_op, fine_spec
 from .models import Net
-from .sides import Flow, export, warning_kinds
+from .sides import Flow, export, verdict
 
 # Each keeps a 4×4 tensor 4×4. Some give a view, some a copy, and some either.
 _ALIASES: dict[str, Callable[[Tensor], Tensor]] = {
@@ -105,17 +106,72 @@ def build(steps: list[Step], results: list[int]) -> Net:
                 values.append(m.fc(first) if step.kind == "fc" else first + second)
         return tuple([m.fc(values[at]) if at % 2 else values[at] + 1 for at in results])
 
+    return example_net(forward)
+
+
+def example_net(forward: Callable[..., Any]) -> Net:
+    """A model of two 4×4 inputs, with a linear layer `fc` and the buffers `a` and `b`."""
     torch.manual_seed(0)
     net = Net(forward, fc=nn.Linear(4, 4), a=torch.randn(4, 4), b=torch.randn(4, 4))
     return net.requires_grad_(False).eval()
 
 
+def _slice_of_an_intermediate(m: Any, x: Tensor, y: Tensor) -> Tensor:
+    h = m.fc(x)
+    h[:, :2] = h[:, :2].sigmoid() * 4
+    return m.fc(h)
+
+
+def _into_zeros(m: Any, x: Tensor, y: Tensor) -> Tensor:
+    v = torch.zeros(4, 4)
+    v[:2] = m.fc(x)[:2]
+    return m.fc(v)
+
+
+def _into_an_input(m: Any, x: Tensor, y: Tensor) -> Tensor:
+    x[:2] = m.fc(y)[:2]
+    return m.fc(x)
+
+
+def _read_before_the_write(m: Any, x: Tensor, y: Tensor) -> Tensor:
+    v = m.fc(m.a) + x
+    m.a.add_(x)
+    return v
+
+
+def _in_a_block(block: str, m: Any, x: Tensor, y: Tensor) -> Tensor:
+    with _BLOCKS[block]():
+        m.a[:2] = x[:2]
+    return m.fc(m.a)
+
+
+def _through_type_as(m: Any, x: Tensor, y: Tensor) -> Tensor:
+    m.a.type_as(x).add_(x)
+    return m.fc(m.a)
+
+
+# Ways of writing in place that stock gets wrong, for `example_net`.
+EXAMPLES: dict[str, Callable[..., Tensor]] = {
+    "a slice of an intermediate": _slice_of_an_intermediate,
+    "a slice of zeros": _into_zeros,
+    "a slice of an input": _into_an_input,
+    "a buffer read before its write": _read_before_the_write,
+    "a buffer under no_grad": partial(_in_a_block, "no_grad"),
+    "a buffer under autocast": partial(_in_a_block, "autocast"),
+    "a buffer through type_as": _through_type_as,
+}
+
+
+def _reset(model: nn.Module, values: dict[str, Tensor]) -> None:
+    for name, buffer in model.named_buffers():
+        if name in values:
+            buffer.copy_(values[name])
+
+
 def _three_calls(model: nn.Module, start: dict[str, Tensor] | None, count: int) -> list[Tensor]:
     """The outputs, the inputs and the buffers after each call. `start` resets the buffers."""
     buffers = dict(sorted(model.named_buffers()))
-    for name, value in (start or {}).items():
-        if name in buffers:
-            buffers[name].copy_(value)
+    _reset(model, start or {})
     seen, generator = [], torch.Generator().manual_seed(1)
     for _ in range(3):
         inputs = [torch.randn(4, 4, generator=generator) for _ in range(count)]
@@ -147,8 +203,7 @@ def is_right(
     _three_calls(prepared, start, count)  # calibrates
     if not _agree(expected, _three_calls(prepared, start, count), tolerance):
         return False
-    for name, value in start.items():
-        prepared.get_buffer(name).copy_(value)
+    _reset(prepared, start)
     converted = flow.convert(prepared)
     return _agree(expected, _three_calls(converted, _kept(converted, start), count), tolerance)
 
@@ -159,18 +214,12 @@ def _kept(model: nn.Module, names: Any) -> dict[str, Tensor]:
 
 
 def outcomes(seed: int, flows: dict[str, Flow]) -> dict[str, str]:
-    """For each flow: "right", "wrong", "warned" (wrong, but it said so) or "crash"."""
+    """A third of the seeds use QAT. Half annotate every op, and half a random half of them."""
     net, is_qat = build(*random_program(seed)), seed % 3 == 0
     program = export(net, torch.ones(4, 4), torch.zeros(4, 4))
-    results = {}
-    for side, flow in flows.items():
-        quantizer = every_op(fine_spec(is_qat), share=[1, 0.5][seed % 2], seed=seed)
-        try:
-            with warning_kinds() as kinds:
-                right = is_right(net, flow.prepare(copy.deepcopy(program), quantizer, is_qat), flow)
-        except Exception:
-            results[side] = "crash"
-        else:
-            warned = {"write-lost", "stock-convert"} & set(kinds)
-            results[side] = "right" if right else "warned" if warned else "wrong"
-    return results
+    quantizer = every_op(fine_spec(is_qat), share=[1, 0.5][seed % 2], seed=seed)
+
+    def check(flow: Flow) -> bool:
+        return is_right(net, flow.prepare(copy.deepcopy(program), quantizer, is_qat), flow)
+
+    return {side: verdict(partial(check, flow)) for side, flow in flows.items()}

@@ -76,6 +76,17 @@ def warning_kinds() -> Iterator[list[str]]:
     kinds += [str(w.message).split(":")[0] for w in caught if w.category is AnnotationWarning]
 
 
+def verdict(is_right: Callable[[], bool]) -> str:
+    """One of "right", "wrong", "warned" (wrong, but a warning said so) or "crash"."""
+    try:
+        with warning_kinds() as kinds:
+            if is_right():
+                return "right"
+    except Exception:
+        return "crash"
+    return "warned" if {"write-lost", "stock-convert"} & set(kinds) else "wrong"
+
+
 def observers_of(prepared: GraphModule) -> list[torch.nn.Module]:
     """The distinct observers, in the order of their first nodes."""
     return [prepared.get_submodule(name) for name in describe(prepared)["observers"]]

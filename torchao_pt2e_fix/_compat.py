@@ -332,7 +332,7 @@ def example_arguments(model: GraphModule) -> dict[str, Any]:
 
 
 def add_replace_hook(model: GraphModule, hook: Callable[..., None]) -> None:
-    """Call `hook(old, new, user)` before `user` takes the node named `new` in the place of `old`."""
+    """Call `hook(old, new, user)` before `user` takes the node named `new` for `old`."""
     if hook not in model._replace_hooks:
         model._register_replace_node_hook(hook)
 
@@ -343,6 +343,11 @@ def remove_replace_hook(model: GraphModule, hook: Callable[..., None]) -> bool:
     if hook in hooks:
         model._replace_hooks = [other for other in hooks if other is not hook]
     return hook in hooks
+
+
+def add_deepcopy_hook(model: GraphModule, hook: Callable[[GraphModule], None]) -> None:
+    if hook not in model._deepcopy_hooks:
+        model._register_deepcopy_hook(hook)
 
 
 def has_replace_hooks(model: GraphModule) -> bool:
@@ -357,15 +362,13 @@ def copy_graph(graph: Graph, copies: dict[Node, Node]) -> Graph:
     return twin
 
 
-def set_args(node: Node, args: Any) -> None:
-    """`node.args = args`, at a third of the cost."""
-    node._update_args_kwargs(args, node.kwargs)
-
-
 def call_module_after(
     model: GraphModule, after: Node, name: str, module: torch.nn.Module, argument: Node
 ) -> Node:
-    """Attach `module` under the unused `name`, and add a call of it to the graph."""
+    """Attach `module` under the unused `name`, and add a call of it to the graph.
+
+    With `setattr` and a plain `create_node`, `prepare` takes 15 to 20% longer.
+    """
     model._modules[name] = module
     graph = after.graph
     with graph.inserting_after(after):
@@ -375,14 +378,6 @@ def call_module_after(
         node = graph.create_node("call_module", name, name=name)
     node._update_args_kwargs((argument,), {})
     return node
-
-
-def is_all_on(module: torch.nn.Module, device: torch.device) -> bool:
-    """Whether `module.to(device)`, which is slow, would have nothing to do."""
-    tensors = (*module._buffers.values(), *module._parameters.values())
-    return all(tensor is None or tensor.device == device for tensor in tensors) and all(
-        child is None or is_all_on(child, device) for child in module._modules.values()
-    )
 
 
 def mark_prepared(model: GraphModule, scopes: dict[str, tuple[str, type]], is_qat: bool) -> None:

@@ -12,10 +12,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from .transplant import REPLACED, Refusal, new_prepare, new_tests
+from .transplant import REMOVED, Refusal, new_prepare, new_tests
 
 PREPARE = "torchao/quantization/pt2e/prepare.py"
-TESTS = "test/quantization/pt2e/test_observer_sharing.py"
+TESTS = "test/quantization/pt2e/test_quantize_pt2e.py"
 
 
 def _run(checkout: Path, *command: str, text: str = "") -> subprocess.CompletedProcess[str]:
@@ -41,20 +41,18 @@ def _formatted(checkout: Path, ruff: list[str], path: str, text: str) -> str:
 
 def change(checkout: Path, ruff: list[str]) -> dict[str, str]:
     """The new text of each file. It writes nothing."""
-    if not (checkout / PREPARE).is_file() or not (checkout / "ruff.toml").is_file():
+    edits = {PREPARE: new_prepare, TESTS: new_tests}
+    if missing := [path for path in (*edits, "ruff.toml") if not (checkout / path).is_file()]:
         raise Refusal(
-            f"Unknown layout: {checkout} needs {PREPARE} and ruff.toml, as pytorch/ao has."
+            f"Unknown layout: {checkout} needs {' and '.join(missing)}, as pytorch/ao has."
         )
-    source = (checkout / PREPARE).read_text(encoding="utf-8")
-    files = {PREPARE: new_prepare(source), TESTS: new_tests(source)}
+    files = {path: edit((checkout / path).read_text("utf-8")) for path, edit in edits.items()}
     status = _run(checkout, "git", "status", "--porcelain")
     if status.returncode:
         raise Refusal(f"{checkout} is not a git checkout. Clone pytorch/ao.")
     if status.stdout:
         raise Refusal(f"The work tree is not clean. Commit or stash these first:\n{status.stdout}")
-    if (checkout / TESTS).exists():
-        raise Refusal(f"Unknown layout: {TESTS} exists already.")
-    gone = "|".join(name for name in REPLACED if f"def {name}(" not in files[PREPARE])
+    gone = "|".join(REMOVED)
     if users := _run(checkout, "git", "grep", "-lwE", gone, "--", "*.py", f":!{PREPARE}").stdout:
         raise Refusal(f"Unknown layout: these files use functions that would go:\n{users}")
     return {path: _formatted(checkout, ruff, path, text) for path, text in files.items()}
@@ -71,7 +69,6 @@ def main() -> int:
         print(f"{refusal}\nNothing was changed.", file=sys.stderr)
         return 1
     for path, text in files.items():
-        (args.checkout / path).parent.mkdir(parents=True, exist_ok=True)
         (args.checkout / path).write_text(text, encoding="utf-8")
         print(f"Wrote {args.checkout / path}", file=sys.stderr)
     print(Path(__file__).with_name("description.md").read_text(encoding="utf-8"), end="")

@@ -1,9 +1,9 @@
-"""Run torchao's test/quantization with stock's `prepare` and with ours, and compare.
+"""Run torchao's test/quantization with stock and with our steps, and compare.
 
 python -m upstream.suite CHECKOUT [FILE ...] [-k EXPRESSION]
 
 Outcomes and prepared graphs are kept in the work folder, so a second run goes on where the
-first stopped. Our side starts afresh when the code of our `prepare` has changed.
+first stopped. Our side starts afresh when the code of our steps has changed.
 """
 
 from __future__ import annotations
@@ -28,10 +28,10 @@ SUITE = Path("test/quantization")
 
 
 def _code_digest() -> str:
-    """Changes with the code that `prepare` runs, but not with its comments or docstrings."""
+    """Changes with the code of our steps, but not with its comments or docstrings."""
     digest = hashlib.sha256()
-    for path in sorted((ROOT / "torchao_pt2e_fix").glob("*.py")):
-        if path.stem not in ("__main__", "pytest_plugin"):
+    for path in sorted((ROOT / "torchao_pt2e_fix").rglob("*.py")):
+        if {"report", "runner", "__main__.py", "pytest_plugin.py"}.isdisjoint(path.parts[-2:]):
             tree = ast.parse(path.read_text(encoding="utf-8"))
             for node in ast.walk(tree):
                 if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):

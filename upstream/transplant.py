@@ -1,115 +1,140 @@
-"""Turn this package's source and tests into torchao's. Places are found by name."""
+"""Apply `added_code.py` and `added_tests.py` to torchao's files. Places are found by name."""
 
 from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterable
+from collections.abc import Iterator
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
-
-REPLACED = [
-    "_find_root_edge_or_node",
-    "_union",
-    "_update_shared_with",
-    "_unwrap_shared_qspec",
-    "_has_same_attr",
-    "_union_input_edge_with",
-    "_get_edge_or_node_to_group_id",
-    "_get_obs_or_fq_map",
-]
-_RELIED_ON = ["_create_obs_or_fq_from_qspec", "_get_edge_or_node_to_qspec", "prepare"]
-_STAND_INS = {
-    "AnnotationError": "ValueError",
-    "AnnotationWarning": "UserWarning",
-    "describe": "repr",
-}
-_PT2E = "torchao.quantization.pt2e"
-_TEST_IMPORTS = {
-    r"from torchao_pt2e_fix import \([^)]*\)": (
-        f"from {_PT2E}.quantize_pt2e import prepare_pt2e, prepare_qat_pt2e"
-    ),
-    r"from torchao_pt2e_fix\.\w+ import": f"from {_PT2E}.prepare import",
-}
+REMOVED = ["_unwrap_shared_qspec"]
+TEST_CLASS = "TestQuantizePT2E"
+_GROUPING, _IMPLICIT = "_get_edge_or_node_to_group_id", "_union_input_edge_with"
+# These took the qspecs only to orient a union. They take the ordering map in their place.
+_REORIENTED = ("_union", "_update_shared_with")
+_ORDERING = "ordering_map: dict[EdgeOrNode, int]"
+# Comments on which way a pointer goes, or on what this change does, are no longer true.
+_OUTDATED = re.compile(r"^ *# (NOTE|we point|TODO: maybe)(.*\n *#)*.*\n|^ *# so we point.*\n", re.M)
 
 
 class Refusal(Exception):
     """The checkout cannot take the change."""
 
 
-def _lines_of(node: ast.stmt) -> range:
-    first = min([node.lineno, *(d.lineno for d in getattr(node, "decorator_list", ()))])
-    return range(first - 1, node.end_lineno or first)
+class _Source:
+    """A file's text, with edits at the positions of its syntax tree."""
+
+    def __init__(self, text: str, name: str) -> None:
+        try:
+            self.tree = ast.parse(text)
+        except SyntaxError as error:
+            raise Refusal(f"Unknown layout: {name} does not parse ({error}).") from None
+        self.name, self.data = name, text.encode()
+        self.starts = [0, 0, *(match.end() for match in re.finditer(b"\n", self.data))]
+        self.edits: list[tuple[int, int, str]] = []
+
+    @classmethod
+    def ours(cls, name: str) -> _Source:
+        return cls(Path(__file__).with_name(name).read_text(encoding="utf-8"), name)
+
+    def defined(self) -> dict[str, ast.FunctionDef | ast.ClassDef]:
+        return {x.name: x for x in self.tree.body if isinstance(x, ast.FunctionDef | ast.ClassDef)}
+
+    def imported(self) -> set[str]:
+        imports = [x for x in self.tree.body if isinstance(x, ast.Import | ast.ImportFrom)]
+        return {alias.name for statement in imports for alias in statement.names}
+
+    def require(self, names: set[str]) -> None:
+        if missing := sorted(names - self.defined().keys() - self.imported()):
+            raise Refusal(f"Unknown layout: {self.name} has no {', '.join(missing)}. Try v0.18.0.")
+
+    def lines(self, first: int, last: int | None) -> str:
+        return self.data[self.starts[first] : self.starts[(last or first) + 1]].decode()
+
+    def replace_lines(self, first: int, last: int | None, text: str) -> None:
+        """With `last` before `first`, this inserts."""
+        self.edits.append((self.starts[first], self.starts[(last or 0) + 1], text))
+
+    def replace(self, node: ast.expr | ast.arg, text: str) -> None:
+        end = self.starts[node.end_lineno or 0] + (node.end_col_offset or 0)
+        self.edits.append((self.starts[node.lineno] + node.col_offset, end, text))
+
+    def edited(self) -> str:
+        data = self.data
+        for start, end, text in sorted(self.edits, reverse=True):
+            data = data[:start] + text.encode() + data[end:]
+        return data.decode()
 
 
-def _text_of(source: str, nodes: Iterable[ast.stmt], gap: str) -> str:
-    lines = source.splitlines(keepends=True)
-    return gap.join("".join(lines[at] for at in _lines_of(node)) for node in nodes)
+def _header_end(function: ast.FunctionDef, source: _Source, with_docstring: bool) -> int:
+    """The last line of the signature, or of the docstring."""
+    if with_docstring and ast.get_docstring(function):
+        return function.body[0].end_lineno or 0
+    line = function.body[0].lineno - 1
+    while source.lines(line, line).strip().startswith("#"):
+        line -= 1
+    return line
 
 
-def _with_stand_ins(text: str) -> str:
-    return re.sub(rf"\b({'|'.join(_STAND_INS)})\b", lambda match: _STAND_INS[match[1]], text)
+def _graft(theirs: ast.FunctionDef, prepare: _Source, ours: ast.FunctionDef, code: _Source) -> None:
+    kept = _header_end(theirs, prepare, with_docstring=not ast.get_docstring(ours))
+    first = _header_end(ours, code, with_docstring=False) + 1
+    if ast.unparse(ours.body[-1]) != "...":
+        prepare.replace_lines(kept + 1, theirs.end_lineno, code.lines(first, ours.end_lineno))
+        return
+    # The implicit link's opening stands for the statements that looked up a root's qspec.
+    last = theirs.body[-2].end_lineno if theirs.name == _IMPLICIT else kept
+    prepare.replace_lines(kept + 1, last, code.lines(first, ours.body[-2].end_lineno))
 
 
-def _is_import(node: ast.stmt) -> bool:
-    return isinstance(node, ast.Import | ast.ImportFrom)
+def _calls(function: ast.AST, *names: str) -> Iterator[ast.Call]:
+    for node in ast.walk(function):
+        if isinstance(node, ast.Call) and getattr(node.func, "id", None) in names:
+            yield node
 
 
-def _our_code() -> tuple[str, str, set[str]]:
-    """The imports and definitions that go upstream, and the names they need from torchao."""
-    sharing, observers = (
-        (ROOT / "torchao_pt2e_fix" / name).read_text(encoding="utf-8")
-        for name in ("sharing.py", "observers.py")
+def _pass_ordering(prepare: _Source, functions: dict[str, ast.FunctionDef]) -> None:
+    for name in _REORIENTED:
+        prepare.replace(functions[name].args.args[-1], _ORDERING)
+    last = functions[_IMPLICIT].args.args[-1]
+    prepare.replace(last, f"{ast.unparse(last)}, ordering_map")
+    for name in ("_update_shared_with", _IMPLICIT, _GROUPING):
+        for call in _calls(functions[name], *_REORIENTED):
+            prepare.replace(call.args[-1], "ordering_map")
+    for call in _calls(functions[_GROUPING], _IMPLICIT):
+        prepare.replace(call.args[-2], "resolved")
+        prepare.replace(call.args[-1], f"{ast.unparse(call.args[-1])}, ordering_map")
+    for call in _calls(functions[_GROUPING], *REMOVED):
+        prepare.replace(call, "resolved[input_edge]")
+
+
+def new_prepare(text: str) -> str:
+    """torchao's prepare.py with the change. It still needs formatting."""
+    prepare, code = _Source(text, "prepare.py"), _Source.ours("added_code.py")
+    theirs, ours = (
+        {name: x for name, x in source.defined().items() if isinstance(x, ast.FunctionDef)}
+        for source in (prepare, code)
     )
-    body = ast.parse(sharing).body[1:]
-    local = [node for node in body if isinstance(node, ast.ImportFrom) and node.level]
-    imports = [node for node in body if _is_import(node) and node not in local]
-    extra = [n for n in ast.parse(observers).body if getattr(n, "name", "") in REPLACED]
-    first = next(node for node in body if not _is_import(node))
-    code = "".join(sharing.splitlines(keepends=True)[first.lineno - 1 :])
-    code += "\n\n" + _text_of(observers, extra, "\n\n")
-    needs = {alias.name for node in local for alias in node.names} - set(_STAND_INS)
-    return _text_of(sharing, imports, ""), _with_stand_ins(code), needs
-
-
-def new_prepare(source: str) -> str:
-    """torchao's prepare.py with our grouping in place of its own. It still needs formatting."""
-    try:
-        body = ast.parse(source).body
-    except SyntaxError as error:
-        raise Refusal(f"Unknown layout: prepare.py does not parse ({error}).") from None
-    functions = {node.name: node for node in body if isinstance(node, ast.FunctionDef)}
-    if "_get_ordering_map" in functions:
+    if "_get_ordering_map" in theirs:
         raise Refusal("This checkout has the change already.")
-    imports, code, needs = _our_code()
-    imported = {a.name for node in body if isinstance(node, ast.ImportFrom) for a in node.names}
-    if missing := sorted({*REPLACED, *_RELIED_ON} - set(functions) | needs - imported):
-        raise Refusal(f"Unknown layout: prepare.py has no {', '.join(missing)}. Try v0.18.0.")
-    for name in (getattr(node, "name", "") for node in ast.parse(code).body):
-        if name in functions and name not in REPLACED:
-            raise Refusal(f"Unknown layout: prepare.py has a {name} of its own. Try v0.18.0.")
-    lines = source.splitlines(keepends=True)
-    for name in REPLACED:
-        for at in _lines_of(functions[name]):
-            lines[at] = ""
-    lines[_lines_of(functions[REPLACED[-1]]).start] = code
-    lines[_lines_of(next(filter(_is_import, body))).stop - 1] += imports
-    return "".join(lines)
+    new = list(ours)[: list(ours).index("_find_root_edge_or_node")]
+    prepare.require({*REMOVED, *_REORIENTED, *ours, *code.imported()} - {*new})
+    if clashes := sorted(theirs.keys() & new):
+        raise Refusal(f"Unknown layout: prepare.py has a {clashes[0]} of its own. Try v0.18.0.")
+    for name in ours.keys() - new:
+        _graft(theirs[name], prepare, ours[name], code)
+    _pass_ordering(prepare, theirs)
+    added = "\n\n".join(code.lines(ours[name].lineno, ours[name].end_lineno) for name in new)
+    prepare.replace_lines(theirs[REMOVED[0]].lineno, theirs[REMOVED[0]].end_lineno, added)
+    return _OUTDATED.sub("", prepare.edited())
 
 
-def new_tests(prepare_source: str) -> str:
-    """Our test_quantize_pt2e.py without the tests of `Options`, under torchao's licence header."""
-    source = (ROOT / "test" / "test_quantize_pt2e.py").read_text(encoding="utf-8")
-    lines = source.splitlines(keepends=True)
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.FunctionDef) and "Options(" in ast.unparse(node):
-            for at in _lines_of(node):
-                lines[at] = ""
-    text = "".join(lines)
-    for pattern, replacement in _TEST_IMPORTS.items():
-        text = re.sub(pattern, replacement, text)
-    header = [line for line in prepare_source.partition("\n\n")[0].splitlines() if line[:1] == "#"]
-    # Later copyright lines name contributors to that file only.
-    header[1:] = [line for line in header[1:] if "Copyright" not in line]
-    return "\n".join([*header, "", _with_stand_ins(text)])
+def new_tests(text: str) -> str:
+    """torchao's test_quantize_pt2e.py with our tests after its last one on sharing."""
+    tests, added = _Source(text, "test_quantize_pt2e.py"), _Source.ours("added_tests.py")
+    tests.require({TEST_CLASS, *added.imported()})
+    methods, ours = tests.defined()[TEST_CLASS].body, added.defined()[TEST_CLASS].body
+    on_sharing = [x for x in methods if re.match("test_.*shar", getattr(x, "name", ""))]
+    after = (on_sharing or methods)[-1].end_lineno or 0
+    tests.replace_lines(after + 1, after, "\n" + added.lines(ours[0].lineno, ours[-1].end_lineno))
+    return tests.edited()

@@ -52,7 +52,7 @@ class _Inserter:
                 rewire = functools.partial(self._input_for, node)
                 if node in self.postponed and node.kwargs:
                     node.kwargs = map_arg(node.kwargs, rewire)
-                _compat.set_args(node, map_arg(node.args, rewire))
+                node.args = map_arg(node.args, rewire)
             if node in self.annotated and node in self.index.observable:
                 if (observer := self.observers.get(node)) is not None:
                     self._observe_output(node, observer)
@@ -60,8 +60,7 @@ class _Inserter:
     def _insert(self, source: Node, observer: torch.nn.Module, after: Node) -> Node:
         if self.device is not None and id(observer) not in self.moved:
             self.moved.add(id(observer))
-            if not _compat.is_all_on(observer, self.device):
-                observer.to(self.device)
+            observer.to(self.device)
         equalizes = _compat.is_equalization_observer(observer)
         prefix = f"{source.name}_equalization_process_" if equalizes else "activation_post_process_"
         while (name := f"{prefix}{next(self.numbers[prefix])}") in self.taken:

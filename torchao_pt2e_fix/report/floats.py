@@ -89,7 +89,8 @@ def suggest_float(simulation: Simulation, noise: list[Noise], target: float) -> 
         )
         ops = search.pruned(count, target)
         before, after = (len(_weighted(search.plan(x))) for x in ((), ops))
-        note = f"The output goes from {show_decibels(search.sqnr(()))} to {show_decibels(search.sqnr(ops))}"
+        old, new = (show_decibels(search.sqnr(x)) for x in ((), ops))
+        note = f"The output goes from {old} to {new}"
         note += f", with {after} of {before} convs and linears still quantized." if before else "."
     batches = simulation.twin.batches
     suggestion = FloatSuggestion([*simulation.survey.options.keep_float, *ops])

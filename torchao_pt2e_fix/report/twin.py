@@ -144,8 +144,9 @@ class Twin:
     def each_batch(self, title: str, passes: int) -> Iterator[Arguments]:
         """Each batch starts from the buffers that the last pass over the one before has left."""
         self.state_before = self.first_state
-        with _progress(title, passes * self.batches.count or None) as self.tick:
-            for self.number, batch in enumerate(self.batches, start=1):
+        with _progress(title, passes * self.batches.count or None) as tick:
+            for number, batch in enumerate(self.batches, start=1):
+                self.number, self.tick = number, tick
                 yield batch
                 self.state_before = self._save_state()
 

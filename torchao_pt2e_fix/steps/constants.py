@@ -63,7 +63,9 @@ def misfolded(model: GraphModule) -> list[Storage]:
             continue
         if node in written_by:
             due.append(written_by[node])
-        if ops.is_random(node) or any(x in mutable for x in node.args if isinstance(x, Node)):
+        reads_mutable = any(x in mutable for x in node.args if isinstance(x, Node))
+        gives_tensor = not isinstance(node.meta.get("val"), list | tuple)  # The folder's condition.
+        if ops.is_random(node) or (reads_mutable and gives_tensor):
             continue
         if node in index.observer_at or "::quantize" in ops.name_of(node):
             due += operands

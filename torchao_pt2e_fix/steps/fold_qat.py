@@ -83,7 +83,7 @@ def _unfuse(found: _Foldable, placement: Placement) -> Fold:
     x = old_conv.args[0]
     # The conv must not move past a write to its input.
     stays = not placement.is_clear(old_conv, old_norm, [x])
-    with x.graph.inserting_before(old_conv if stays else placement.before(old_norm, [x])):
+    with x.graph.inserting_before(old_conv if stays else placement.before(old_norm)):
         for op in found.weight_ops:
             weight = _copy(op, weight)
         for op in found.bias_ops:
@@ -116,7 +116,7 @@ def fold_fused_norms(model: GraphModule) -> GraphModule:
     changing = [s for s in find_storages(model) if any(x.target != BATCH_NORM for _, x in s.writes)]
     constants = Constants(model, {x for storage in changing for x in storage.tensors})
     found = list(filter(None, (_foldable(fused, constants) for fused in find_fused(model))))
-    placement = Placement(model, [item.fused.norm for item in found])
+    placement = Placement(model, {x.fused.norm: x.fused.conv.all_input_nodes[:1] for x in found})
     folds = [_unfuse(item, placement) for item in sorted(found, key=lambda item: item.turn)]
     fold_all(model, folds, constants)
     _drop_batch_counters(model)

@@ -85,8 +85,7 @@ class _Fuser:
     def fuse(self, pair: Pair) -> Node:
         self._give_affine_tensors(pair)
         conv, norm = pair.layer, pair.norm
-        inputs = [*conv.all_input_nodes, *norm.all_input_nodes[1:]]
-        with conv.graph.inserting_before(self.placement.before(norm, inputs)):
+        with conv.graph.inserting_before(self.placement.before(norm)):
             new_conv, new_norm = self._build(pair)
         self.placement.replace(norm, new_norm)
         conv.graph.erase_node(conv)
@@ -162,11 +161,12 @@ def fuse_norms(model: GraphModule) -> GraphModule:
         return model
     model.graph.eliminate_dead_code()
     pairs = find_pairs(model, CONVS)
-    placement = Placement(model, [pair.norm for pair in pairs])
+    inputs = {pair.norm: pair.layer.all_input_nodes + pair.norm.all_input_nodes for pair in pairs}
+    placement = Placement(model, inputs)
     fusable = []
     for pair in pairs:
         if obstacle := _obstacle(pair, placement):
-            placement.moving.remove(pair.norm)
+            del placement.moving[pair.norm]
             message = (
                 "QAT does not fuse this batch norm with its conv, and convert will not fold it, "
                 f"because {obstacle}."

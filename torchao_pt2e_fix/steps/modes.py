@@ -37,12 +37,12 @@ def in_mode(node: Node, training: bool) -> tuple[Any, ...]:
 
 def _switch(model: GraphModule, nodes: list[Node], training: bool) -> None:
     replaced = [node for target in _REPLACED for node in nodes if node.target is target]
-    placement = Placement(model, replaced)
+    placement = Placement(model, {node: node.all_input_nodes for node in replaced})
     for node in nodes:
         if node.target not in _REPLACED:
             node.args, node.kwargs = in_mode(node, training), {}
     for node in replaced:
-        with model.graph.inserting_before(placement.before(node, node.all_input_nodes)):
+        with model.graph.inserting_before(placement.before(node)):
             args, value = in_mode(node, training), node.meta.get("val")
             new = add_pattern_op(node, ops.name_of(node), node.target, args, value)
         placement.replace(node, new)

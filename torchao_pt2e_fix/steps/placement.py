@@ -6,10 +6,11 @@ past a write to something that they read.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from torch.fx import GraphModule, Node
 
+from .._compat import is_erased
 from ..aliasing import ops
 from ..aliasing.storages import find_storages
 
@@ -19,33 +20,46 @@ def _first_user(node: Node) -> Node:
 
 
 class Placement:
-    def __init__(self, model: GraphModule, moving: Iterable[Node]) -> None:
-        self.moving = set(moving)
+    """`moving` has the nodes that will be replaced, each with the tensors that it then reads."""
+
+    def __init__(self, model: GraphModule, moving: dict[Node, list[Node]]) -> None:
+        self.moving = moving
         self.storage_of = {x: storage for storage in find_storages(model) for x in storage.tensors}
+        self.position = {node: at for at, node in enumerate(model.graph.nodes)}
         self.successor: dict[Node, Node] = {}
 
-    def _conflicts(self, inputs: Iterable[Node], writes: bool) -> Iterable[Node]:
+    def _between(self, start: Node, end: Node, inputs: Iterable[Node], reads: bool) -> Iterator[Node]:
+        """The ops after `start` and before `end` that write to `inputs`, or with `reads` use them."""
         for storage in filter(None, map(self.storage_of.get, inputs)):
-            for _, op in storage.writes + storage.reads if writes else storage.writes:
-                yield self.successor.get(op, op)
+            for _, op in storage.writes + storage.reads if reads else storage.writes:
+                if self.position[start] < self.position[op]:
+                    now = self.successor.get(op, op)
+                    if not is_erased(now) and now < end:
+                        yield now
+
+    def _passed_by(self, node: Node) -> Iterator[Node]:
+        """The ops that conflict with `node`, and that it would pass on its way to its user."""
+        updates = bool(ops.written_operands(node))
+        return self._between(node, _first_user(node), self.moving[node], reads=updates)
 
     def is_clear(self, start: Node, end: Node, inputs: Iterable[Node]) -> bool:
         """Whether no write to `inputs` lies between the two nodes."""
-        return not any(start < op < end for op in self._conflicts(inputs, writes=False))
+        return not any(self._between(start, end, inputs, reads=False))
 
-    def before(self, node: Node, inputs: Iterable[Node]) -> Node:
-        """The node before which the replacement of `node`, which reads `inputs`, goes."""
+    def before(self, node: Node) -> Node:
+        """The node before which the replacement of `node` goes."""
         user = _first_user(node)
-        for op in self._conflicts(inputs, bool(ops.written_operands(node))):
-            # A later call of the same norm is no obstacle if it will move at least as far.
-            if node < op < user and not (op in self.moving and not _first_user(op) < user):
+        for op in self._passed_by(node):
+            # A later call of the same norm is no obstacle if it will follow.
+            follows = op in self.moving and not _first_user(op) < user
+            if not follows or not all(other in self.moving for other in self._passed_by(op)):
                 return node.next
         return user
 
     def replace(self, old: Node, new: Node) -> None:
         old.replace_all_uses_with(new)
         old.graph.erase_node(old)
-        self.moving.discard(old)
+        del self.moving[old]
         self.successor[old] = new
         if old in self.storage_of:
             self.storage_of[new] = self.storage_of[old]

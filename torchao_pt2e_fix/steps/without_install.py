@@ -29,7 +29,7 @@ STOCK_EPS = 1e-5
 def _keep_settings(old: Node, new: str, user: Node) -> None:
     """torchao's switch puts a norm or dropout with default settings in the place of `old`."""
     if old.target is BATCH_NORM or is_dropout(old):
-        for twin in old.all_input_nodes[0].users:
+        for twin in list(old.all_input_nodes[0].users):
             if twin.name == new and twin.target is old.target and not twin.users:
                 given = ops.arguments(twin)
                 args = in_mode(old, given.get("training", given.get("train")))

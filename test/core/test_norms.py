@@ -1,0 +1,217 @@
+"""Batch norm: folded right for PTQ, and with its own settings through QAT."""
+
+import copy
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+from torchao.quantization.pt2e import allow_exported_model_train_eval
+
+import torchao_pt2e_fix as fix
+from harness.fingerprint import describe, outline
+from harness.graphs import ByFunction, aten
+from harness.models import Net
+from harness.random_norms import (
+    batch,
+    follows_in_training,
+    is_right,
+    layer_quantizer,
+    outcomes,
+    random_norm_model,
+    with_statistics,
+)
+from harness.sides import FLOWS, MIXED, OURS, STOCK, export, snr, verdict, warning_kinds
+
+YOLO = {"eps": 1e-3, "momentum": 0.03}
+
+
+def net_of(step, layer=None, **settings):
+    torch.manual_seed(0)
+    layer = layer or nn.Conv2d(4, 4, 3, padding=1, bias=False)
+    norms = {name: nn.BatchNorm2d(4, **settings) for name in ("bn", "other")}
+    return with_statistics(Net(step, conv=layer, **norms)).eval()
+
+
+def plain(m, x):
+    return m.bn(m.conv(x))
+
+
+def norms_in(model):
+    return model.graph.find_nodes(op="call_function", target=aten.batch_norm.default)
+
+
+def reasons(prepared):
+    return [f.message for f in fix.explain(prepared).findings if f.kind == "norm-left"]
+
+
+def with_weight_norm():
+    return nn.utils.parametrizations.weight_norm(nn.Conv2d(4, 4, 1))
+
+
+@pytest.mark.parametrize(
+    ("step", "layer"),
+    [
+        (lambda m, x: m.bn(m.conv(x)) + m.bn(m.conv(x * x)), None),
+        (lambda m, x: m.bn(m.conv(x)) + m.other(m.conv(x * x)), None),
+        (lambda m, x: m.bn(m.conv(x)) + m.conv(x * x), None),
+        (lambda m, x: m.other(m.bn(m.conv(x))) + m.bn(m.conv(x * x)), None),
+        (plain, lambda: nn.ConvTranspose2d(4, 4, 2, groups=2)),
+        (plain, with_weight_norm),
+    ],
+)
+def test_norms_that_stock_folds_wrongly(step, layer):
+    net = net_of(step, layer and layer())
+    before = copy.deepcopy(net.state_dict())
+    prepared = fix.prepare_pt2e(torch.export.export(net, (batch(),)).module(), ByFunction(len))
+    assert snr(net(batch()), prepared(batch())) > 100 and not norms_in(prepared)
+    torch.testing.assert_close(net.state_dict(), before, atol=0, rtol=0)
+    assert verdict(lambda: is_right(net, STOCK, is_qat=False)) != "right"
+
+
+def branching(m, x):
+    return m.bn(h := m.conv(x)) + h
+
+
+@pytest.mark.parametrize(
+    ("net", "words", "expected"),
+    [
+        (lambda: net_of(branching), "another op reads", []),
+        (lambda: net_of(plain).train(), "training mode", ["norm-left"]),
+        (lambda: net_of(plain, track_running_stats=False), "no running statistics", []),
+        (lambda: net_of(lambda m, x: m.bn(torch.conv2d(x, x[:1].transpose(0, 1).expand(4, 4, 4, 4), padding=1))), "change from call to call", []),
+    ],
+)
+def test_a_norm_that_cannot_be_folded_is_left_and_explained(net, words, expected):
+    net = net()
+    with warning_kinds() as kinds:
+        prepared = fix.prepare_pt2e(export(net, batch()), layer_quantizer(False))
+    assert snr(net(batch()), prepared(batch())) > 100 and kinds == expected
+    (reason,) = reasons(copy.deepcopy(prepared))
+    assert words in reason
+
+
+@pytest.mark.parametrize(("is_qat", "count"), [(False, 25), (True, 15)])
+def test_random_models_follow_the_float_model(is_qat, count):
+    flows = {"ours": OURS} if is_qat else FLOWS
+    tally = Counter(item for s in range(count) for item in outcomes(s, flows, is_qat).items())
+    assert tally["ours", "right"] == count and tally["stock", "right"] < count - 5
+
+
+@pytest.mark.parametrize(("is_qat", "seed"), [*((False, seed) for seed in range(8)), (True, 3)])
+def test_where_stock_is_right_every_stage_is_stocks(is_qat, seed):
+    net, stages = random_norm_model(seed, ordinary=True).train(is_qat), []
+    for flow in FLOWS.values():
+        quantizer = layer_quantizer(is_qat, per_channel=seed % 2, bias=seed % 4 == 0)
+        model = flow.prepare(export(net, batch()), quantizer, is_qat)
+        stages.append([describe(model)])
+        model(batch())
+        if is_qat:
+            stages[-1].append(describe(flow.to_eval(model)))
+        model = flow.convert(model)
+        stages[-1] += [outline(model), model.code, model(batch(1)).tolist()]
+    assert stages[0] == stages[1]
+
+
+def dropping(m, x):
+    return nn.functional.dropout(m.other(plain(m, x).relu()), 0.2, m.training)
+
+
+def settings_of(model):
+    dropouts = model.graph.find_nodes(op="call_function", target=aten.dropout.default)
+    return [node.args[5:8] for node in norms_in(model)] + [node.args[1:] for node in dropouts]
+
+
+@pytest.mark.parametrize("way", ["ours", "torchao's", "installed"])
+def test_settings_survive_fusing_and_switching(way):
+    net = net_of(dropping, **YOLO).train()
+    if way == "installed":
+        fix.install()
+    flow = {"ours": OURS, "torchao's": MIXED, "installed": STOCK}[way]
+    model = copy.deepcopy(flow.prepare(export(net, batch()), layer_quantizer(True), True))
+    assert settings_of(flow.to_eval(model)) == [(False, 0.03, 1e-3)] * 2 + [(0.2, False)]
+    allow_exported_model_train_eval(model).train() if way != "ours" else flow.to_train(model)
+    assert settings_of(model) == [(True, 0.03, 1e-3)] * 2 + [(0.2, True)]
+    assert follows_in_training(net, model)
+
+
+def test_stock_resets_the_settings():
+    model = STOCK.prepare_qat(export(net_of(dropping, **YOLO).train(), batch()), ByFunction(len))
+    assert settings_of(STOCK.to_eval(model)) == [(False, 0.1, 1e-5)] * 2 + [(0.5, False)]
+
+
+def test_torchaos_convert_folds_what_we_fused_with_the_right_eps_and_weights():
+    def step(m, x):
+        return m.other(m.bn(m.conv(x)) + m.bn(m.conv(x * x)))
+
+    net = net_of(step, nn.Conv2d(4, 4, 1), eps=0.1).train()
+    model = fix.prepare_qat_pt2e(export(net, batch()), layer_quantizer(True))
+    assert follows_in_training(net, model)
+    fix.move_exported_model_to_eval(model)(batch())
+    with pytest.warns(fix.AnnotationWarning, match="(?s)stock-convert.*torchao_pt2e_fix.*in other"):
+        converted = STOCK.convert(copy.deepcopy(model))
+    assert len(norms_in(converted)) == 1 and snr(net.eval()(batch()), converted(batch())) > 60
+    with warning_kinds() as kinds:
+        converted = STOCK.to_eval(fix.convert_pt2e(model))
+    assert kinds == [] and snr(net(batch()), converted(batch())) > 60
+
+
+def test_a_frozen_norm_stays_frozen():
+    net = net_of(plain)
+    model = fix.prepare_qat_pt2e(export(net, batch()), layer_quantizer(True))
+    assert follows_in_training(net, model) and settings_of(model) == [(False, 0.1, 1e-5)]
+
+
+def writes_its_input(m, x):
+    h = x * 2
+    y = plain(m, h)
+    return h.relu_() + y
+
+
+def out_of_order(m, x):
+    first, second = plain(m, x), plain(m, x * 3)
+    return second * 2 + first
+
+
+@pytest.mark.parametrize("step", [writes_its_input, out_of_order])
+def test_fusing_moves_nothing_past_a_write(step):
+    net = net_of(step).requires_grad_(step is out_of_order)
+    net.train()
+    model = fix.prepare_qat_pt2e(export(net, batch()), ByFunction(len))
+    assert snr(net(batch()), model(batch())) > 100
+    torch.testing.assert_close(model.bn.running_mean, net.bn.running_mean)
+
+
+def with_a_zero_weight():
+    net = net_of(plain)
+    net.bn.weight.data[0] = 0
+    return net
+
+
+@pytest.mark.parametrize(
+    ("net", "words"),
+    [
+        (lambda: net_of(plain, nn.Conv2d(4, 4, 3, padding="same")), "Give it as numbers"),
+        (lambda: net_of(plain, nn.ConvTranspose2d(4, 4, 1, groups=2)), "has groups"),
+        (lambda: net_of(branching), "another op uses"),
+        (with_a_zero_weight, "holds a zero"),
+    ],
+)
+def test_what_qat_cannot_fuse_is_a_finding(net, words):
+    net = net().train()
+    model = fix.prepare_qat_pt2e(export(net, batch()), layer_quantizer(True))
+    (reason,) = reasons(model)
+    assert words in reason and follows_in_training(net, model)
+
+
+def test_other_dropouts_and_norms_switch_too():
+    net = nn.Sequential(nn.Dropout2d(0.3), nn.InstanceNorm2d(4, track_running_stats=True))
+    model = fix.move_exported_model_to_eval(export(net.train(), batch()))
+    torch.testing.assert_close(model(batch()), net.eval()(batch()))
+
+
+def test_a_norm_kept_in_float_is_still_folded():
+    net, options = net_of(plain, **YOLO).train(), fix.Options(keep_float=["conv", "bn"])
+    model = fix.prepare_qat_pt2e(export(net, batch()), layer_quantizer(True), options=options)
+    converted = fix.convert_pt2e(model)
+    assert not norms_in(converted) and snr(net.eval()(batch()), converted(batch())) > 100

@@ -1,0 +1,205 @@
+"""Models that write in place compute what the float model does. The oracle is that model."""
+
+import copy
+import inspect
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+
+import torchao_pt2e_fix as fix
+from harness import random_writes
+from harness.fingerprint import describe
+from harness.graphs import ByFunction, annotate_all, aten, every_op, fine_spec
+from harness.models import Net
+from harness.random_writes import EXAMPLES, example_net, is_right
+from harness.sides import MIXED, OURS, STOCK, export, our_prepare, snr, warning_kinds
+
+pytestmark = pytest.mark.filterwarnings("ignore::torchao_pt2e_fix.AnnotationWarning")
+X = torch.ones(4, 4), torch.zeros(4, 4)
+
+
+def targets(model):
+    return Counter(str(node.target).removeprefix("aten.") for node in model.graph.nodes)
+
+
+def prepared(net, flow=OURS, is_qat=False, **settings):
+    return flow.prepare(export(net, *X, **settings), every_op(fine_spec(is_qat)), is_qat)
+
+
+@pytest.mark.parametrize("is_qat", [False, True])
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_writes_come_out_right(name, is_qat):
+    net = example_net(EXAMPLES[name])
+    verdicts = [is_right(net, prepared(net, f, is_qat), f) for f in (STOCK, OURS, MIXED)]
+    assert verdicts == [False, True, True]
+
+
+def test_install_reaches_convert():
+    net = example_net(EXAMPLES["a buffer read before its write"])
+    model = prepared(net, STOCK)
+    fix.install()
+    assert is_right(net, model, STOCK)
+
+
+def test_our_convert_leaves_no_trace_of_hiding_a_buffer():
+    model = prepared(example_net(EXAMPLES["a buffer read before its write"]))
+    model(*X)
+    mixed, ours = (targets(flow.convert(copy.deepcopy(model))) for flow in (MIXED, OURS))
+    assert mixed - ours == {"empty.memory_format": 1, "view_as.default": 1} and not ours - mixed
+
+
+def test_torchaos_convert_on_a_model_with_no_observer_is_warned_of():
+    net = example_net(lambda m, x, y: m.a.mul_(0.5) + x)
+    with pytest.warns(fix.AnnotationWarning, match="stock-convert.*torchao_pt2e_fix.convert_pt2e"):
+        model = fix.prepare_pt2e(export(net, *X), ByFunction(len))
+    assert is_right(net, model, OURS)
+
+
+def test_random_programs():
+    flows = {"stock": STOCK, "ours": OURS, "mixed": MIXED}
+    tally = Counter(item for s in range(40) for item in random_writes.outcomes(s, flows).items())
+    assert tally["ours", "right"] == tally["mixed", "right"] == 40 and tally["stock", "wrong"] > 15
+
+
+def residual(m, x, y):
+    h = m.fc(x)
+    h += y
+    return m.fc(h.relu_())
+
+
+def into_a_copy(m, x, y):
+    h = m.fc.weight.expand(2, 4, 4).contiguous()
+    h += m.fc(x)
+    return h
+
+
+def through_a_view_that_nothing_else_sees(m, x, y):
+    return m.fc(x).view(2, 8).t().relu_() * 2
+
+
+@pytest.mark.parametrize("step", [residual, into_a_copy, through_a_view_that_nothing_else_sees])
+def test_harmless_writes_stay_as_with_stock(step):
+    net = example_net(step)
+    with warning_kinds() as kinds:
+        stock, ours = prepared(net, STOCK), prepared(net)
+    assert describe(ours) == describe(stock) and kinds == []
+    assert is_right(net, ours, OURS)
+
+
+def test_aliases_are_found_in_a_program_that_was_saved(tmp_path):
+    net = example_net(EXAMPLES["a buffer through type_as"])
+    torch.export.save(torch.export.export(copy.deepcopy(net), X), tmp_path / "m.pt2")
+    model = torch.export.load(tmp_path / "m.pt2").module()
+    assert is_right(net, fix.prepare_pt2e(model, every_op(fine_spec())), OURS)
+
+
+class Head(nn.Module):
+    def forward(self, x):
+        h = x * 2
+        h[:, :2] = h[:, :2].sigmoid()
+        h[::2] += 1
+        return h.view(-1)
+
+
+def test_a_rewrite_keeps_lines_modules_and_dynamic_shapes():
+    net = nn.Sequential(Head())
+    model = export(net, torch.ones(6, 4), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    model = fix.prepare_pt2e(model, every_op(fine_spec()))
+    assert not {"copy_.default", "add_.Tensor"} & set(targets(model))
+    (cat,) = [site for g in fix.explain(model).groups for site in g.sites if site.name[:3] == "cat"]
+    assert (cat.module, cat.source.line) == ("0", inspect.getsourcelines(Head.forward)[1] + 3)
+    x = torch.randn(9, 4)
+    model(x)
+    again = torch.export.export(fix.convert_pt2e(model), (x,))
+    assert snr(net(x), again.module()(x)) > 60
+
+
+def test_gradients_flow_as_in_the_float_model():
+    net = example_net(EXAMPLES["a slice of an intermediate"]).requires_grad_()
+    model = prepared(net, is_qat=True)
+    model.apply(lambda m: hasattr(m, "disable_fake_quant") and m.disable_fake_quant())
+    for each in (net, model):
+        each(*X).square().sum().backward()
+    torch.testing.assert_close(model.fc.weight.grad, net.fc.weight.grad)
+
+
+def filled_row_by_row(m, x, y):
+    out = torch.empty(100, 4)
+    for at in range(100):
+        out[at] = x[at % 4] * at
+    return out
+
+
+def test_a_tensor_filled_in_a_loop_becomes_one_cat():
+    net = example_net(filled_row_by_row)
+    model = prepared(net)
+    assert targets(model)["cat.default"] == 1 and is_right(net, model, OURS)
+
+
+def viewed_after_the_write(m, x, y):
+    h = m.fc(x).t() * 2  # Its strides are not the usual ones.
+    h[0] = y[0]
+    return h.t().view(16)
+
+
+def source_written_later(m, x, y):
+    h, z = m.fc(x), y * 2
+    h[:2] = z[:2]
+    z.relu_()
+    return h + z
+
+
+def copy_written_later(m, x, y):
+    h = m.fc(x)
+    h[:, :2] = y[:, :2] * 2
+    c = h[:, :2].contiguous()
+    c += 1
+    return h[:, :2] * c
+
+
+def copy_of_a_slice_that_is_read_again(m, x, y):
+    s = m.fc(x)[:, :2]
+    c = s.contiguous()
+    c += 1
+    return c * s
+
+
+@pytest.mark.parametrize("annotated", ["", "slice", "mul"])
+@pytest.mark.parametrize(
+    "step",
+    [
+        viewed_after_the_write,
+        source_written_later,
+        copy_written_later,
+        copy_of_a_slice_that_is_read_again,
+    ],
+)
+def test_a_rewrite_makes_no_new_alias_and_keeps_the_layout(step, annotated):
+    def annotator(nodes):
+        for name, node in nodes.items():
+            if annotated and name.startswith(annotated):
+                annotate_all(node, fine_spec())
+
+    net = example_net(step)
+    assert is_right(net, fix.prepare_pt2e(export(net, *X), ByFunction(annotator)), OURS)
+
+
+def test_a_quantizer_that_loses_a_write_is_warned_of():
+    class Careless(ByFunction):
+        def transform_for_annotation(self, model):
+            for node in model.graph.find_nodes(op="call_function", target=aten.add_.Tensor):
+                node.target = aten.add.Tensor
+            return model
+
+    net = Net(lambda m, x, y: m.a.add_(x) * 2, a=torch.ones(4, 4))
+    with pytest.warns(fix.AnnotationWarning, match=r"(?s)write-lost.*add_ \[aten.add_.Tensor at "):
+        model = fix.prepare_pt2e(export(net, *X), Careless(len))
+    assert "write-lost" in [finding.kind for finding in fix.explain(model).findings]
+
+
+def test_prepare_alone_does_not_rewrite():
+    net = example_net(EXAMPLES["a slice of an intermediate"])
+    model = our_prepare(every_op(fine_spec()).annotate(export(net, *X)), {}, False)
+    assert targets(model)["copy_.default"] == 1 and is_right(net, model, OURS)

@@ -1,0 +1,126 @@
+"""In-place writes with the shipped quantizers, down to the ExecuTorch runtime."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from harness.fingerprint import describe
+from harness.lowering import as_pte
+from harness.quantizers import BACKENDS
+from harness.random_writes import EXAMPLES, example_net, is_right
+from harness.sides import FLOWS, MIXED, OURS, STOCK, snr, verdict, warning_kinds
+from torchao_pt2e_fix import AnnotationWarning, convert_pt2e, prepare_pt2e
+
+X = torch.ones(4, 4), torch.zeros(4, 4)
+
+
+def judged(name, step, flow, is_qat=False):
+    net, backend = example_net(step), BACKENDS[name]
+
+    def check():
+        model = flow.prepare(backend.export(net, X), backend.quantizer(is_qat=is_qat), is_qat)
+        return is_right(net, model, flow, tolerance=0.04)
+
+    return verdict(check)
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_with_xnnpack(example):
+    assert judged("xnnpack", EXAMPLES[example], OURS) == "right"
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_with_ethos_u_it_is_right_or_warns(example):
+    expected = "warned" if "buffer" in example else "right"
+    assert judged("ethos-u", EXAMPLES[example], OURS) == expected
+
+
+def test_with_torchaos_convert():
+    step = EXAMPLES["a buffer read before its write"]
+    assert [judged("xnnpack", step, flow) for flow in (STOCK, MIXED)] == ["wrong", "right"]
+
+
+class Decay(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.a = nn.Linear(4, 4), nn.Buffer(torch.ones(4, 4))
+
+    def forward(self, x):
+        self.a.mul_(0.5)
+        self.a.add_(self.fc(x))
+        return self.fc(self.a)
+
+
+def test_a_buffer_that_ethos_u_freezes_is_named_with_its_line():
+    backend, line = BACKENDS["ethos-u"], Decay.forward.__code__.co_firstlineno + 1
+    with pytest.warns(AnnotationWarning, match=rf"(?s)write-lost.*with_backends.py:{line}\]"):
+        prepare_pt2e(backend.export(Decay(), X[:1]), backend.quantizer())
+
+
+class YoloHead(nn.Module):
+    def __init__(self, in_place):
+        super().__init__()
+        torch.manual_seed(0)
+        self.in_place, self.conv = in_place, nn.Conv2d(8, 21, 1)
+        self.grid = nn.Buffer(torch.rand(1, 3, 8, 8, 2) * 8)
+        self.anchors = nn.Buffer(torch.rand(1, 3, 1, 1, 2) * 30 + 10)
+
+    def forward(self, x):
+        y = self.conv(x).view(1, 3, 7, 8, 8).permute(0, 1, 3, 4, 2).contiguous().sigmoid()
+        if not self.in_place:
+            xy = (y[..., 0:2] * 2 - 0.5 + self.grid) * 8
+            return torch.cat([xy, (y[..., 2:4] * 2) ** 2 * self.anchors, y[..., 4:]], -1)
+        y[..., 0:2] = (y[..., 0:2] * 2 - 0.5 + self.grid) * 8
+        y[..., 2:4] = (y[..., 2:4] * 2) ** 2 * self.anchors
+        return y
+
+
+@pytest.mark.parametrize("name", ["xnnpack", "ethos-u"])
+@torch.no_grad()
+def test_a_yolo_head_is_as_precise_in_place_as_out_of_place(name):
+    backend, x, decibels = BACKENDS[name], torch.randn(1, 8, 8, 8), {}
+
+    def by_slice(result):
+        pairs = zip(YoloHead(False)(x).split([2, 2, 3], -1), result.split([2, 2, 3], -1), strict=True)
+        return [snr(*pair) for pair in pairs]
+
+    for in_place in (False, True):
+        model = prepare_pt2e(backend.export(YoloHead(in_place), (x,)), backend.quantizer())
+        model(x)
+        converted = convert_pt2e(model)
+        decibels[in_place] = by_slice(converted(x))
+    assert decibels[True] == pytest.approx(decibels[False], abs=3) and min(decibels[True][:2]) > 8
+    if name == "xnnpack":
+        assert by_slice(as_pte(converted, (x,))(x)[0]) == pytest.approx(decibels[True], abs=3)
+
+
+@pytest.mark.parametrize("dynamic_shape", [False, True])
+@pytest.mark.parametrize("config", [{"is_dynamic": True, "is_per_channel": True}, {}], ids=str)
+@torch.no_grad()
+def test_the_kv_cache_of_executorchs_llama_is_as_with_stock(config, dynamic_shape):
+    from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
+    from executorch.examples.models.llama.llama_transformer import construct_transformer
+    from executorch.examples.models.llama.model_args import ModelArgs
+
+    torch.manual_seed(0)
+    sizes = {"dim": 16, "n_layers": 1, "n_heads": 2, "vocab_size": 32, "max_context_len": 8}
+    settings = ModelArgs(**sizes, use_kv_cache=True, enable_dynamic_shape=dynamic_shape)
+    net = construct_transformer(settings).eval()
+    steps = [(torch.tensor([[at + 3]]), {"input_pos": torch.tensor([at])}) for at in range(3)]
+    results = []
+    for flow in FLOWS.values():
+        quantizer = xnnpack.XNNPACKQuantizer().set_operator_type(
+            torch.ops.aten.linear.default, xnnpack.get_symmetric_quantization_config(**config)
+        )
+        with warning_kinds() as kinds:
+            model = flow.prepare(BACKENDS["xnnpack"].export(net, steps[0]), quantizer)
+        graph = describe(model)
+        for step in steps:
+            model(*step)
+        converted = flow.convert(model)
+        results.append((graph, converted.code, kinds, [converted(*s).tolist() for s in steps]))
+    assert results[0] == results[1]
+    reference = copy.deepcopy(net)
+    assert snr(torch.stack([reference(*s) for s in steps]), torch.tensor(results[1][3])) > 20

@@ -1,0 +1,98 @@
+"""`--report`: write a report when a model is prepared, and measure it before it is converted."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from .. import _compat
+from ..pipeline import Watcher
+from ..report import explain
+
+_BATCHES, _WAITING = 3, 8  # to keep for each model; models to keep for a report at exit
+_PATH = "torchao_pt2e_fix_report"
+
+
+@dataclass
+class _Feed:
+    """A model that the program has run, and copies of its first batches."""
+
+    model: GraphModule
+    batches: list[tuple[Any, ...]] = field(default_factory=list)
+
+
+# By the report's path, which a model and its deep copies know. A hook that held this table would
+# keep the program from saving or copying its model.
+_feeds: dict[str, _Feed] = {}
+
+
+def _path_of(model: GraphModule) -> str | None:
+    return getattr(_compat.prepare_record(model), _PATH, None)
+
+
+def _keep_batch(model: GraphModule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if torch.compiler.is_compiling() or not (path := _path_of(model)):
+        return
+    feed = _feeds.setdefault(path, _Feed(model))
+    feed.model = model
+    if len(feed.batches) < _BATCHES:
+        try:
+            arguments = inspect.signature(model.forward).bind(*args, **kwargs).args
+        except TypeError:
+            return  # The call itself is about to say so.
+        copies = _compat.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), arguments)
+        feed.batches.append(copies)
+
+
+def _listen(model: GraphModule) -> None:
+    model.register_forward_pre_hook(_keep_batch, with_kwargs=True)
+    _compat.add_deepcopy_hook(model, _listen)
+
+
+def _write(path: str, model: GraphModule, batches: list[Any] | None) -> None:
+    try:
+        report = explain(model, inputs=batches)
+        text = report.to_json() if path.lower().endswith(".json") else report.to_html()
+        Path(path).write_text(text, encoding="utf-8")
+    except Exception as error:  # The program's own work matters more than its report.
+        print(f"torchao-pt2e-fix: could not write {path}: {error}", file=sys.stderr)
+    else:
+        measured = "" if report.sqnr is None else f", with {report.sqnr:.1f} dB at the output"
+        print(f"torchao-pt2e-fix: wrote {path}{measured}", file=sys.stderr)
+
+
+class Reporter(Watcher):
+    def __init__(self, path: Path, first_pid: int) -> None:
+        self.path, self.first_pid = path, first_pid
+        self.paths: dict[int, list[str]] = {}  # by process, since a fork inherits this object
+
+    def prepared(self, model: GraphModule) -> None:
+        pid = os.getpid()
+        paths = self.paths.setdefault(pid, [])
+        stem = self.path.stem + ("" if pid == self.first_pid else f"-pid{pid}")
+        paths.append(str(self.path.with_stem(f"{stem}-{len(paths) + 1}" if paths else stem)))
+        setattr(_compat.prepare_record(model), _PATH, paths[-1])
+        _write(paths[-1], model, None)  # This one survives a later failure.
+        _listen(model)
+        self._complete(list(_feeds)[:-_WAITING])
+
+    def converting(self, model: GraphModule) -> None:
+        if (path := _path_of(model)) in _feeds:
+            _feeds[path].model = model
+            self._complete([path])
+
+    def complete_all(self) -> None:
+        self._complete(list(_feeds))
+
+    def _complete(self, paths: list[str]) -> None:
+        for path in paths:
+            feed = _feeds.pop(path)
+            if feed.batches and path in self.paths.get(os.getpid(), ()):
+                _write(path, feed.model, feed.batches)

@@ -1,0 +1,66 @@
+"""What the runner does in each process that uses torchao's PT2E flow."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from torch.fx import GraphModule
+
+from ..errors import AnnotationError
+from ..options import PATTERN_OPTIONS, Options
+from ..patch import install, watched_by
+from ..pipeline import Watcher
+from ..sharing.patterns import OpIndex
+from .reports import Reporter
+
+_until_exit = contextlib.ExitStack()
+
+
+class _PatternKeeper(Watcher):
+    """Gives each model the runner's patterns that it matches, and notes those that it does not.
+
+    `startup/launch.py` reads the notes when the run ends.
+    """
+
+    def __init__(self, options: Options, ledger: str) -> None:
+        self.options, self.ledger = options, ledger
+
+    def preparing(self, model: GraphModule, options: Options) -> Options:
+        if options is not self.options:  # The program chose its own.
+            self._note(None)
+            return options
+        names, misses = OpIndex(model), {}
+        matched: dict[str, Any] = {option: [] for option in PATTERN_OPTIONS}
+        for option in PATTERN_OPTIONS:
+            for pattern in getattr(options, option):
+                try:
+                    names.require(option, [pattern])
+                except AnnotationError as error:
+                    misses[f"{option} {pattern}"] = str(error)
+                else:
+                    matched[option].append(pattern)
+        self._note(misses)
+        return dataclasses.replace(options, **matched)
+
+    def _note(self, misses: dict[str, str] | None) -> None:
+        with contextlib.suppress(FileNotFoundError):  # A child may outlive the run.
+            with open(os.open(self.ledger, os.O_WRONLY | os.O_APPEND), "wb", buffering=0) as file:
+                file.write(json.dumps(misses).encode() + b"\n")
+
+
+def start(settings_json: str) -> None:
+    settings = json.loads(settings_json)
+    options = Options(**{name: settings[name] for name in (*PATTERN_OPTIONS, "exact")})
+    install(options)
+    if settings["ledger"]:
+        _until_exit.enter_context(watched_by(_PatternKeeper(options, settings["ledger"])))
+    if settings["report"]:
+        reporter = Reporter(Path(settings["report"]), settings["pid"])
+        _until_exit.enter_context(watched_by(reporter))
+        atexit.register(reporter.complete_all)
