@@ -38,7 +38,9 @@ Model = tuple[nn.Module, tuple[torch.Tensor]]
 QAT_TARGETS = {"prepare and convert": 15, "switch to eval": 10}
 
 
-def _timed_prepare(flow: Flow, model: Any, quantizer: Any, is_qat: bool) -> tuple[Any, float, float]:
+def _timed_prepare(
+    flow: Flow, model: Any, quantizer: Any, is_qat: bool
+) -> tuple[Any, float, float]:
     """The prepared model, the call's time without the quantizer's, and the quantizer's."""
     own = 0.0
 
@@ -78,7 +80,9 @@ def _calls(title: str, build: Callable[[], Model], is_qat: bool, repeats: int) -
             raise AssertionError(f"stock and ours give different outputs for {title}")
     for call, sides in times.items():
         wanted = QAT_TARGETS.get(call) if title == "ResNet-50" else None
-        yield {"model": title, "call": call, "wanted": wanted} | {k: min(v) for k, v in sides.items()}
+        yield {"model": title, "call": call, "wanted": wanted} | {
+            k: min(v) for k, v in sides.items()
+        }
 
 
 def _pairs(count: int) -> Model:
@@ -115,7 +119,9 @@ def _with_globs(count: int) -> Callable[[], float]:
 
 def _advising(count: int) -> Callable[[], float]:
     ramp = torch.linspace(-1, 1, 8).view(2, 4)
-    report = explain(our_prepare(two_scales(count), {}, False), inputs=[(ramp * 64, ramp)], noise=False)
+    report = explain(
+        our_prepare(two_scales(count), {}, False), inputs=[(ramp * 64, ramp)], noise=False
+    )
     return lambda: cpu_seconds(report.suggest_isolation)[0]
 
 
@@ -148,7 +154,9 @@ def main() -> int:
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     named = {"ResNet-50": "resnet-50", "MobileNetV2": "mobilenet-v2", "BERT-base": "bert-base"}
-    cases: list[Any] = [(title, partial(architecture, name), False) for title, name in named.items()]
+    cases: list[Any] = [
+        (title, partial(architecture, name), False) for title, name in named.items()
+    ]
     cases += [("ResNet-50", cases[0][1], True), ("7 convs", partial(_pairs, 7), True)]
     repeats, sizes = args.repeats, [200, 400, 800, 1600]
     if args.quick:
@@ -162,12 +170,20 @@ def main() -> int:
     args.json.write_text(json.dumps({"machine": machine(), "calls": calls, "growth": growth}))
     header = ["Model", "Call", "Stock (s)", "Ours (s)", "Times faster", "Target", "Quantizer (s)"]
     rows = [
-        [r["model"], r["call"], f"{r['stock']:.2f}", f"{r['ours']:.2f}", f"{r['stock'] / r['ours']:.1f}"]
+        [
+            r["model"],
+            r["call"],
+            f"{r['stock']:.2f}",
+            f"{r['ours']:.2f}",
+            f"{r['stock'] / r['ours']:.1f}",
+        ]
         + [r["wanted"] or "", f"{r['quantizer']:.2f}" if "quantizer" in r else ""]
         for r in calls
     ]
     print(machine(), table(header, rows), sep="\n\n", end="\n\n")
-    rows = [[r["work"], *(f"{x:.2f}" for x in (*r["times"].values(), r["exponent"]))] for r in growth]
+    rows = [
+        [r["work"], *(f"{x:.2f}" for x in (*r["times"].values(), r["exponent"]))] for r in growth
+    ]
     print(table(["Work", *(f"n = {size} (s)" for size in sizes), "Exponent"], rows))
     misses = [r["call"] for r in calls if r["stock"] / r["ours"] < (r["wanted"] or 0)]
     misses += [r["work"] for r in growth if r["exponent"] > 1.2 and not args.quick]

@@ -112,7 +112,9 @@ def measure(name: str, backend: str, pages: Path) -> dict[str, Any]:
     def calibrated(**options: Any) -> Any:
         config = {"is_per_channel": True} if backend == "xnnpack" else {}
         model = BACKENDS[backend].export(case.net, case.scored[0])
-        model = prepare_pt2e(model, BACKENDS[backend].quantizer(**config), options=Options(**options))
+        model = prepare_pt2e(
+            model, BACKENDS[backend].quantizer(**config), options=Options(**options)
+        )
         for batch in case.calibration:
             model(*batch)
         return model
@@ -124,7 +126,12 @@ def measure(name: str, backend: str, pages: Path) -> dict[str, Any]:
     report = explain(model, inputs=case.advice)
     (pages / f"{name.split('/')[-1]}-{backend}.html").write_text(report.to_html(), "utf-8")
     cuts, floats = report.suggest_isolation(), report.suggest_float(TARGET_DB)
-    result = {"model": name, "quantizer": backend, "report": str(report), "groups": len(report.groups)}
+    result = {
+        "model": name,
+        "quantizer": backend,
+        "report": str(report),
+        "groups": len(report.groups),
+    }
     result |= {"top_three": sum(entry.share for entry in (report.noise or [])[:3])}
     result |= {"cuts": cuts, "keep_float": floats, "note": floats.note, "promised": floats.sqnr}
     if name == DISTILBERT:
@@ -132,7 +139,11 @@ def measure(name: str, backend: str, pages: Path) -> dict[str, Any]:
     result |= {"before": decibels(convert_pt2e(model)), "after": math.nan, "in_int8": ""}
     if floats:
         converted = convert_pt2e(calibrated(keep_float=floats))
-        layers = [x for x in converted.graph.nodes if str(x.target).startswith(("aten.linear", "aten.conv"))]
+        layers = [
+            x
+            for x in converted.graph.nodes
+            if str(x.target).startswith(("aten.linear", "aten.conv"))
+        ]
         in_int8 = sum("dequantize" in str(layer.args[1].target) for layer in layers)
         result |= {"after": decibels(converted), "in_int8": f"{in_int8} of {len(layers)}"}
         if name == DISTILBERT and backend == "xnnpack":
@@ -142,7 +153,9 @@ def measure(name: str, backend: str, pages: Path) -> dict[str, Any]:
 
 
 def _row(r: dict[str, Any]) -> list[Any]:
-    figures = ["" if math.isnan(r[key]) else f"{r[key]:.1f}" for key in ("before", "promised", "after")]
+    figures = [
+        "" if math.isnan(r[key]) else f"{r[key]:.1f}" for key in ("before", "promised", "after")
+    ]
     counts = [r["groups"], f"{r['top_three']:.0%}", len(r["cuts"]), len(r["keep_float"])]
     return [r["model"].split("/")[-1], r["quantizer"], *counts, *figures, r["in_int8"]]
 

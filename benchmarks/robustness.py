@@ -55,7 +55,9 @@ class Attempt(NamedTuple):
 def _attempt(flow: Flow, name: str, program: Any, inputs: tuple[Any, ...]) -> Attempt:
     backend, graph = BACKENDS[name], None
     try:
-        model = flow.prepare(program.module(check_guards=False), backend.quantizer(), backend.is_qat)
+        model = flow.prepare(
+            program.module(check_guards=False), backend.quantizer(), backend.is_qat
+        )
         graph = describe(model)
         model(*inputs)
         outputs = flow.convert(model)(*inputs)
@@ -123,7 +125,9 @@ def _against_float(part: str, args: argparse.Namespace, results: dict[str, Any])
         for seed in tqdm(range(args.models or count), part, unit="model")
     ]
     counts = {side: Counter(x[side] for x in trials if side in x) for side in flows}
-    rows = [[part, side, n.total(), *(n[verdict] for verdict in VERDICTS)] for side, n in counts.items()]
+    rows = [
+        [part, side, n.total(), *(n[verdict] for verdict in VERDICTS)] for side, n in counts.items()
+    ]
     print(table(["Models", "Flow", "Run", *map(str.capitalize, VERDICTS)], rows), end="\n\n")
     return [
         f"Fault in {part}, seed {seed}: {verdict} with {side}"

@@ -58,7 +58,7 @@ PROSE = [
     "Prices fell for a third month in a row, according to figures that were published on Monday.",
     "She opened the old letter slowly, because she already knew what it was going to say to her.",
     "After the storm had passed, the farmers walked out to see how much of the wheat was left.",
-    "The committee will meet again next week, when it hopes to agree on a budget for the new school.",
+    "The committee will meet again next week, when it hopes to agree on a budget for the school.",
     "He had never learned to swim, so he stayed on the beach and watched over the bags and towels.",
-    "Most of the light that reaches the forest floor has already passed through several leaves above.",
+    "Most of the light that reaches the forest floor has already passed through a leaf above.",
 ]

@@ -5,10 +5,9 @@ python examples/isolate.py
 
 import torch
 from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 from torchao.quantization.utils import compute_error
 
-from torchao_pt2e_fix import Options, explain, prepare_pt2e
+from torchao_pt2e_fix import Options, convert_pt2e, explain, prepare_pt2e
 from torchao_pt2e_fix.report import Report
 
 
@@ -31,8 +30,8 @@ inputs = (100 * torch.randn(1, 4, 8, 8), torch.randn(1, 4, 8, 8))
 def quantize(options: Options) -> Report:
     quantizer = xnnpack.XNNPACKQuantizer().set_global(xnnpack.get_symmetric_quantization_config())
     prepared = prepare_pt2e(torch.export.export(model, inputs).module(), quantizer, options=options)
-    report = explain(prepared, inputs=[inputs])
     prepared(*inputs)
+    report = explain(prepared, inputs=[inputs])
     decibels = compute_error(model(*inputs)[1], convert_pt2e(prepared)(*inputs)[1])
     print(f"With isolate={list(options.isolate)}, the conv's output has {decibels:.1f} dB.")
     return report

@@ -4,8 +4,8 @@ python examples/quickstart.py
 """
 
 import torch
-from executorch.backends.cortex_m.quantizer.quantizer import CortexMQuantizer
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+from executorch.backends.cadence.aot.quantizer.quantizer import CadenceWakeWordQuantizer
+from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 from torchao.quantization.utils import compute_error
 
 import torchao_pt2e_fix
@@ -23,7 +23,7 @@ class PoolingBlock(torch.nn.Module):
 
 
 torch.manual_seed(0)
-x = torch.randn(1, 4, 8, 8)
+x, unseen = torch.randn(16, 4, 8, 8), torch.randn(16, 4, 8, 8)
 model = PoolingBlock().eval()
 program = torch.export.export(model, (x,))
 
@@ -34,12 +34,9 @@ except RecursionError:
     print("torchao's prepare_pt2e: RecursionError")
 
 prepared = torchao_pt2e_fix.prepare_pt2e(program.module(check_guards=False), CortexMQuantizer())
-report = torchao_pt2e_fix.explain(prepared)
 prepared(x)  # calibrate
-expected, result = model(x), convert_pt2e(prepared)(x)
-print(
-    f"torchao_pt2e_fix:       {compute_error(expected, result):.1f} dB of signal to noise, "
-    f"largest error {(expected - result).abs().max():.4f}\n"
-)
-# The finding is right: this backend quantizes a conv only in the channels-last layout.
+report = torchao_pt2e_fix.explain(prepared, inputs=[unseen])
+converted = torchao_pt2e_fix.convert_pt2e(prepared)
+decibels = compute_error(model(unseen), converted(unseen))
+print(f"torchao_pt2e_fix:       {decibels:.1f} dB of signal to noise\n")
 print(report, "\nWhy conv2d and cat share a scale:", report.why("conv2d", "cat"), sep="\n")

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 
-def as_pte(converted: torch.nn.Module, inputs: tuple[Any, ...]) -> Callable[..., list[torch.Tensor]]:
+def as_pte(
+    converted: torch.nn.Module, inputs: tuple[Any, ...]
+) -> Callable[..., list[torch.Tensor]]:
     """Lower the model through XNNPACK to a .pte, and load that."""
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.exir import to_edge_transform_and_lower

@@ -39,15 +39,19 @@ class Oracle:
             (site, s.edge_or_node) for site, s in self.written.items() if isinstance(s, Shared)
         )
         self.specs = self._resolve(list(nx.connected_components(links)))
-        self.links, count = links, -1
-        while count != (count := links.number_of_edges()):
-            pairs = itertools.permutations(self.sites, 2)
-            links.add_edges_from([(a, b) for a, b in pairs if self._links(a, b, links)])
+        edges = [site for site in self.sites if isinstance(site, tuple)]
+        tensors = [(site, _ends(site)[0]) for site in self.sites]
+        pairs = [(a, b) for a in edges for b, tensor in tensors if tensor is a[0] and b is not a]
+        self.links = links
+        while new := [x for x in pairs if not links.has_edge(*x) and self._links(*x, links)]:
+            links.add_edges_from(new)
         self.groups = {frozenset(sites) for sites in nx.connected_components(links)}
         needs = nx.DiGraph(
             (group, other)
-            for group, other in itertools.product(self.groups, repeat=2)
-            if other & set(getattr(self.spec_of(group), "derived_from", ()))
+            for group in self.groups
+            for source in getattr(self.spec_of(group), "derived_from", ())
+            for other in self.groups
+            if source in other
         )
         if not nx.is_directed_acyclic_graph(needs):
             raise Unresolvable
@@ -77,17 +81,19 @@ class Oracle:
         return specs
 
     def _links(self, a: Any, b: Any, links: nx.Graph) -> bool:
+        """`a` is an edge, and `b` is another site on its tensor."""
         first, second = self.specs[a], self.specs[b]
         allowed = [_ends(site)[1].meta[KEY].allow_implicit_sharing for site in (a, b)]
-        if not (isinstance(a, tuple) and allowed[0] and first and second and a[0] is _ends(b)[0]):
+        if not (allowed[0] and first and second):
             return False
         if any(isinstance(site, tuple) and site[1].name in self.isolate for site in (a, b)):
             return False
-        names = _COMPARED + ["observer_or_fake_quant_ctr"] * self.exact
-        if any(repr(getattr(first, n, "")) != repr(getattr(second, n, "")) for n in names):
+        if any(getattr(first, name, "") != getattr(second, name, "") for name in _COMPARED):
             return False
-        if self.exact and not allowed[1]:
-            return False
+        if self.exact:
+            made = {repr(getattr(x, "observer_or_fake_quant_ctr", "")) for x in (first, second)}
+            if len(made) > 1 or not allowed[1]:
+                return False
         if isinstance(first, Derived) and isinstance(second, Derived):
             sources = itertools.zip_longest(first.derived_from, second.derived_from)
             return all(x and y and nx.has_path(links, x, y) for x, y in sources)

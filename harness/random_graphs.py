@@ -9,9 +9,10 @@ import torch
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import FakeQuantize, MovingAverageMinMaxObserver
 
-from .graphs import FIXED, INT8, UINT8, Builder, Shared, annotate, aten, built_by, derived
+from .graphs import FIXED, INT8, KEY, UINT8, Builder, Shared, annotate, aten, built_by, derived
 
 _OPS = [(aten.relu.default, 1), (aten.add.Tensor, 2), (aten.mul.Tensor, 2), (aten.cat.default, 3)]
+_PLAIN = [INT8, INT8, built_by(MovingAverageMinMaxObserver), UINT8]
 
 
 def _ops(rng: random.Random, builder: Builder) -> list[Node]:
@@ -30,16 +31,21 @@ def random_graph(seed: int, is_qat: bool = False) -> GraphModule:
     """
     rng, builder = random.Random(seed), Builder()
     nodes = _ops(rng, builder)
-    model = builder.finish(*rng.sample(nodes[3:], 2))
+    return annotate_randomly(builder.finish(*rng.sample(nodes[3:], 2)), rng, is_qat)
+
+
+def annotate_randomly(model: GraphModule, rng: random.Random, is_qat: bool = False) -> GraphModule:
+    """Replace the annotations of `model`."""
     sites: list[Any] = []
     for node in model.graph.nodes:
+        node.meta.pop(KEY, None)
         if rng.random() < (0.85 if node.op == "call_function" else 0.3):
             inputs = [item for item in node.all_input_nodes if rng.random() < 0.9]
             rng.shuffle(inputs)
             annotate(node, implicit=rng.random() < 0.8)
             sites += [(item, node) for item in inputs]
             sites += [node] * (node.op != "output" and rng.random() < 0.8)
-    plain = [INT8, INT8, built_by(MovingAverageMinMaxObserver), UINT8]
+    plain = _PLAIN
     if is_qat:
         plain = [
             built_by(FakeQuantize.with_args(observer=s.observer_or_fake_quant_ctr), s)
@@ -57,7 +63,7 @@ def random_graph(seed: int, is_qat: bool = False) -> GraphModule:
         else:
             spec = rng.choice([*plain, *plain, FIXED, None if isinstance(site, tuple) else FIXED])
         if isinstance(site, tuple):
-            site[1].meta["quantization_annotation"].input_qspec_map[site[0]] = spec
+            site[1].meta[KEY].input_qspec_map[site[0]] = spec
         else:
-            site.meta["quantization_annotation"].output_qspec = spec
+            site.meta[KEY].output_qspec = spec
     return model

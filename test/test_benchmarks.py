@@ -19,7 +19,16 @@ def test_robustness(tmp_path):
     result = python("-m", "benchmarks.robustness", "--quick", "--json", tmp_path / "out.json")
     assert result.returncode == 0, result.stdout + result.stderr
     results = json.loads((tmp_path / "out.json").read_text())["results"]
-    assert [trial["ours"] for trials in results.values() for trial in trials] == ["ran"] * 16
+    against_float = [results.pop(part) for part in ("writes", "norms", "norms-qat")]
+    assert {trial["ours"] for trials in against_float for trial in trials} == {"right"}
+    assert {trial["ours"] for trials in results.values() for trial in trials} == {"ran"}
+    assert len(results) >= 15
+
+
+def test_calls(tmp_path):
+    result = python("-m", "benchmarks.calls", "--quick", "--json", tmp_path / "out.json")
+    assert result.returncode == 0 and "Exponent" in result.stdout, result.stderr
+    assert len(json.loads((tmp_path / "out.json").read_text())["growth"]) == 7
 
 
 def test_a_failing_model_shrinks_to_its_cause():

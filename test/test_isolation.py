@@ -2,11 +2,9 @@
 
 import pytest
 import torch
-from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-from executorch.exir import to_edge_transform_and_lower
-from executorch.runtime import Runtime
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
+from harness.lowering import as_pte
 from harness.models import conv_net, image
 from harness.quantizers import BACKENDS
 from harness.sides import snr
@@ -22,16 +20,9 @@ def narrow_input(m, x, y):
     return torch.cat([x, y], 1), m.conv(y)
 
 
-def run_as_pte(converted, inputs, path):
-    program = torch.export.export(converted, inputs)
-    lowered = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
-    path.write_bytes(lowered.to_executorch().buffer)
-    return Runtime.get().load_program(path).load_method("forward").execute(inputs)
-
-
 @pytest.mark.parametrize("name", ["xnnpack", "ethos-u"])
 @pytest.mark.parametrize("step", [narrow_result, narrow_input])
-def test_the_suggestion_wins_the_precision_back(step, name, tmp_path):
+def test_the_suggestion_wins_the_precision_back(step, name):
     net, backend = conv_net(step, "pre", "conv"), BACKENDS[name]
     inputs, isolate, worst = (image(0, 8) * 100, image(1, 8)), [], []
     for _ in range(2):
@@ -43,7 +34,7 @@ def test_the_suggestion_wins_the_precision_back(step, name, tmp_path):
         worst.append(min(map(snr, net(*inputs), converted(*inputs))))
     assert worst[0] < 10 and worst[1] > 35
     if name == "xnnpack":
-        assert min(map(snr, net(*inputs), run_as_pte(converted, inputs, tmp_path / "m.pte"))) > 35
+        assert min(map(snr, net(*inputs), as_pte(converted, inputs)(*inputs))) > 35
 
 
 def test_samsung_joins_fixed_and_min_max_observers():

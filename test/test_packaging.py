@@ -1,17 +1,18 @@
 """The wheel, and releases of torchao that we do not know or cannot serve."""
 
+import re
 import shutil
 import zipfile
 
 import pytest
+from packaging.requirements import Requirement
 
 from harness.processes import ROOT, commit_all, copy_torchao, python
 
 USE = """
 import torch, torchao.quantization.pt2e.quantize_pt2e as pipeline
-stock = pipeline.prepare
 import torchao_pt2e_fix as fix
-assert pipeline.prepare is stock
+assert fix.is_installed()
 from torchao.quantization.pt2e.quantizer.x86_inductor_quantizer import X86InductorQuantizer
 model = torch.export.export(torch.nn.Linear(2, 2), (torch.ones(2),)).module()
 assert "nothing-annotated" in fix.explain(fix.prepare_pt2e(model, X86InductorQuantizer())).to_html()
@@ -32,6 +33,10 @@ def test_the_wheel_from_a_git_url_works_outside_the_checkout(tmp_path):
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.split("/")[0] for name in names if "dist-info" not in name} == {"torchao_pt2e_fix"}
     assert "torchao_pt2e_fix/py.typed" in names
+    (metadata,) = [zipfile.ZipFile(wheel).read(x).decode() for x in names if x.endswith("METADATA")]
+    needs = {x.name: x for x in map(Requirement, re.findall(r"Requires-Dist: ([^;\n]*)\n", metadata))}
+    assert needs.keys() == {"jinja2", "networkx", "torch", "torchao"}
+    assert needs["torch"].specifier.contains("2.8.0a0+5228986c39.nv25.05")
     python("-m", "pip", "install", "--no-deps", "--target", target, wheel, cwd=tmp_path, path=())
     (tmp_path / "use.py").write_text(USE)
     result = python(target / "bin" / "torchao-pt2e-fix", "use.py", cwd=tmp_path, path=[target])
@@ -44,6 +49,7 @@ warnings.simplefilter("always")
 torchao.__version__ = sys.argv[1]
 try:
     import torchao_pt2e_fix as fix
+    assert not fix.is_installed()
     fix.install()
     fix.install()
 except ImportError as error:
@@ -71,3 +77,4 @@ def test_other_releases_of_torchao(version, addition, words, tmp_path):
         assert result.stderr.count("torchao 0.19.0 is newer") == 1
     else:
         assert f"torchao {version} with torch 2." in result.stdout and words in result.stdout
+        assert "Install torchao 0.18.0, which fits this torch" in result.stdout

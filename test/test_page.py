@@ -53,6 +53,8 @@ def open_page(browser, html):
 @needs_dot
 def test_the_page_shows_findings_bars_and_pictures_and_filters(browser):
     page = open_page(browser, report_with().to_html())
+    assert "dB, on 1 input in 1 batch" in page.locator("h1").inner_text()
+    assert "rounding" in page.locator("#noise tr").nth(1).inner_text()
     assert "precision-loss" in page.locator(".finding").inner_text()
     assert page.locator("img").first.evaluate("img => img.naturalWidth") > 100
     own, group = (page.locator(f".bar .{part}").first.bounding_box() for part in ("own", "group"))
@@ -70,6 +72,7 @@ def test_users_text_stays_text_in_the_page_and_the_notebook(browser, text):
     for frame in (open_page(browser, report.to_html()).main_frame, notebook.frames[1]):
         assert frame.locator(".finding .line").inner_text() == text
         assert f"in {text} at model.py:7" in frame.locator(".finding").inner_text()
+        assert f"in {text} at model.py:7" in frame.locator("#noise").inner_text()
         assert frame.locator("script").count() == 1 and frame.evaluate("window.ran") is None
 
 

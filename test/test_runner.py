@@ -2,64 +2,137 @@
 
 import json
 import re
+import socket
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
-from harness.processes import python
+from harness.processes import ROOT, python
 from torchao_pt2e_fix.__main__ import main
 
-SCRIPT = """
-import json, os, sys
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
-from harness.graphs import ByFunction, annotate_sharing
-from harness.models import Net, image
-from harness.sides import export
+QUANTIZE = """
+def quantize(step=lambda m, x: -x.relu(), convert=True):
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+    from harness.graphs import ByFunction, annotate_sharing
+    import copy, torch
 
-print(json.dumps([sys.argv, __name__, sys.path[0], sys.modules["__main__"].__dict__ is globals()]))
+    class Model(torch.nn.Module):
+        forward = step
+
+    ops = lambda nodes: [annotate_sharing(n) for n in nodes.values() if n.op == "call_function"]
+    model = torch.export.export(Model(), (torch.ones(4),)).module()
+    prepared = copy.deepcopy(prepare_pt2e(model, ByFunction(ops)))
+    for seed in range(5):
+        prepared(torch.linspace(-1, 1 + seed, 4))
+    return convert_pt2e(prepared) if convert else None
+"""
+
+# What a program can tell about how it was started.
+WITNESS = """
+import atexit, json, os, pickle, sys
+
+class Own:
+    pass
+
+names = {key: str(value)[:200] for key, value in globals().items() if key in ("__file__", "__name__", "__package__")}
+spec = __spec__ and __spec__.name
+is_main = sys.modules["__main__"].__dict__ is globals()
+print(json.dumps([sys.argv, sys.path, names, spec, is_main, "torch" in sys.modules, sys.flags.optimize]))
+atexit.register(lambda: print(pickle.loads(pickle.dumps(Own())).__class__))
 os.chdir(os.sep)
-quantizer = ByFunction(lambda nodes: [annotate_sharing(nodes[n]) for n in ("relu", "neg")])
-for _ in range(2):
-    prepared = prepare_pt2e(export(Net(lambda m, x: -x.relu()), image()), quantizer)
-    prepared(image())
-    convert_pt2e(prepared)
 if "raise" in sys.argv:
     raise RuntimeError("the script's own")
 sys.exit(7)
 """
 
 
-@pytest.fixture
-def script(tmp_path):
+def runner(*arguments, **settings):
+    return python("-m", "torchao_pt2e_fix", *arguments, **settings)
+
+
+@pytest.mark.parametrize(
+    ("flags", "command"),
+    [
+        ([], ["jobs/job.py", "--report", "-m", "--", "-h", "raise"]),
+        (["-O"], ["-mjobs.job", "-c"]),
+        ([], ["-c", WITNESS, "x"]),
+        ([], ["jobs"]),
+    ],
+    ids=["script", "module", "code", "folder"],
+)
+def test_the_runner_is_python(flags, command, tmp_path):
     (tmp_path / "jobs").mkdir()
-    (tmp_path / "jobs" / "job.py").write_text(SCRIPT)
-    return tmp_path / "jobs" / "job.py"
+    for name in ("job.py", "__main__.py"):
+        (tmp_path / "jobs" / name).write_text(WITNESS)
+    plain = python(*flags, *command, cwd=tmp_path)
+    ours = python(*flags, "-m", "torchao_pt2e_fix", "--exact", *command, cwd=tmp_path)
+    assert (ours.stdout, ours.returncode) == (plain.stdout, plain.returncode), ours.stderr
+    assert ours.stderr.endswith(plain.stderr) and "__main__.Own" in ours.stdout
 
 
-def test_a_script_keeps_its_arguments_and_exit_status(script, tmp_path):
-    command = ["jobs/job.py", "--report", "-m", "--", "-h"]
-    ours = ["--report", "out.json", "--isolate=ne*"]
-    result = python("-m", "torchao_pt2e_fix", *ours, *command, cwd=tmp_path)
-    assert result.returncode == 7, result.stderr
-    assert json.loads(result.stdout) == [command, "__main__", str(script.parent.resolve()), True]
-    for name in ("out.json", "out-2.json"):
-        assert len(json.loads((tmp_path / name).read_text())["groups"]) == 2
+def read_reports(folder):
+    return {path.name: json.loads(path.read_text()) for path in sorted(folder.glob("out*.json"))}
 
 
-def test_a_module_that_fails_still_leaves_its_reports(script, tmp_path):
-    command = ["--report", "out.html", "-m", "jobs.job", "raise"]
-    result = python("-m", "torchao_pt2e_fix", *command, cwd=tmp_path)
-    assert result.returncode == 1 and "the script's own" in result.stderr
-    assert json.loads(result.stdout) == [[str(script), "raise"], "__main__", str(tmp_path), True]
-    assert "Observer sharing" in (tmp_path / "out-2.html").read_text()
+def test_reports_are_measured_and_a_pattern_needs_only_one_model(tmp_path):
+    script = QUANTIZE + "quantize(); quantize(lambda m, x: x.tanh().sin(), convert=False)"
+    ours = ["--report", "out.json", "--isolate=ne*", "--keep-float", "sin"]
+    result = runner(*ours, "-c", script, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    reports = read_reports(tmp_path)
+    assert [len(reports[name]["groups"]) for name in ("out.json", "out-2.json")] == [2, 1]
+    assert all(report["batches"] == 3 and report["sqnr"] > 25 for report in reports.values())
+
+
+def test_a_pattern_that_no_model_matches_fails_the_run_at_its_end(tmp_path):
+    result = runner("--isolate", "rleu", "-c", QUANTIZE + "quantize(); print('done')")
+    assert (result.returncode, result.stdout) == (1, "done\n")
+    assert "'rleu' matches no node name and no module path. The nearest" in result.stderr
+
+
+FAMILY = """
+import multiprocessing, subprocess, sys
+
+def child():
+    import torchao_pt2e_fix  # before torchao itself
+    quantize()
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        quantize()
+        sys.exit()
+    idle = "import sys, builtins; print('torch' in sys.modules, builtins.customized)"
+    subprocess.run([sys.executable, "-c", idle], check=True)
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={PORT}"]
+    subprocess.run([sys.executable, *torchrun, __file__, "worker"], check=True)
+    process = multiprocessing.get_context("spawn").Process(target=child)
+    process.start()
+    process.join()
+    raise RuntimeError("the script's own")
+"""
+
+
+def test_children_inherit_our_steps_and_write_their_own_reports(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    (tmp_path / "job.py").write_text(f"PORT = {port}\n{QUANTIZE}{FAMILY}")
+    (tmp_path / "sitecustomize.py").write_text("import builtins; builtins.customized = 'yes'")
+    ours = ["--report", "out.json", "--isolate", "neg"]
+    result = runner(*ours, "job.py", cwd=tmp_path, path=[tmp_path, ROOT])
+    assert result.stdout == "False yes\n" and "the script's own" in result.stderr, result.stderr
+    reports = read_reports(tmp_path)
+    assert [bool(re.fullmatch(r"out-pid\d+\.json", name)) for name in reports] == [True, True]
+    assert all(len(report["groups"]) == 2 and report["sqnr"] for report in reports.values())
+    assert "error:" not in result.stderr and "no model was prepared" not in result.stderr
 
 
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
         ([], "name a script"),
+        (["-c"], "code after -c"),
         (["missing.py"], "no file 'missing.py'"),
         (["-m", "missing_module"], "no module named"),
         (["--report", "job.py", "job.py"], "must end in .html or .json"),
@@ -90,6 +163,7 @@ def test_executorchs_quantizer_tests_pass_under_the_plugin(tmp_path):
 def test_the_quickstart():
     result = python("examples/quickstart.py")
     assert "RecursionError" in result.stdout and "explicit" in result.stdout, result.stderr
+    assert "left-in-float" not in result.stdout
     assert float(re.search(r"([\d.]+) dB", result.stdout)[1]) > 30
 
 
@@ -97,3 +171,10 @@ def test_the_isolation_example():
     result = python("examples/isolate.py")
     before, after = map(float, re.findall(r"(-?[\d.]+) dB", result.stdout))
     assert before < 10 and after > 35 and "isolate=['cat']" in result.stdout
+
+
+def test_the_qat_example():
+    result = python("examples/qat.py")
+    first, last = map(float, re.findall(r"loss ([\d.]+)", result.stdout))
+    assert last < first / 2 and "0 batch norms left" in result.stdout, result.stderr
+    assert float(re.search(r"([\d.]+) dB", result.stdout)[1]) > 25

@@ -1,7 +1,10 @@
 """Backends' own quantizers, unmodified."""
 
+import copy
+
 import pytest
 import torch
+from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
 from harness.fingerprint import describe
@@ -9,6 +12,8 @@ from harness.graphs import aten
 from harness.models import Net, architecture, conv_net, image, pooling_block
 from harness.quantizers import BACKENDS
 from harness.sides import (
+    FLOWS,
+    OURS,
     PREPARE,
     observers_of,
     our_prepare,
@@ -17,14 +22,14 @@ from harness.sides import (
     stock_prepare,
     warning_kinds,
 )
+from harness.random_norms import with_statistics
+from torchao_pt2e_fix import Options, explain, prepare_pt2e
 
 
-def prepared_by(prepare, name, net, inputs, is_qat=False):
+def prepared_by(prepare, name, net, inputs):
     backend = BACKENDS[name]
     with warning_kinds() as kinds:
-        model = pipeline(prepare, is_qat)(
-            backend.export(net, inputs), backend.quantizer(**{"is_qat": True} if is_qat else {})
-        )
+        model = pipeline(prepare)(backend.export(net, inputs), backend.quantizer())
     return model, kinds
 
 
@@ -66,20 +71,92 @@ def test_a_thousand_slices_of_one_tensor():
     assert len(observers_of(prepared)) == 4  # input, weight, bias, and all the rest
 
 
+def on_both_sides(name, net, inputs, is_qat=False, convert=True):
+    """Check that both whole flows give the same graph and the same bits. Returns our model."""
+    backend, results = BACKENDS[name], []
+    for flow in FLOWS.values():
+        quantizer = backend.quantizer(**{"is_qat": True} if is_qat else {})
+        with warning_kinds() as kinds:
+            model = flow.prepare(backend.export(net, inputs), quantizer, is_qat or backend.is_qat)
+        results.append([describe(model), kinds])
+        if convert:
+            model(*inputs)
+            model = flow.convert(model)
+            results[-1] += [model.code, model(*inputs)[0].tolist()]
+    assert results[0] == results[1] and len(results[1][0]["observers"]) > 2
+    return model
+
+
 @pytest.mark.parametrize("name", ["xnnpack", "ethos-u", "x86-inductor"])
 @pytest.mark.parametrize("model", ["resnet", "bert", "llama"])
 def test_real_architectures_come_out_as_with_stock(model, name):
-    net, inputs = architecture(model)
-    (stock, _), (ours, kinds) = (prepared_by(p, name, net, inputs) for p in PREPARE.values())
-    assert describe(ours) == describe(stock)
-    assert len(observers_of(ours)) > 10 and kinds == []
-    ours.load_state_dict(stock.state_dict(), strict=True)
+    # XNNPACK's quantizer breaks the integer arithmetic of the language models' masks.
+    on_both_sides(name, *architecture(model), convert=model == "resnet")
 
 
 def test_qat_with_fused_batch_norms_comes_out_as_with_stock():
-    arguments = "xnnpack", *architecture("resnet", layers=1), True
-    (stock, _), (ours, kinds) = (prepared_by(p, *arguments) for p in PREPARE.values())
-    assert describe(ours) == describe(stock) and kinds == []
+    net, inputs = architecture("resnet", layers=1)
+    on_both_sides("xnnpack", net.train(), inputs, is_qat=True)
+
+
+def dense_net():
+    """Each layer reads all the results before it, and there are two such blocks."""
+
+    def step(m, x):
+        for block in m.blocks:
+            features = [x]
+            for layer in block[:-1]:
+                features.append(layer(torch.cat(features, 1) if len(features) > 1 else x))
+            x = block[-1](torch.cat([*features, x.tanh()], 1))
+        return (x,)
+
+    def layer(channels):
+        return nn.Sequential(nn.Conv2d(channels, 4, 1), nn.BatchNorm2d(4), nn.ReLU())
+
+    torch.manual_seed(0)
+    blocks = nn.ModuleList(nn.ModuleList(map(layer, (4, 8, 12, 20))) for _ in range(2))
+    return with_statistics(Net(step, blocks=blocks)).eval()
+
+
+@pytest.mark.parametrize("name", ["qualcomm-8a8w", "qualcomm-16a8w", "qualcomm-16a4w-block"])
+def test_a_dense_net_goes_through_qualcomms_quantizer_as_with_stock(name):
+    net, x = dense_net(), image(0, 8)
+    assert snr(net(x)[0], on_both_sides(name, net, (x,))(x)[0]) > 20
+
+
+@pytest.mark.parametrize("name", ["qualcomm-8a8w", "qualcomm-qat"])
+def test_qualcomms_cat_observer_gets_the_live_graph_and_explain_leaves_it_alone(name):
+    net, x = conv_net(lambda m, x: (torch.cat([m.conv(x), x.tanh()], 1),)), image()
+    converted, backend = on_both_sides(name, net, (x,)), BACKENDS[name]
+    model = OURS.prepare(backend.export(net, (x,)), backend.quantizer(), backend.is_qat)
+    before = copy.deepcopy(model.state_dict())
+    expected = snr(net(x)[0], converted(x)[0])
+    assert explain(model, inputs=[x]).sqnr == pytest.approx(expected, abs=1) and expected > 35
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
+def test_ethos_us_own_passes_do_not_hide_the_models_lines():
+    class Attention(nn.Module):
+        def forward(self, x):
+            return x.softmax(-1)
+
+    backend = BACKENDS["ethos-u"]
+    report = explain(OURS.prepare(backend.export(Attention(), (image(),)), backend.quantizer()))
+    lines = {site.source[:2] for group in report.groups for site in group.sites if site.source}
+    assert lines == {(__file__, Attention.forward.__code__.co_firstlineno + 1)}
+
+
+@pytest.mark.parametrize("name", ["xnnpack", "ethos-u", "cadence", "qualcomm-8a8w", "x86-inductor"])
+def test_keep_float_with_each_kind_of_quantizer(name):
+    net = conv_net(lambda m, x: m.last(pooling_block(m, x)[:, 2:6]), "conv", "last")
+    backend, x = BACKENDS[name], image()
+    options = Options(keep_float=["conv"])
+    model = prepare_pt2e(backend.export(net, (x,)), backend.quantizer(), options=options)
+    model(x)
+    converted = OURS.convert(model)
+    convs = converted.graph.find_nodes(op="call_function", target=aten.conv2d.default)
+    assert ["dequantize" in str(conv.args[1].target) for conv in convs] == [False, True]
+    assert snr(net(x), converted(x)) > 30
 
 
 def test_cadence_derives_a_bias_scale_for_each_call():

@@ -1,19 +1,49 @@
 """The pull request on a copy of the installed torchao, and the suite's comparer."""
 
+import ast
 import subprocess
+from collections import Counter
 from importlib.metadata import version
 
 import pytest
 
+from harness.fingerprint import describe
 from harness.processes import ROOT, commit_all, copy_torchao, python
+from harness.random_graphs import random_graph
+from harness.sides import our_prepare, warning_kinds
+from torchao_pt2e_fix import AnnotationError
+from torchao_pt2e_fix.prepare import _get_edge_or_node_to_group_id as group_ids
+from upstream.compare import changed_prepare
 from upstream.journal import Journal
 from upstream.pull_request import PREPARE, TESTS
 from upstream.verdict import judge
 
 
+# A stand-in for torchao's test file, with the imports that the added tests use.
+TEST_FILE = """
+import unittest
+
+import torch
+from torchao.quantization.pt2e import observer
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, QuantizationSpec
+from torchao.quantization.pt2e.quantizer import Quantizer, SharedQuantizationSpec
+
+
+class TestQuantizePT2E(unittest.TestCase):
+    def test_sharing(self):
+        self.assertTrue(torch)
+
+    def test_last(self):
+        self.assertTrue(torch)
+"""
+
+
 @pytest.fixture
 def checkout(tmp_path):
     copy_torchao(tmp_path)
+    (tmp_path / TESTS).parent.mkdir(parents=True)
+    (tmp_path / TESTS).write_text(TEST_FILE)
     (tmp_path / "ruff.toml").write_text('lint.select = ["F", "I"]\n')
     (tmp_path / ".gitignore").write_text("__pycache__\n")
     commit_all(tmp_path)
@@ -33,20 +63,50 @@ def check_refused(checkout, words):
 
 def test_the_pull_request(checkout):
     result = python("-m", "upstream.pull_request", checkout)
-    assert "## Why this always ends" in result.stdout, result.stderr
-    assert int(git(checkout, "diff", "--numstat").split()[0]) < 330
-    for path in (PREPARE, TESTS):
-        text = (checkout / path).read_text()
-        assert "torchao_pt2e_fix" not in text and "_unwrap_shared_qspec" not in text
+    assert "> **Resolving.**" in result.stdout and len(result.stdout.splitlines()) < 30, result.stderr
+    added, removed = map(int, git(checkout, "diff", "--numstat", PREPARE).split()[:2])
+    assert added <= 110 and added - removed <= 10
+    text = (checkout / PREPARE).read_text()
+    assert "_unwrap_shared_qspec" not in text and "torchao_pt2e_fix" not in text
+    before, after = (
+        {x.name: ast.get_docstring(x) for x in ast.parse(source).body if hasattr(x, "name")}
+        for source in (git(checkout, "show", f"HEAD:{PREPARE}"), text)
+    )
+    changed = [name for name in before if after.get(name, "gone") != before[name]]
+    assert changed == ["_union", "_unwrap_shared_qspec"]
     check_refused(checkout, "has the change already")
-    tests = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=no", "-k", "False", TESTS]
-    assert "8 passed" in python(*tests, cwd=checkout, path=[checkout]).stdout
+    tests = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=no", "-k", "shared_qspec", TESTS]
+    assert "6 passed" in python(*tests, cwd=checkout, path=[checkout]).stdout
     git(checkout, "checkout", PREPARE)
-    assert "6 failed, 2 passed" in python(*tests, cwd=checkout, path=[checkout]).stdout
+    assert "6 failed" in python(*tests, cwd=checkout, path=[checkout]).stdout
+
+
+def test_the_pull_request_gives_the_packages_graphs():
+    changed, tally = changed_prepare(), Counter()
+    for seed in range(1500):
+        try:
+            with warning_kinds() as kinds:
+                ours = describe(our_prepare(random_graph(seed), {}, False))
+        except AnnotationError as error:
+            if "form a ring" in str(error):
+                with pytest.raises(ValueError, match="ring"):
+                    changed.prepare(random_graph(seed), {}, False)
+                tally["refused"] += 1
+            continue
+        if "derived-split" in kinds:  # That is left for a later change.
+            continue
+        specs = changed._get_edge_or_node_to_qspec(random_graph(seed))
+        with warning_kinds():
+            assert changed._get_edge_or_node_to_group_id(specs) == group_ids(specs), seed
+        has_derived = any(hasattr(spec, "derived_from") for spec in specs.values())
+        if not has_derived and "output-ignored" not in kinds:
+            assert describe(changed.prepare(random_graph(seed), {}, False)) == ours, seed
+            tally["rings" if "ring" in kinds else "plain"] += 1
+    assert min(tally["refused"], tally["rings"], tally["plain"]) > 5, tally
 
 
 def test_checkouts_that_cannot_take_the_change(checkout):
-    (checkout / "tool.py").write_text("from somewhere import _has_same_attr\n")
+    (checkout / "tool.py").write_text("from somewhere import _unwrap_shared_qspec\n")
     check_refused(checkout, "not clean")
     commit_all(checkout)
     check_refused(checkout, "tool.py")

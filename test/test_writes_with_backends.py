@@ -83,7 +83,9 @@ def test_a_yolo_head_is_as_precise_in_place_as_out_of_place(name):
     backend, x, decibels = BACKENDS[name], torch.randn(1, 8, 8, 8), {}
 
     def by_slice(result):
-        pairs = zip(YoloHead(False)(x).split([2, 2, 3], -1), result.split([2, 2, 3], -1), strict=True)
+        pairs = zip(
+            YoloHead(False)(x).split([2, 2, 3], -1), result.split([2, 2, 3], -1), strict=True
+        )
         return [snr(*pair) for pair in pairs]
 
     for in_place in (False, True):

@@ -1,13 +1,20 @@
 """The parts of the drop-in promise that random graphs do not reach."""
 
+import dataclasses
+import sys
+
 import pytest
 import torch
 from torch._higher_order_ops import scan, while_loop
+from torch.ao.quantization.fx._equalize import _InputEqualizationObserver
 from torch.fx import GraphModule
-from torchao.quantization.pt2e import HistogramObserver, MinMaxObserver
+from torchao.quantization.pt2e import HistogramObserver, MinMaxObserver, PlaceholderObserver
+from torchao.quantization.pt2e.quantizer import QuantizationSpec
 
 from harness.fingerprint import describe, differing_parts
 from harness.graphs import (
+    FIXED,
+    INT8,
     UINT8,
     Builder,
     ByFunction,
@@ -20,6 +27,7 @@ from harness.models import Net, conv_net, image, pooling_block
 from harness.random_graphs import random_graph
 from harness.sides import PREPARE, export, observers_of, pipeline, warning_kinds
 from torchao_pt2e_fix import Options, _compat, prepare_pt2e
+from torchao_pt2e_fix import prepare as ours_module
 
 
 def on_both_sides(work):
@@ -119,6 +127,23 @@ def test_a_wide_unannotated_op_differs_at_most_in_the_order_of_users():
     assert differing_parts(stock, ours) in ([], ["users"])
 
 
+def test_a_wide_unannotated_op_is_rewired_once():
+    """Once for each input would be quadratic."""
+    model, assignments = fan(200), []
+    (cat,) = model.graph.find_nodes(op="call_function", target=aten.cat.default)
+
+    def count(frame, event, _):
+        if event == "call" and frame.f_code.co_name == "replace_input_with":
+            assignments.append(frame.f_locals["self"])
+
+    sys.setprofile(count)
+    try:
+        PREPARE["ours"](model, {}, False)
+    finally:
+        sys.setprofile(None)
+    assert cat not in assignments and all(x.op == "call_module" for x in cat.all_input_nodes)
+
+
 def test_names_in_use_are_passed_over():
     def work(prepare):
         model = fan(2)
@@ -137,16 +162,99 @@ def test_observers_move_to_the_models_device():
     assert all(observer.min_val.is_meta for observer in observers_of(on_both_sides(work)[1]))
 
 
-def test_observers_do_not_share_a_mutable_argument():
+def test_a_constructor_gets_the_very_objects_that_were_bound_to_it():
     class Logging(MinMaxObserver):
         def __init__(self, log, **settings):
             super().__init__(**settings)
-            self.log = log
+            log.append(self)
 
+    def work(prepare):
+        b, log = Builder(), []
+        spec = built_by(Logging.with_args(log=log))
+        prepared = prepare(
+            b.finish(annotate_all(b.call(aten.neg.default, b.input()), spec)), {}, False
+        )
+        assert log == observers_of(prepared)
+        return prepared
+
+    on_both_sides(work)
+
+
+def test_a_specs_own_fields_are_copied():
+    @dataclasses.dataclass(frozen=True)
+    class Tagged(QuantizationSpec):
+        tags: list = dataclasses.field(default_factory=list)
+
+    class Tagging(MinMaxObserver):
+        def __init__(self, tags, **settings):
+            super().__init__(**settings)
+            tags.append("seen")
+            self.count = len(tags)
+
+    def work(prepare):
+        b = Builder()
+        neg = annotate_all(b.call(aten.neg.default, b.input()), Tagged(torch.int8, Tagging, qscheme=INT8.qscheme))
+        return prepare(b.finish(neg), {}, False)
+
+    assert [observer.count for observer in observers_of(on_both_sides(work)[1])] == [1, 1]
+
+
+def test_an_equalization_observer_is_named_after_its_tensor():
+    def equalize(_, observers):
+        observers[next(iter(observers))] = _InputEqualizationObserver()
+
+    _, ours = on_both_sides(lambda prepare: prepare(fan(2), {}, False, equalize))
+    assert "x_equalization_process_0" in ours.code
+
+
+def test_a_create_node_hook_sees_each_observer_with_its_argument():
+    calls = []
+
+    def work(prepare):
+        model = fan(2)
+        calls.append(told := [])
+        model._register_create_node_hook(lambda node: told.append((node.name, str(node.args))))
+        return prepare(model, {}, False)
+
+    on_both_sides(work)
+    assert calls[0] == calls[1] != []
+
+
+DIFFERENT = {
+    "dtype": (INT8, {"dtype": torch.int16}),
+    "is_dynamic": (built_by(PlaceholderObserver), {"is_dynamic": True}),
+    "quant_min": (INT8, {"quant_min": -127}),
+    "quant_max": (INT8, {"quant_max": 126}),
+    "qscheme": (INT8, {"qscheme": torch.per_tensor_symmetric}),
+    "ch_axis": (INT8, {"ch_axis": 0}),
+    "scale": (FIXED, {"scale": 0.5}),
+    "zero_point": (FIXED, {"zero_point": 0}),
+}
+
+
+@pytest.mark.parametrize("field", DIFFERENT)
+def test_one_field_is_enough_to_keep_two_specs_apart(field):
+    spec, change = DIFFERENT[field]
+
+    def work(prepare):
+        b = Builder()
+        x, specs = b.input(), [spec, dataclasses.replace(spec), dataclasses.replace(spec, **change)]
+        return prepare(
+            b.finish(*(annotate(b.call(aten.neg.default, x), {x: s}) for s in specs)), {}, False
+        )
+
+    assert len(observers_of(on_both_sides(work)[1])) == 2
+
+
+@pytest.mark.parametrize("stale_asks", [False, True])
+def test_a_stale_edge_may_ask_for_a_link_but_is_not_offered(stale_asks):
     b = Builder()
-    relu = annotate_all(b.call(aten.relu.default, b.input()), built_by(Logging.with_args(log=[])))
-    first, second = observers_of(PREPARE["ours"](b.finish(relu), {}, False))
-    assert first.log is not second.log
+    x, y = b.input(), b.input("y")
+    annotate(b.call(aten.neg.default, x), {x: INT8}, implicit=not stale_asks)
+    model = b.finish(annotate(b.call(aten.neg.default, y), {x: INT8}, implicit=stale_asks))
+    specs = ours_module._get_edge_or_node_to_qspec(model)
+    stock, ours = (side._get_edge_or_node_to_group_id(specs) for side in (_compat.stock, ours_module))
+    assert ours == stock and len(set(ours.values())) == 2 - stale_asks
 
 
 def test_replace_hooks_and_metadata():

@@ -1,14 +1,17 @@
 """Errors and warnings name the place and the remedy, and come before the graph changes."""
 
 import copy
+import dataclasses
 import inspect
 import warnings
 
 import pytest
 import torch
 from torch.fx import Graph
+from torchao.quantization.pt2e import PerChannelMinMaxObserver
 
 from harness.graphs import (
+    FIXED,
     INT8,
     KEY,
     Builder,
@@ -16,11 +19,13 @@ from harness.graphs import (
     Shared,
     annotate,
     annotate_all,
+    annotate_sharing,
     aten,
     built_by,
     derived,
 )
-from harness.sides import export, our_prepare, warning_kinds
+from harness.models import Net
+from harness.sides import OURS, STOCK, export, our_prepare, warning_kinds
 from torchao_pt2e_fix import AnnotationError, AnnotationWarning, Options, install, prepare_pt2e
 
 
@@ -51,6 +56,7 @@ def erased(node):
     ("inputs", "words"),
     [
         (lambda x, op: {x: Shared(x)}, "has no annotation. Annotate it"),
+        (lambda x, op: {x: Shared((op, x))}, "is reversed. An edge is (producer, consumer)"),
         (lambda x, op: {x: derived(op)}, "has no annotation"),
         (lambda x, op: {x: Shared(erased(x))}, "neg_default was erased"),
         (lambda x, op: {x: derived((Graph().placeholder("z"), op))}, "z belongs to another graph"),
@@ -142,6 +148,7 @@ def test_two_devices_are_refused():
     [
         (lambda: Options(fallback_spec=derived()), "fallback_spec must be"),
         (lambda: Options(isolate=[3]), "as strings"),
+        (lambda: Options(keep_float=[3]), "keep_float takes"),
         (lambda: install({"exact": True}), "must be an Options"),
         (lambda: prepare_pt2e(Block(), ByFunction(print)), "torch.export.export"),
     ],
@@ -149,3 +156,51 @@ def test_two_devices_are_refused():
 def test_wrong_arguments(call, words):
     with pytest.raises(TypeError, match=words):
         call()
+
+
+def per_channel(axis):
+    return built_by(PerChannelMinMaxObserver, qscheme=torch.per_channel_affine, ch_axis=axis)
+
+
+WIDE_RANGE = dataclasses.replace(INT8, quant_min=0, quant_max=255)
+
+
+def shared_by_the_cat(spec):
+    return lambda nodes: annotate_sharing(nodes["cat"], spec)
+
+
+@pytest.mark.parametrize(
+    ("annotator", "words"),
+    [
+        (shared_by_the_cat(per_channel(2)), "ch_axis=2, but the tensor has 2 dimensions"),
+        (shared_by_the_cat(per_channel(0)), "has 3 channels, but shares.*which has 2"),
+        (shared_by_the_cat(WIDE_RANGE), "0 to 255, outside the -128 to 127 of torch.int8"),
+        (shared_by_the_cat(dataclasses.replace(FIXED, scale=0.0)), "fixed scale 0.0"),
+        # With these the model runs.
+        (shared_by_the_cat(dataclasses.replace(FIXED, scale=-0.1)), "fixed scale -0.1"),
+        (shared_by_the_cat(dataclasses.replace(INT8, ch_axis=2)), "ch_axis=2"),
+        (lambda n: annotate(n["cat"], {n["cat"]: WIDE_RANGE}), "0 to 255"),
+        (shared_by_the_cat(per_channel(1)), None),
+    ],
+)
+def test_a_doubtful_spec_is_refused_only_if_stock_fails_on_it_later(annotator, words):
+    inputs = torch.randn(2, 4), torch.randn(3, 4)
+
+    def quantize(flow):
+        model = flow.prepare(
+            export(Net(lambda m, *x: torch.cat(x)), *inputs), ByFunction(annotator)
+        )
+        model(*inputs)
+        return flow.convert(model)(*inputs)
+
+    try:
+        expected = quantize(STOCK)
+    except (AssertionError, IndexError, RuntimeError, ZeroDivisionError):
+        with pytest.raises(AnnotationError, match=rf"cat\) \[aten.cat.*{words}"):
+            quantize(OURS)
+        return
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert torch.equal(quantize(OURS), expected)
+    doubts = [str(w.message) for w in caught if "doubtful-spec" in str(w.message)]
+    assert [words in text for text in doubts] == [True] * bool(words)

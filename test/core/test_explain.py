@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+from pathlib import Path
 
 import networkx as nx
 import pytest
@@ -22,12 +23,14 @@ from harness.graphs import (
     annotate_sharing,
     aten,
     built_by,
+    derived,
 )
 from harness.models import Net, conv_net, image
 from harness.oracle import Oracle, Unresolvable
 from harness.random_graphs import random_graph
-from harness.sides import PREPARE, export, our_prepare, warning_kinds
-from torchao_pt2e_fix import Options, explain, prepare_pt2e
+from harness.random_norms import layer_quantizer
+from harness.sides import OURS, PREPARE, export, our_prepare, warning_kinds
+from torchao_pt2e_fix import Options, explain, prepare_pt2e, prepare_qat_pt2e
 from torchao_pt2e_fix.sharing.sites import site_name
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchao_pt2e_fix.AnnotationWarning")
@@ -184,10 +187,40 @@ def test_convs_left_in_float():
     assert len(findings[2].sites) == 2 and "subgraph" in findings[2].message
 
 
-def test_the_json_format():
+def test_the_json_format_only_adds_keys_to_what_was_released():
     report = explain(our_prepare(two_ops(), {}, False), inputs=[(torch.tensor([[-1.0, 2.0]]),)])
-    with open(__file__.replace("test_explain.py", "report_v1.json")) as file:
-        assert json.loads(report.to_json()) == json.load(file)
+    released = json.loads((Path(__file__).parent / "saved" / "report_v1.json").read_text())
+    document = json.loads(report.to_json())
+    assert {key: document.pop(key) for key in released} == released
+    assert list(document) == ["sqnr", "non_finite", "noise", "batches", "samples"]
+    assert document["sqnr"] == report.sqnr and len(document["noise"]) == 2
+
+
+def test_converting_the_original_does_not_change_the_report_of_its_copy():
+    net = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.Conv2d(4, 4, 1))
+    prepared = prepare_qat_pt2e(export(net, image()), layer_quantizer(is_qat=True))
+    prepared(image())
+    twin = copy.deepcopy(prepared)
+    before = explain(twin).to_json()
+    OURS.convert(prepared)
+    assert explain(twin).to_json() == before
+
+
+@pytest.mark.parametrize(
+    "handle", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+def test_a_report_can_be_copied_and_pickled(handle):
+    class Local(HistogramObserver):
+        pass
+
+    b = Builder()
+    x, y = b.input(), b.input("y")
+    cat = annotate_sharing(b.call(aten.cat.default, [x, y], name="cat"), built_by(Local))
+    model = b.finish(cat, annotate(b.call(aten.neg.default, y), {y: INT8}, derived(cat)))
+    report = explain(our_prepare(model, {}, False), inputs=[(image() * 64, image())])
+    page, twin = report.to_html(), handle(report)
+    assert (str(twin), twin.to_json(), twin.to_html()) == (str(report), report.to_json(), page)
+    assert twin.why("x", "y") == report.why("x", "y") != [] and twin.noise[0].group in twin.groups
 
 
 def test_a_report_on_20000_ops_stays_small():

@@ -79,7 +79,15 @@ def branching(m, x):
         (lambda: net_of(branching), "another op reads", []),
         (lambda: net_of(plain).train(), "training mode", ["norm-left"]),
         (lambda: net_of(plain, track_running_stats=False), "no running statistics", []),
-        (lambda: net_of(lambda m, x: m.bn(torch.conv2d(x, x[:1].transpose(0, 1).expand(4, 4, 4, 4), padding=1))), "change from call to call", []),
+        (
+            lambda: net_of(
+                lambda m, x: m.bn(
+                    torch.conv2d(x, x[:1].transpose(0, 1).expand(4, 4, 4, 4), padding=1)
+                )
+            ),
+            "change from call to call",
+            [],
+        ),
     ],
 )
 def test_a_norm_that_cannot_be_folded_is_left_and_explained(net, words, expected):

@@ -1,15 +1,31 @@
-"""`exact` and `isolate` narrow the implicit links, and never cut an explicit one."""
+"""`exact` and `isolate` narrow the implicit links. `keep_float` takes ops out altogether."""
 
 import dataclasses
+import random
 
 import pytest
+import torch
 from torch import nn
 from torchao.quantization.pt2e import HistogramObserver, MinMaxObserver
 
-from harness.graphs import INT8, Builder, ByFunction, annotate, annotate_sharing, aten, built_by
+from harness.graphs import (
+    INT8,
+    KEY,
+    Builder,
+    ByFunction,
+    Shared,
+    annotate,
+    annotate_all,
+    annotate_sharing,
+    aten,
+    built_by,
+    derived,
+)
 from harness.models import Net, image
+from harness.oracle import Oracle, Unresolvable
+from harness.random_graphs import random_graph
 from harness.sides import export, observers_of, our_prepare
-from torchao_pt2e_fix import AnnotationError, Options, prepare_pt2e
+from torchao_pt2e_fix import AnnotationError, Options, convert_pt2e, explain, prepare_pt2e
 
 
 def siblings(first, second, implicit, exact):
@@ -58,6 +74,10 @@ def observers_with(isolate):
         (["head"], 3),
         (["head.*"], 3),
         ("*", 3),
+        ("*oid", 2),
+        ("*an*", 2),
+        ("[st]??[hm]*", 3),
+        ("head.[!0]", 2),
     ],
 )
 def test_isolate_takes_names_paths_and_globs(isolate, count):
@@ -73,3 +93,61 @@ def test_options_are_frozen_values():
     assert hash(Options(isolate=["a"])) == hash(Options(isolate=("a",)))
     with pytest.raises(dataclasses.FrozenInstanceError):
         Options().exact = True
+
+
+def test_a_typo_is_not_swallowed_when_a_quantizer_prepares_a_model_itself():
+    def nested(_):
+        prepare_pt2e(export(nn.ReLU(), image()), ByFunction(len), options=Options(isolate=["rleu"]))
+
+    with pytest.raises(AnnotationError, match="'rleu' matches no"):
+        prepare_pt2e(export(nn.ReLU(), image()), ByFunction(nested))
+
+
+def test_keep_float_leaves_ops_unannotated_and_their_sharers_valid():
+    def share(nodes):
+        first = annotate_all(nodes["conv2d"])
+        annotate(nodes["max_pool2d"], {first: Shared(first)}, Shared(first))
+        second = nodes["conv2d_1"]
+        x, weight, bias = second.args
+        annotate(second, {x: Shared(x), weight: INT8, bias: derived(first, (weight, second))})
+
+    net = nn.Sequential(nn.Conv2d(4, 4, 1), nn.MaxPool2d(1), nn.Conv2d(4, 4, 1))
+    model = prepare_pt2e(export(net, image()), ByFunction(share), options=Options(keep_float="0"))
+    first, _ = model.graph.find_nodes(op="call_function", target=aten.conv2d.default)
+    assert KEY not in first.meta and all(x.op != "call_module" for x in first.all_input_nodes)
+    report = explain(model)
+    pool, weight, bias = sorted(report.groups, key=lambda group: group.index)
+    assert pool.tensors == ["conv2d", "max_pool2d"] and report.findings == []
+    assert bias.observer.obs_or_fqs == [pool.observer, weight.observer]
+    model(image())
+    torch.testing.assert_close(convert_pt2e(model)(image()), net(image()), atol=0.05, rtol=0)
+    with pytest.raises(AnnotationError, match="keep_float pattern 'conv3d' matches no"):
+        prepare_pt2e(export(net, image()), ByFunction(share), options=Options(keep_float="conv3d"))
+
+
+@pytest.mark.filterwarnings("ignore::torchao_pt2e_fix.AnnotationWarning")
+def test_keep_float_on_random_graphs_leaves_valid_annotations_with_the_same_specs():
+    checked = 0
+    for seed in range(400):
+        model = random_graph(seed)
+        try:
+            before = Oracle(model)
+        except Unresolvable:
+            continue
+        kept = random.Random(seed).sample(list(model.graph.nodes), 2)
+        observers = {}
+        try:
+            options = Options(keep_float=[node.name for node in kept])
+            our_prepare(model, {}, False, lambda _, m: observers.update(m), options=options)  # noqa: B023
+        except AnnotationError as error:
+            pytest.fail(f"seed {seed}: {error}")
+        assert not any(KEY in node.meta for node in kept)
+        assert list(observers) == (after := Oracle(model)).sites
+        for site in before.sites:
+            old, op = before.specs[site], site[1] if isinstance(site, tuple) else site
+            if site in observers and not hasattr(old, "derived_from"):
+                assert after.specs[site] is old
+            elif site not in observers and op not in kept and op.op != "get_attr":
+                assert old is None or hasattr(old, "derived_from")
+        checked += 1
+    assert checked > 250

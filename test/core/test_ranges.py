@@ -10,8 +10,11 @@ import torch
 from torch import nn
 from torch._higher_order_ops import scan
 from torch.utils.data import DataLoader, TensorDataset
-from torchao.quantization.pt2e import PlaceholderObserver
+from torchao.quantization.pt2e import MinMaxObserver, PlaceholderObserver
+from torchao.quantization.pt2e._affine_quantization import AffineQuantizedMinMaxObserver
+from torchao.quantization.pt2e.observer import MappingType, PerTensor
 
+from benchmarks.workloads import two_scales
 from harness.graphs import (
     FIXED,
     INT8,
@@ -23,10 +26,11 @@ from harness.graphs import (
     annotate_sharing,
     aten,
     built_by,
+    every_op,
 )
 from harness.models import Net, image
-from harness.sides import export, our_prepare
-from torchao_pt2e_fix import Options, _compat, explain, prepare_pt2e, prepare_qat_pt2e
+from harness.sides import export, our_prepare, snr
+from torchao_pt2e_fix import Options, _compat, convert_pt2e, explain, prepare_pt2e, prepare_qat_pt2e
 
 RAMP = torch.linspace(-1, 1, 8).view(2, 4)
 
@@ -95,7 +99,7 @@ def test_a_data_loader_with_a_progress_bar(capsys):
         ([], ValueError, "no batches"),
         (iter([]), ValueError, "no batches"),
         (RAMP, TypeError, "inputs is a Tensor"),
-        ([{"x": RAMP}], TypeError, "Batch 1 of inputs is a dict"),
+        ([{"x": RAMP}], TypeError, "Batch 1 of inputs is a dict.*takes x, y"),
     ],
 )
 def test_unusable_inputs(inputs, error, words):
@@ -136,7 +140,7 @@ def test_no_activation_is_kept():
     model = b.finish(annotate_sharing(b.call(spy, b.call(aten.neg.default, b.input()))))
     report = explain(our_prepare(model, {}, False), inputs=[(RAMP,)])
     gc.collect()
-    assert len(report.losses) == 2 and [ref() for ref in seen] == [None]
+    assert len(report.losses) == 2 and {ref() for ref in seen} == {None}
 
 
 @pytest.mark.parametrize("readers", [1, 5])
@@ -180,3 +184,50 @@ def test_observers_in_a_loop_body_are_left_as_they_were():
     assert [finding.kind for finding in report.findings] == ["loop-body"]
     assert before
     torch.testing.assert_close(prepared.state_dict(), before, atol=0, rtol=0)
+
+
+AFFINE = AffineQuantizedMinMaxObserver.with_args(
+    target_dtype=torch.int16, mapping_type=MappingType.SYMMETRIC, granularity=PerTensor()
+)
+FLOAT8 = built_by(MinMaxObserver, dtype=torch.float8_e4m3fn, quant_min=-448, quant_max=448)
+
+
+@pytest.mark.parametrize(
+    ("spec", "ratio", "bits"),
+    [
+        (built_by(AFFINE, dtype=torch.int16, quant_min=None, quant_max=None), 2**20, 16),
+        (FLOAT8, 2**10, 0),
+        (FLOAT8, 2**16, 16 - math.log2(448 * 64)),
+        (FLOAT8, 2**30, 4),
+    ],
+)
+def test_affine_and_float8_grids(spec, ratio, bits):
+    report = explain(two_heads(spec), inputs=[(RAMP * ratio, RAMP)])
+    assert report.losses[0].bits == pytest.approx(bits)
+    assert report.groups[0].dtype == str(spec.dtype).removeprefix("torch.")
+    model = prepare_pt2e(export(Net(lambda m, x: -x), RAMP), every_op(spec))
+    sqnr = explain(model, inputs=[RAMP]).sqnr
+    model(RAMP)
+    assert sqnr == pytest.approx(snr(-RAMP, convert_pt2e(model)(RAMP)), abs=0.01)
+
+
+@pytest.mark.parametrize("with_inputs", [False, True])
+def test_a_mask_of_the_least_float_is_a_finding(with_inputs):
+    b = Builder()
+    model = our_prepare(
+        b.finish(annotate(b.call(aten.neg.default, b.input()), output=INT8)), {}, False
+    )
+    mask = RAMP.masked_fill(RAMP > 0, torch.finfo().min)
+    if not with_inputs:
+        model(mask)
+    report = explain(model, inputs=[mask] if with_inputs else None)
+    assert [finding.kind for finding in report.findings] == ["mask-range"]
+
+
+def test_many_cuts_are_found_in_one_round():
+    report = explain(
+        our_prepare(two_scales(300), {}, False), inputs=[(RAMP * 64, RAMP)], noise=False
+    )
+    suggestion = report.suggest_isolation()
+    assert len(suggestion) == 300 and {cut.gain for cut in suggestion} == {6}
+    assert suggestion[0].frees == ("neg_default",) and "not checked" in suggestion.note

@@ -36,6 +36,10 @@ class _Schema(NamedTuple):
     name: str
     writes: tuple[str, ...]  # the names of the arguments that it writes to
     returns: str | None  # the argument that the schema says the result is a view of
+    defaults: dict[str, Any]  # for each argument, in order
+
+
+_NO_OPERATOR = _Schema("", (), None, {})
 
 
 @functools.lru_cache(maxsize=4096)
@@ -49,12 +53,13 @@ def _read_schema(target: Any) -> _Schema:
     elif name == "detach_":  # It changes no value.
         writes = ()
     is_view = marked and any(result.alias_info for result in schema.returns)
-    return _Schema(name, writes, marked[0].name if is_view else None)
+    defaults = {argument.name: argument.default_value for argument in schema.arguments}
+    return _Schema(name, writes, marked[0].name if is_view else None, defaults)
 
 
 def _schema(node: Node) -> _Schema:
     # Only operators are cached: any other callable might hold on to a model.
-    return _read_schema(node.target) if _compat.schema_of(node.target) else _Schema("", (), None)
+    return _read_schema(node.target) if _compat.schema_of(node.target) else _NO_OPERATOR
 
 
 def name_of(node: Node) -> str:
@@ -64,8 +69,7 @@ def name_of(node: Node) -> str:
 
 def arguments(node: Node) -> dict[str, Any]:
     """An operator's arguments by their names in its schema, with the defaults filled in."""
-    declared = _compat.schema_of(node.target).arguments
-    values = {argument.name: argument.default_value for argument in declared}
+    values = _schema(node).defaults
     return values | dict(zip(values, node.args, strict=False)) | dict(node.kwargs)
 
 

@@ -27,6 +27,8 @@ def _sites_that_go(
 ) -> set[EdgeOrNode]:
     """The sites of `ops`, and those that derive from a tensor that has no spec left."""
     gone = {site for site in resolution.specs if op_of(site) in ops}
+    # An output can share with a None spec, but cannot own one.
+    gone |= {x for x, spec in resolution.specs.items() if spec is None and isinstance(x, Node)}
     dependents = defaultdict(list)
     for site, spec in resolution.specs.items():
         for source in sources(spec):
@@ -76,4 +78,7 @@ def without_ops(resolution: Resolution, ops: set[Node]) -> SpecBySite:
             written[site] = own_spec(site)
         else:
             written[site] = spec if target is not None else own_spec(site)
+    for ring, donor in resolution.donors.items():
+        if donor in gone and gone.isdisjoint(resolution.cycle(ring)):
+            written[ring] = resolution.specs[ring]  # It could not adopt this spec again.
     return written

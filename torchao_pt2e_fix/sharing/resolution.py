@@ -31,6 +31,13 @@ class Resolution:
     donors: dict[EdgeOrNode, EdgeOrNode | None]  # whose spec each ring adopted; None: the fallback
     ordering: dict[EdgeOrNode, int]
 
+    def cycle(self, ring: EdgeOrNode) -> list[EdgeOrNode]:
+        """The sites of a ring, from this one on."""
+        sites = [ring]
+        while (following := self.shared[sites[-1]]) != ring:
+            sites.append(following)
+        return sites
+
 
 class _Rank(enum.IntEnum):
     """What a ring would rather adopt. The lowest wins."""
@@ -117,9 +124,7 @@ class _Adoption:
             self._offer(site)  # The next ring may have no other spec in reach.
 
     def _nothing_to_adopt(self, ring: EdgeOrNode) -> AnnotationError:
-        cycle = [ring]
-        while (following := self.resolution.shared[cycle[-1]]) != ring:
-            cycle.append(following)
+        cycle = self.resolution.cycle(ring)
         return AnnotationError(
             "These shared specs form a ring, with no spec nearby to adopt:"
             f"{describe_cycle(cycle)}Give one of them a QuantizationSpec of its own. "

@@ -28,8 +28,10 @@ class Placement:
         self.position = {node: at for at, node in enumerate(model.graph.nodes)}
         self.successor: dict[Node, Node] = {}
 
-    def _between(self, start: Node, end: Node, inputs: Iterable[Node], reads: bool) -> Iterator[Node]:
-        """The ops after `start` and before `end` that write to `inputs`, or with `reads` use them."""
+    def _between(
+        self, start: Node, end: Node, inputs: Iterable[Node], reads: bool
+    ) -> Iterator[Node]:
+        """The ops between the two nodes that write to `inputs`, or with `reads` use them."""
         for storage in filter(None, map(self.storage_of.get, inputs)):
             for _, op in storage.writes + storage.reads if reads else storage.writes:
                 if self.position[start] < self.position[op]:

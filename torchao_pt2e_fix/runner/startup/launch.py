@@ -114,5 +114,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    launcher = sys.modules["__main__"]  # This keeps our globals alive once the program has the name.
+    launcher = sys.modules[
+        "__main__"
+    ]  # This keeps our globals alive once the program has the name.
     main()

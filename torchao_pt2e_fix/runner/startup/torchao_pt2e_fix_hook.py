@@ -20,7 +20,9 @@ def _import_ours() -> None:
     """The process may not have this package on its path, as after a change of directory."""
     if _OURS not in sys.modules and not importlib.util.find_spec(_OURS):
         folder = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-        spec: Any = importlib.util.spec_from_file_location(_OURS, os.path.join(folder, "__init__.py"))
+        spec: Any = importlib.util.spec_from_file_location(
+            _OURS, os.path.join(folder, "__init__.py")
+        )
         sys.modules[_OURS] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[_OURS])
 
@@ -55,7 +57,9 @@ class _Finder:
                 _import_ours()
                 importlib.import_module(f"{_OURS}.runner.session").start(settings)
             except ImportError as error:
-                print(f"torchao-pt2e-fix: process {os.getpid()} uses stock: {error}", file=sys.stderr)
+                print(
+                    f"torchao-pt2e-fix: process {os.getpid()} uses stock: {error}", file=sys.stderr
+                )
 
 
 def watch() -> None:

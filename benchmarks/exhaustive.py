@@ -1,0 +1,117 @@
+"""Check the grouping against the oracle: on all small annotated graphs, and on random ones.
+
+python -m benchmarks.exhaustive [--sites N] [--random N]
+
+The small graphs have one input and two ops, wired in every way. Every set of up to --sites of
+their sites is annotated in every way: with either of two plain specs, with None on an edge, or
+with a spec that shares with or derives from any one of them. Each op may opt out of sharing.
+"""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import random
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from torch.fx import GraphModule
+from tqdm import tqdm
+
+from harness.graphs import INT8, KEY, UINT8, Builder, Shared, annotate, aten, derived
+from harness.oracle import Oracle, Unresolvable
+from harness.random_graphs import annotate_randomly, random_graph
+from harness.table import table
+from torchao_pt2e_fix import AnnotationError
+from torchao_pt2e_fix.observing.observers import creation_order
+from torchao_pt2e_fix.sharing.annotations import read_specs
+from torchao_pt2e_fix.sharing.groups import group_sites
+from torchao_pt2e_fix.sharing.implicit import Rule
+from torchao_pt2e_fix.sharing.resolution import resolve
+
+OUTCOMES = ["same groups", "both refuse", "different"]
+_ANNOTATIONS_A_GRAPH = 20
+
+
+def _ours(model: GraphModule) -> dict[frozenset[Any], int] | None:
+    try:
+        grouping = group_sites(resolve(read_specs(model)), Rule())
+        creation_order(grouping)
+    except AnnotationError:
+        return None
+    members = defaultdict(list)
+    for site, group in grouping.group_of.items():
+        members[group].append(site)
+    return {frozenset(sites): id(grouping.spec(group)) for group, sites in members.items()}
+
+
+def compare(model: GraphModule) -> str:
+    """The groups must be the oracle's, each with the same spec for its observer."""
+    try:
+        oracle = Oracle(model)
+    except Unresolvable:
+        return "both refuse" if _ours(model) is None else "different"
+    expected = {group: id(oracle.spec_of(group)) for group in oracle.groups}
+    return "same groups" if _ours(model) == expected else "different"
+
+
+def _annotations(model: GraphModule, sites: tuple[Any, ...]) -> Iterator[GraphModule]:
+    specs = [INT8, UINT8, *map(Shared, sites), *map(derived, sites)]
+    choices = [[*specs, None] if isinstance(site, tuple) else specs for site in sites]
+    consumers = list({site[1]: None for site in sites if isinstance(site, tuple)})
+    for flags in itertools.product([True, False], repeat=len(consumers)):
+        allows = dict(zip(consumers, flags, strict=True))
+        for chosen in itertools.product(*choices):
+            for node in model.graph.nodes:
+                annotate(node, implicit=allows.get(node, True))
+            for site, spec in zip(sites, chosen, strict=True):
+                if isinstance(site, tuple):
+                    site[1].meta[KEY].input_qspec_map[site[0]] = spec
+                else:
+                    site.meta[KEY].output_qspec = spec
+            yield model
+
+
+def small_graphs(most_sites: int) -> Iterator[GraphModule]:
+    for operands in ([0], [1], [0, 1], [1, 0]):
+        b = Builder()
+        nodes = [x := b.input(), b.call(aten.neg.default, x)]
+        nodes.append(b.call(aten.cat.default, [nodes[at] for at in operands]))
+        model = b.finish(nodes[-1])
+        sites = [s for n in nodes for s in (*((x, n) for x in n.all_input_nodes), n)]
+        for count in range(1, most_sites + 1):
+            for subset in itertools.combinations(sites, count):
+                yield from _annotations(model, subset)
+
+
+def random_graphs(count: int) -> Iterator[GraphModule]:
+    for seed in range(count):
+        if seed % _ANNOTATIONS_A_GRAPH == 0:
+            model = random_graph(seed)
+        yield annotate_randomly(model, random.Random(seed))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.exhaustive", description=__doc__)
+    parser.add_argument("--sites", type=int, default=4)
+    parser.add_argument("--random", type=int, default=1_000_000)
+    args = parser.parse_args()
+    rows = []
+    for title, models in [
+        (f"all with up to {args.sites} sites", small_graphs(args.sites)),
+        ("random", random_graphs(args.random)),
+    ]:
+        counts = Counter[str]()
+        for model in tqdm(models, title, unit="graph", mininterval=5):
+            counts[outcome := compare(model)] += 1
+            if outcome == "different" and counts[outcome] <= 3:
+                print(f"Different:\n{model.graph}\n{read_specs(model)}")
+        rows.append([title, counts.total(), *(counts[outcome] for outcome in OUTCOMES)])
+    print(table(["Annotated graphs", "Checked", *map(str.capitalize, OUTCOMES)], rows))
+    return 1 if any(row[-1] for row in rows) else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
