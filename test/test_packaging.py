@@ -34,7 +34,9 @@ def test_the_wheel_from_a_git_url_works_outside_the_checkout(tmp_path):
     assert {name.split("/")[0] for name in names if "dist-info" not in name} == {"torchao_pt2e_fix"}
     assert "torchao_pt2e_fix/py.typed" in names
     (metadata,) = [zipfile.ZipFile(wheel).read(x).decode() for x in names if x.endswith("METADATA")]
-    needs = {x.name: x for x in map(Requirement, re.findall(r"Requires-Dist: ([^;\n]*)\n", metadata))}
+    needs = {
+        x.name: x for x in map(Requirement, re.findall(r"Requires-Dist: ([^;\n]*)\n", metadata))
+    }
     assert needs.keys() == {"jinja2", "networkx", "torch", "torchao"}
     assert needs["torch"].specifier.contains("2.8.0a0+5228986c39.nv25.05")
     python("-m", "pip", "install", "--no-deps", "--target", target, wheel, cwd=tmp_path, path=())

@@ -169,7 +169,7 @@ def test_the_quickstart():
 
 def test_the_isolation_example():
     result = python("examples/isolate.py")
-    before, after = map(float, re.findall(r"(-?[\d.]+) dB", result.stdout))
+    before, after = map(float, re.findall(r"output has (-?[\d.]+) dB", result.stdout))
     assert before < 10 and after > 35 and "isolate=['cat']" in result.stdout
 
 

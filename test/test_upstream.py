@@ -63,7 +63,9 @@ def check_refused(checkout, words):
 
 def test_the_pull_request(checkout):
     result = python("-m", "upstream.pull_request", checkout)
-    assert "> **Resolving.**" in result.stdout and len(result.stdout.splitlines()) < 30, result.stderr
+    assert "> **Resolving.**" in result.stdout and len(result.stdout.splitlines()) < 30, (
+        result.stderr
+    )
     added, removed = map(int, git(checkout, "diff", "--numstat", PREPARE).split()[:2])
     assert added <= 110 and added - removed <= 10
     text = (checkout / PREPARE).read_text()

@@ -70,7 +70,6 @@ try:
     from torch.ao.quantization.fx.custom_config import PrepareCustomConfig
     from torch.ao.quantization.fx.prepare import _save_state
     from torch.fx.passes.shape_prop import _extract_tensor_metadata
-    from torch.multiprocessing.reductions import StorageWeakRef
     from torch.utils._pytree import tree_leaves, tree_map_only, tree_unflatten
     from torchao.quantization.pt2e import DerivedObserverOrFakeQuantize
     from torchao.quantization.pt2e.constant_fold import ConstantFolder
@@ -262,9 +261,9 @@ def is_composite(target: Any) -> bool:
 
 
 def memory_of(tensor: torch.Tensor) -> Hashable:
-    """Equal for tensors, real or fake, that share their storage."""
+    """Equal for living tensors, real or fake, that share their storage."""
     try:
-        return StorageWeakRef(tensor.untyped_storage())
+        return tensor.untyped_storage()._cdata
     except RuntimeError:  # It is sparse, or a subclass with no storage.
         return id(tensor)
 

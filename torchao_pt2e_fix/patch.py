@@ -113,7 +113,8 @@ def _all_steps() -> Iterator[_Step]:
 
 def _rebind(step: _Step, old: Any, new: Any) -> None:
     """Replace a global, and also the copies that projects have imported from stock's `prepare`."""
-    for module in list(sys.modules.values()) if step.module is _STOCK else [step.module]:
+    modules = list(sys.modules.values()) if step.module is _STOCK else [step.module]
+    for module in modules:
         if isinstance(module, ModuleType):
             names = object.__getattribute__(module, "__dict__")  # A lazy module stays unloaded.
             if names.get(step.name) is old:

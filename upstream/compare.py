@@ -31,7 +31,13 @@ from .pull_request import PREPARE as PREPARE_FILE
 from .transplant import new_prepare
 
 QUANTIZERS = ["samsung", "cadence-wakeword", "ethos-u-legacy", "cortex-m"]
-COLUMNS = ["stock recursed", "pull request recursed", "same as the package", "both refuse", "unlike"]
+COLUMNS = [
+    "stock recursed",
+    "pull request recursed",
+    "same as the package",
+    "both refuse",
+    "unlike",
+]
 
 
 def changed_prepare(path: Path = Path(_compat.stock.__file__)) -> Any:

@@ -193,7 +193,9 @@ def test_a_specs_own_fields_are_copied():
 
     def work(prepare):
         b = Builder()
-        neg = annotate_all(b.call(aten.neg.default, b.input()), Tagged(torch.int8, Tagging, qscheme=INT8.qscheme))
+        neg = annotate_all(
+            b.call(aten.neg.default, b.input()), Tagged(torch.int8, Tagging, qscheme=INT8.qscheme)
+        )
         return prepare(b.finish(neg), {}, False)
 
     assert [observer.count for observer in observers_of(on_both_sides(work)[1])] == [1, 1]
@@ -253,7 +255,9 @@ def test_a_stale_edge_may_ask_for_a_link_but_is_not_offered(stale_asks):
     annotate(b.call(aten.neg.default, x), {x: INT8}, implicit=not stale_asks)
     model = b.finish(annotate(b.call(aten.neg.default, y), {x: INT8}, implicit=stale_asks))
     specs = ours_module._get_edge_or_node_to_qspec(model)
-    stock, ours = (side._get_edge_or_node_to_group_id(specs) for side in (_compat.stock, ours_module))
+    stock, ours = (
+        side._get_edge_or_node_to_group_id(specs) for side in (_compat.stock, ours_module)
+    )
     assert ours == stock and len(set(ours.values())) == 2 - stale_asks
 
 

@@ -74,7 +74,9 @@ class _Planner:
             askers, others = (
                 [s for s in sites if s.consumer not in self.isolated] for sites in crowd
             )
-            for site in dict.fromkeys(askers + others) if askers and others else ():
+            if not askers or not others:
+                continue
+            for site in dict.fromkeys(askers + others):
                 self.graph.add_edge(self.unit[site], ("site", site))
                 # An edge without a capacity cannot be cut, and only input edges can be isolated.
                 self.graph.add_edge(

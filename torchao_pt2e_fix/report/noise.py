@@ -12,7 +12,7 @@ from .first_order import estimate
 from .records import Group, Noise
 from .simulation import Simulation, decibels
 
-_CONFIRMED, _TOP = 14, 10  # so many are measured at first, and so many must be in the end
+_CONFIRMED, _TOP = 12, 10  # so many are measured at first, and so many must be in the end
 _SEARCH_PASSES = 48
 
 

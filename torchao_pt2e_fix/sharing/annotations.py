@@ -71,7 +71,9 @@ def distinct(specs: SpecBySite) -> Iterable[tuple[EdgeOrNode, Spec]]:
 
 
 def _check_reference(site: EdgeOrNode, target: Any, graph: Graph) -> None:
-    for node in target if isinstance(target, tuple) and len(target) == 2 else (target,):
+    is_pair = isinstance(target, tuple) and len(target) == 2
+    nodes = target if is_pair else (target,)
+    for node in nodes:
         if not isinstance(node, Node):
             problem = "is no site. Refer to a Node, or to a (producer, consumer) tuple of Nodes"
         elif is_erased(node):

@@ -78,7 +78,7 @@ def without_ops(resolution: Resolution, ops: set[Node]) -> SpecBySite:
             written[site] = own_spec(site)
         else:
             written[site] = spec if target is not None else own_spec(site)
-    for ring, donor in resolution.donors.items():
-        if donor in gone and gone.isdisjoint(resolution.cycle(ring)):
-            written[ring] = resolution.specs[ring]  # It could not adopt this spec again.
+    for ring in resolution.donors:
+        if gone.isdisjoint(resolution.cycle(ring)):
+            written[ring] = resolution.specs[ring]  # What it adopted may now be out of its reach.
     return written

@@ -8,7 +8,6 @@ from ..aliasing.storages import find_storages
 from ..errors import warn
 from ..observing.records import Remark
 from ..sharing.sites import Site
-from .editing import tidy
 from .norms import CONVS, Constants, Fold, Pair, find_pairs, fold_all, has_norms
 from .notes import notes_of
 
@@ -44,7 +43,8 @@ def _fold(model: GraphModule, layers: set[str]) -> dict[Pair, str]:
     """Returns the pairs that are left, each with the reason."""
     if not has_norms(model):
         return {}
-    left = {}
+    left: dict[Pair, str] = {}
+    model.graph.eliminate_dead_code()
     # A fold can bring the next norm up to the layer, as in bn2(bn1(conv(x))).
     while pairs := [pair for pair in find_pairs(model, layers) if pair not in left]:
         changing = {x for storage in find_storages(model) for x in storage.tensors}
@@ -53,7 +53,7 @@ def _fold(model: GraphModule, layers: set[str]) -> dict[Pair, str]:
         fold_all(model, [Fold(p, p.weight, p.bias) for p in pairs if p not in left], constants)
         model.graph.eliminate_dead_code()
         left |= {p: _OTHER_READERS for p in pairs if p not in left and p.norm in p.layer.users}
-    tidy(model)
+    model.recompile()
     for pair, reason in left.items():
         notes_of(model).remarks.append(Remark("norm-left", _message(reason), Site.of(pair.norm)))
     if training := [Site.of(pair.norm) for pair, reason in left.items() if reason is _TRAINING]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch.fx import GraphModule
 
-from ..aliasing.storages import Storage, attribute_memory, find_storages
+from ..aliasing.storages import Storage, attribute, attribute_memory, find_storages
 from ..observing.records import Remark
 from ..sharing.sites import Site
 
@@ -26,6 +26,7 @@ class Tally(NamedTuple):
     writes: list[Site]
     reads: int
     is_checked: bool
+    attribute: object  # kept alive, so that no other tensor gets its key
 
 
 def _keys(storage: Storage, inputs: dict[object, int]) -> tuple[Hashable, ...]:
@@ -42,7 +43,8 @@ def tally_writes(model: GraphModule, storages: list[Storage]) -> list[Tally]:
     for storage in storages:
         if storage.matters:
             keys = _keys(storage, inputs)
-            tally = tallies.get(keys) or Tally(keys, [], 0, not storage.is_batch_counter)
+            value = attribute(storage.base) if storage.base.op == "get_attr" else None
+            tally = tallies.get(keys) or Tally(keys, [], 0, not storage.is_batch_counter, value)
             tally.writes.extend(Site.of(op) for _, op in storage.writes)
             readers = {op for _, op in storage.reads}
             tallies[keys] = tally._replace(reads=tally.reads + len(readers))

@@ -23,6 +23,9 @@ class Notes:
     remarks: list[Remark] = field(default_factory=list)
     writes: list[Tally] | None = None  # before the quantizer's own passes
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Notes:
+        return self  # A quantizer may copy the model, and the notes hold its buffers.
+
 
 class Scopes(dict[str, tuple[str, type]]):
     """torchao's `node_name_to_scope`, and the metadata of the model that the call began with."""

@@ -33,7 +33,8 @@ class Placement:
     ) -> Iterator[Node]:
         """The ops between the two nodes that write to `inputs`, or with `reads` use them."""
         for storage in filter(None, map(self.storage_of.get, inputs)):
-            for _, op in storage.writes + storage.reads if reads else storage.writes:
+            uses = storage.writes + storage.reads if reads else storage.writes
+            for _, op in uses:
                 if self.position[start] < self.position[op]:
                     now = self.successor.get(op, op)
                     if not is_erased(now) and now < end:

@@ -32,7 +32,9 @@ def twin_of(target: Any) -> Any:
         return None
     name = target.overloadpacket.__name__
     packet = getattr(aten, name.removesuffix("_"), None) if name.endswith("_") else None
-    for overload in packet.overloads() if packet else []:
+    if packet is None:
+        return None
+    for overload in packet.overloads():
         twin = getattr(packet, overload)
         if _signature(twin) == _signature(target) and not _compat.schema_of(twin).is_mutable:
             return twin
