@@ -57,7 +57,7 @@ def _timed_prepare(
     return prepared, seconds - own, own
 
 
-def _calls(title: str, build: Callable[[], Model], is_qat: bool, repeats: int) -> Iterator[Row]:
+def _calls(title: str, build: Callable[[], Model], is_qat: bool, *, repeats: int) -> Iterator[Row]:
     (net, inputs), backend = build(), BACKENDS["xnnpack"]
     times: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     first = "prepare_qat_pt2e" if is_qat else "prepare_pt2e"
@@ -163,7 +163,9 @@ def main() -> int:
         cases, repeats, sizes = [("2 convs", partial(_pairs, 2), False)], 1, [4, 8]
     calls, growth = [], []
     if args.only != "growth":
-        calls = [row for case in tqdm(cases, unit="model") for row in _calls(*case, repeats)]
+        calls = [
+            row for case in tqdm(cases, unit="model") for row in _calls(*case, repeats=repeats)
+        ]
     if args.only != "calls":
         growth = [_growth(title, sizes, repeats) for title in tqdm(GROWING, unit="shape")]
     args.json.parent.mkdir(parents=True, exist_ok=True)

@@ -59,7 +59,9 @@ def _with_linears(model: torch.nn.Module) -> torch.nn.Module:
 def _image_classifier(name: str) -> Case:
     body = transformers.AutoModelForImageClassification.from_pretrained(name)
     photo = Image.open(get_sample_data("grace_hopper.jpg", asfileobj=False)).convert("RGB")
-    crops = [(to_tensor(ImageOps.crop(photo, border)),) for border in (0, 40, 80, 120, 20, 90)]
+    crops: list[Batch] = [
+        (to_tensor(ImageOps.crop(photo, border)),) for border in (0, 40, 80, 120, 20, 90)
+    ]
     return Case(Net(lambda m, x: m.body(x).logits, body=body), crops[:4], crops[4:5], crops[5:])
 
 

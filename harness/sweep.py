@@ -15,22 +15,22 @@ class _OneGroup(Interpreter):
 
     def __init__(self, model: GraphModule, observer: Any) -> None:
         super().__init__(model)
-        self.observer = observer
+        self.observer: Any = observer
         self.qparams = observer and observer.calculate_qparams()
 
     def run_node(self, node: Node) -> Any:
-        module = self.fetch_attr(str(node.target)) if node.op == "call_module" else None
+        module: Any = self.fetch_attr(str(node.target)) if node.op == "call_module" else None
         if not hasattr(module, "calculate_qparams"):
             return super().run_node(node)
         value = self.env[node.all_input_nodes[0]]
         if module is not self.observer:
             return value
         shape = [1] * value.ndim
-        if "per_channel" in str(self.observer.qscheme):
-            shape[self.observer.ch_axis] = -1
+        if "per_channel" in str(module.qscheme):
+            shape[module.ch_axis] = -1
         scale, zero = (x.float().reshape(shape) for x in self.qparams)
         steps = (value / scale).round() + zero
-        return (steps.clamp(self.observer.quant_min, self.observer.quant_max) - zero) * scale
+        return (steps.clamp(module.quant_min, module.quant_max) - zero) * scale
 
 
 @torch.no_grad()

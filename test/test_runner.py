@@ -36,10 +36,10 @@ import atexit, json, os, pickle, sys
 class Own:
     pass
 
-names = {key: str(value)[:200] for key, value in globals().items() if key in ("__file__", "__name__", "__package__")}
+names = [globals().get(key) for key in ("__file__", "__name__", "__package__")]
 spec = __spec__ and __spec__.name
 is_main = sys.modules["__main__"].__dict__ is globals()
-print(json.dumps([sys.argv, sys.path, names, spec, is_main, "torch" in sys.modules, sys.flags.optimize]))
+print(json.dumps([sys.argv, sys.path, names, spec, is_main, "torch" in sys.modules, sys.flags]))
 atexit.register(lambda: print(pickle.loads(pickle.dumps(Own())).__class__))
 os.chdir(os.sep)
 if "raise" in sys.argv:
@@ -105,7 +105,7 @@ if __name__ == "__main__":
         sys.exit()
     idle = "import sys, builtins; print('torch' in sys.modules, builtins.customized)"
     subprocess.run([sys.executable, "-c", idle], check=True)
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={PORT}"]
+    torchrun = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={PORT}"]
     subprocess.run([sys.executable, *torchrun, __file__, "worker"], check=True)
     process = multiprocessing.get_context("spawn").Process(target=child)
     process.start()

@@ -11,6 +11,7 @@ from harness.fingerprint import describe
 from harness.graphs import aten
 from harness.models import Net, architecture, conv_net, image, pooling_block
 from harness.quantizers import BACKENDS
+from harness.random_norms import with_statistics
 from harness.sides import (
     FLOWS,
     OURS,
@@ -22,7 +23,6 @@ from harness.sides import (
     stock_prepare,
     warning_kinds,
 )
-from harness.random_norms import with_statistics
 from torchao_pt2e_fix import Options, explain, prepare_pt2e
 
 

@@ -18,7 +18,6 @@ from upstream.journal import Journal
 from upstream.pull_request import PREPARE, TESTS
 from upstream.verdict import judge
 
-
 # A stand-in for torchao's test file, with the imports that the added tests use.
 TEST_FILE = """
 import unittest

@@ -13,7 +13,7 @@ import types
 import warnings
 from collections.abc import Callable, Hashable
 from importlib import metadata
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
@@ -243,7 +243,7 @@ def loop_bodies(model: GraphModule) -> list[str]:
     ]
 
 
-def is_fake(value: Any) -> bool:
+def is_fake(value: Any) -> TypeGuard[FakeTensor]:
     return isinstance(value, FakeTensor)
 
 
@@ -284,7 +284,7 @@ def set_value(node: Node, value: Any) -> None:
         node.meta["tensor_meta"] = _extract_tensor_metadata(value)
 
 
-def example_size(size: Any) -> int | None:
+def example_size(size: Any) -> Any:
     """A size, or what a dynamic size was at export. None if it depends on the data."""
     return size if isinstance(size, int) else size.node.hint
 

@@ -18,8 +18,14 @@ from .observing.keep_float import write_annotations
 from .observing.observers import ObserverBySite
 from .observing.records import record_options
 from .options import PATTERN_OPTIONS, Options, check_options
-from .sharing import annotations, floating, forest
-from .sharing.annotations import SpecBySite
+from .sharing import floating, forest
+from .sharing.annotations import (
+    SpecBySite,
+    check_classes,
+    check_references,
+    check_sites,
+    read_specs,
+)
 from .sharing.groups import Grouping, group_sites
 from .sharing.implicit import Rule
 from .sharing.patterns import OpIndex
@@ -43,11 +49,11 @@ PATTERNS_CHECKED = "torchao_pt2e_fix_patterns_checked"
 def _group(index: GraphIndex, options: Options) -> tuple[Grouping, set[Node]]:
     """The groups, and the ops that `keep_float` takes out of them."""
     model = index.model
-    written, names = annotations.read_specs(model), OpIndex(model)
+    written, names = read_specs(model), OpIndex(model)
     if not foreign.makes_own_observers():
-        annotations.check_classes(written)
-    annotations.check_references(written, model.graph)
-    annotations.check_sites(written)
+        check_classes(written)
+    check_references(written, model.graph)
+    check_sites(written)
     if not model.meta.pop(PATTERNS_CHECKED, False):
         for option in PATTERN_OPTIONS:
             names.require(option, getattr(options, option))
@@ -103,18 +109,18 @@ def prepare(
     record_options(prepared, options)
     if (options.isolate or options.keep_float) and not is_qat:
         for name in _compat.loop_bodies(prepared):
-            prepared.get_submodule(name).meta[PATTERNS_CHECKED] = True
+            getattr(prepared, name).meta[PATTERNS_CHECKED] = True
     return prepared
 
 
 def _get_edge_or_node_to_qspec(model: GraphModule) -> SpecBySite:
     """Every annotated site with its spec as written."""
-    return annotations.read_specs(model)
+    return read_specs(model)
 
 
 def _get_edge_or_node_to_group_id(edge_or_node_to_qspec: SpecBySite) -> dict[EdgeOrNode, int]:
     """Give one number to the sites that must share an observer."""
-    annotations.check_sites(edge_or_node_to_qspec)
+    check_sites(edge_or_node_to_qspec)
     resolution = resolve(edge_or_node_to_qspec)
     if resolution.donors:
         warn("ring", notices.MESSAGES["ring"], list(map(Site.of, resolution.donors)))

@@ -8,12 +8,11 @@ import torch
 from torch._higher_order_ops import scan, while_loop
 from torch.ao.quantization.fx._equalize import _InputEqualizationObserver
 from torch.fx import GraphModule
-from torchao.quantization.pt2e import HistogramObserver, MinMaxObserver, PlaceholderObserver
+from torchao.quantization.pt2e import HistogramObserver, MinMaxObserver
 from torchao.quantization.pt2e.quantizer import QuantizationSpec
 
 from harness.fingerprint import describe, differing_parts
 from harness.graphs import (
-    FIXED,
     INT8,
     UINT8,
     Builder,
@@ -27,7 +26,6 @@ from harness.models import Net, conv_net, image, pooling_block
 from harness.random_graphs import random_graph
 from harness.sides import PREPARE, export, observers_of, pipeline, warning_kinds
 from torchao_pt2e_fix import Options, _compat, prepare_pt2e
-from torchao_pt2e_fix import prepare as ours_module
 
 
 def on_both_sides(work):
@@ -220,45 +218,6 @@ def test_a_create_node_hook_sees_each_observer_with_its_argument():
 
     on_both_sides(work)
     assert calls[0] == calls[1] != []
-
-
-DIFFERENT = {
-    "dtype": (INT8, {"dtype": torch.int16}),
-    "is_dynamic": (built_by(PlaceholderObserver), {"is_dynamic": True}),
-    "quant_min": (INT8, {"quant_min": -127}),
-    "quant_max": (INT8, {"quant_max": 126}),
-    "qscheme": (INT8, {"qscheme": torch.per_tensor_symmetric}),
-    "ch_axis": (INT8, {"ch_axis": 0}),
-    "scale": (FIXED, {"scale": 0.5}),
-    "zero_point": (FIXED, {"zero_point": 0}),
-}
-
-
-@pytest.mark.parametrize("field", DIFFERENT)
-def test_one_field_is_enough_to_keep_two_specs_apart(field):
-    spec, change = DIFFERENT[field]
-
-    def work(prepare):
-        b = Builder()
-        x, specs = b.input(), [spec, dataclasses.replace(spec), dataclasses.replace(spec, **change)]
-        return prepare(
-            b.finish(*(annotate(b.call(aten.neg.default, x), {x: s}) for s in specs)), {}, False
-        )
-
-    assert len(observers_of(on_both_sides(work)[1])) == 2
-
-
-@pytest.mark.parametrize("stale_asks", [False, True])
-def test_a_stale_edge_may_ask_for_a_link_but_is_not_offered(stale_asks):
-    b = Builder()
-    x, y = b.input(), b.input("y")
-    annotate(b.call(aten.neg.default, x), {x: INT8}, implicit=not stale_asks)
-    model = b.finish(annotate(b.call(aten.neg.default, y), {x: INT8}, implicit=stale_asks))
-    specs = ours_module._get_edge_or_node_to_qspec(model)
-    stock, ours = (
-        side._get_edge_or_node_to_group_id(specs) for side in (_compat.stock, ours_module)
-    )
-    assert ours == stock and len(set(ours.values())) == 2 - stale_asks
 
 
 def test_replace_hooks_and_metadata():

@@ -22,6 +22,7 @@ from harness.random_norms import (
     with_statistics,
 )
 from harness.sides import FLOWS, MIXED, OURS, STOCK, export, snr, verdict, warning_kinds
+from torchao_pt2e_fix.report import Site
 
 YOLO = {"eps": 1e-3, "momentum": 0.03}
 
@@ -223,3 +224,10 @@ def test_a_norm_kept_in_float_is_still_folded():
     model = fix.prepare_qat_pt2e(export(net, batch()), layer_quantizer(True), options=options)
     converted = fix.convert_pt2e(model)
     assert not norms_in(converted) and snr(net.eval()(batch()), converted(batch())) > 100
+
+
+def test_fused_ops_have_the_models_lines_and_shapes():
+    model = fix.prepare_qat_pt2e(export(net_of(plain).train(), batch()), ByFunction(len))
+    divisions = model.graph.find_nodes(op="call_function", target=aten.div.Tensor)
+    assert [node.meta["val"].shape for node in divisions] == [(4,), batch().shape]
+    assert {Site.of(node).module for node in divisions} == {"bn"}

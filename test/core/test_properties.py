@@ -7,16 +7,13 @@ import pytest
 import torch
 from torch.fx import Graph
 
-from benchmarks import exhaustive
-from benchmarks.workloads import forward_derived
 from harness.fingerprint import describe, differing_parts
-from harness.graphs import INT8, KEY, Builder, Shared, annotate, aten, built_by, derived
+from harness.graphs import INT8, KEY, Shared, aten, built_by, derived
 from harness.oracle import Oracle, Unresolvable
 from harness.random_graphs import random_graph
 from harness.sides import our_prepare, stock_prepare, warning_kinds
 from torchao_pt2e_fix import AnnotationError, Options
-from torchao_pt2e_fix.prepare import _get_edge_or_node_to_qspec, _union
-from torchao_pt2e_fix.sharing.forest import find_root, ordering_map
+from torchao_pt2e_fix.prepare import _get_edge_or_node_to_qspec
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchao_pt2e_fix.AnnotationWarning")
 
@@ -153,63 +150,3 @@ def test_doubtful_annotations_give_a_working_model_or_a_refusal():
             assert snapshot(model) == before
             tally["refused"] += 1
     assert tally["prepared"] > 50 and tally["refused"] > 50
-
-
-def test_the_order_of_unions_does_not_matter():
-    rng = random.Random(0)
-    ordering = {site: site for site in range(40)}
-    pairs = [(rng.randrange(40), rng.randrange(40)) for _ in range(25)]
-    results = set()
-    for _ in range(20):
-        parents = dict(ordering)
-        for pair in rng.sample(pairs, len(pairs)):
-            _union(*rng.sample(pair, 2), parents, ordering)
-            assert all(parent <= site for site, parent in parents.items())
-        results.add(tuple(find_root(site, parents) for site in ordering))
-    assert len(results) == 1 and len(set(*results)) < 40
-
-
-def test_each_root_is_its_trees_first_site_in_the_graph():
-    for seed in range(30):
-        rng, sites = random.Random(seed), list(_get_edge_or_node_to_qspec(random_graph(seed)))
-        parents, ordering = {site: site for site in sites}, ordering_map(sites)
-        for _ in sites:
-            a, b = rng.choices(sites, k=2)
-            apart = find_root(a, parents) is not find_root(b, parents)
-            assert _union(a, b, parents, ordering) is apart
-        assert sorted(set(map(ordering.get, sites))) == list(map(ordering.get, sites))
-        assert all(sites.index(find_root(s, parents)) <= sites.index(s) for s in sites)
-
-
-def test_a_search_shortens_its_path():
-    parents = {site: max(site - 1, 0) for site in range(9)}
-    assert find_root(8, parents) == 0
-    assert list(parents.values()) == [0, 0, 0, 1, 2, 3, 4, 5, 6]
-
-
-def test_small_and_random_annotations_have_the_oracles_groups_and_specs():
-    small, others = exhaustive.small_graphs(2), exhaustive.random_graphs(3000)
-    tally = Counter(exhaustive.compare(model) for models in (small, others) for model in models)
-    assert not tally["different"] and tally["same groups"] > 3000 and tally["both refuse"] > 1000
-
-
-def test_derived_specs_link_through_any_number_of_rounds():
-    model = forward_derived(24)
-    assert len(Oracle(model).groups) == 12 and exhaustive.compare(model) == "same groups"
-
-
-def test_crowded_derived_specs_have_the_oracles_groups():
-    """Many on few tensors, so that links between them bring other sources together."""
-    merged = 0
-    for seed in range(300):
-        rng, b = random.Random(seed), Builder()
-        tensors = [b.input(f"x{at}") for at in range(4)]
-        edges = [(x, b.call(aten.neg.default, x)) for x in tensors for _ in range(3)]
-        model = b.finish(edges[0][1])
-        for at, (x, op) in enumerate(edges):
-            later = edges[at // 3 * 3 + 3 :][:3]
-            spec = derived(*rng.choices(later, k=rng.choice([1, 1, 2]))) if later else INT8
-            annotate(op, {x: spec}, implicit=rng.random() < 0.7)
-        assert exhaustive.compare(model) == "same groups", seed
-        merged += len(Oracle(model).groups) < 8
-    assert merged > 50

@@ -88,6 +88,11 @@ def is_random(node: Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
+def reshapes_in_place(target: Any) -> bool:
+    """True for `t_`, `unsqueeze_` and the like."""
+    return torch.Tag.inplace_view in getattr(target, "tags", ())
+
+
 def may_copy(node: Node) -> bool:
     """Whether it depends on the operand's strides or dtype if the op gives a view or a copy."""
     schema = _schema(node)
@@ -115,6 +120,11 @@ def written_operands(node: Node) -> list[Node]:
     return nodes_in([given.get(name) for name in schema.writes])
 
 
+def attribute(node: Node) -> Any:
+    """What a `get_attr` node fetches, or a `call_module` node calls."""
+    return operator.attrgetter(str(node.target))(node.graph.owning_module)
+
+
 class Region(NamedTuple):
     """A `no_grad` or autocast block, which export keeps as a subgraph."""
 
@@ -125,8 +135,8 @@ class Region(NamedTuple):
 def region_of(node: Node) -> Region | None:
     if _compat.higher_order_name(node) not in _REGIONS:
         return None
-    at, attribute = next((at, x) for at, x in enumerate(node.args) if isinstance(x, Node))
-    body = node.graph.owning_module.get_submodule(str(attribute.target))
+    at, subgraph = next((at, x) for at, x in enumerate(node.args) if isinstance(x, Node))
+    body = attribute(subgraph)
     placeholders = body.graph.find_nodes(op="placeholder")
     return Region(body, dict(zip(placeholders, node.args[at + 1 :], strict=False)))
 

@@ -148,13 +148,8 @@ def _through_region(region: ops.Region, op: Node, index: int | None) -> Edge | N
     return (region.operands[tensor], op) if tensor in region.operands else None
 
 
-def attribute(node: Node) -> object:
-    """What a `get_attr` node fetches."""
-    return operator.attrgetter(str(node.target))(node.graph.owning_module)
-
-
 def attribute_memory(node: Node) -> Hashable:
-    value = attribute(node)
+    value = ops.attribute(node)
     return _compat.memory_of(value) if isinstance(value, torch.Tensor) else id(value)
 
 

@@ -9,6 +9,7 @@ import functools
 import operator
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 from torch.fx import Node
 
@@ -103,6 +104,7 @@ def _ignored_edges(
 def _channel_axes(specs: SpecBySite, observers: ObserverBySite) -> Iterator[tuple[str, EdgeOrNode]]:
     dropped = {id(spec) for _, spec in distinct(specs) if stock_drops_axis(spec)}
     seen = {id(None)}
+    spec: Any
     for site, spec in specs.items():
         if id(spec) in dropped and id(observer := observers.get(site)) not in seen:
             seen.add(id(observer))

@@ -14,7 +14,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from .. import _compat
-from ..aliasing.storages import attribute
+from ..aliasing.ops import attribute
 from ..observing.graph_index import GraphIndex
 from ..sharing.sites import EdgeOrNode, tensor_of
 from .batches import Arguments, Batches
@@ -32,7 +32,8 @@ class Gate(torch.nn.Module):
         self.tensor, self.sites, self.is_first = tensor_of(sites[0]), sites, is_first
         self.group = twin.survey.grouping.group_of[sites[0]]
         self.is_constant = node.args[0] is self.tensor and self.tensor in twin.constants
-        vars(self).update(twin=twin, observer=twin.survey.index.observer_at[node])  # no children
+        self.twin = twin
+        self.observer: Any = twin.survey.index.observer_at[node]
 
     def forward(self, value: Any) -> Any:
         return self.twin.mode(self, value)

@@ -80,7 +80,7 @@ def _unfuse(found: _Foldable, placement: Placement) -> Fold:
     """Put a plain conv and norm in the place of the fused graph."""
     fused, weight, bias = found.fused, found.fused.weight, found.fused.bias
     old_conv, old_norm = fused.conv, fused.norm
-    x = old_conv.args[0]
+    x = old_conv.all_input_nodes[0]
     # The conv must not move past a write to its input.
     stays = not placement.is_clear(old_conv, old_norm, [x])
     with x.graph.inserting_before(old_conv if stays else placement.before(old_norm)):

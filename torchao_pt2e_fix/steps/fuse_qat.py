@@ -16,7 +16,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from .._compat import Q_ANNOTATION_KEY
-from ..aliasing.storages import attribute
+from ..aliasing.ops import attribute, name_of
 from ..observing.records import Remark
 from ..sharing.annotations import is_annotated, redirected, references
 from ..sharing.sites import Edge, EdgeOrNode, Site
@@ -55,7 +55,7 @@ def _obstacle(pair: Pair, placement: Placement) -> str | None:
     if not placement.is_clear(layer, pair.norm, layer.all_input_nodes):
         return "the model writes to the conv's input between the two"
     if gain is not None and gain.op == "get_attr":
-        value: Any = attribute(gain)
+        value = attribute(gain)
         if not value.is_meta and not value.all():
             return "the norm's weight holds a zero, which fusing would divide by"
     return None
@@ -94,7 +94,12 @@ class _Fuser:
 
     def _build(self, pair: Pair) -> tuple[Node, Node]:
         conv, norm, settings = pair.layer, pair.norm, pair.settings
-        x, weight, bias, variance = conv.args[0], pair.weight, pair.bias, settings["running_var"]
+        x, weight, bias, variance = (
+            conv.all_input_nodes[0],
+            pair.weight,
+            pair.bias,
+            settings["running_var"],
+        )
         rank = 3 if conv.target in (aten.conv1d.default, aten.conv_transpose1d.default) else 4
         by_channel = [1, -1] + [1] * (rank - 2)
         by_filter = by_channel if pair.is_transposed else [-1] + [1] * (rank - 1)
@@ -121,8 +126,7 @@ class _Fuser:
         if bias is not None:
             options = {"dtype": getattr(_shaped(x), "dtype", torch.float32), "pin_memory": False}
             zeros = standing_for(bias, "zeros_like", aten.zeros_like.default, bias, **options)
-        name = conv.target.overloadpacket.__name__
-        new_conv = standing_for(conv, name, conv.target, x, scaled, zeros, *conv.args[3:])
+        new_conv = standing_for(conv, name_of(conv), conv.target, x, scaled, zeros, *conv.args[3:])
         divisor = reshape("reshape_1", scale, by_channel)
         result = op("div_1", aten.div.Tensor, new_conv, divisor, like=conv)
         if bias is not None:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from torch.fx import GraphModule
 
-from ..aliasing.storages import Storage, attribute, attribute_memory, find_storages
+from ..aliasing.ops import attribute
+from ..aliasing.storages import Storage, attribute_memory, find_storages
 from ..observing.records import Remark
 from ..sharing.sites import Site
 

@@ -14,7 +14,8 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights, fuse_linear_bn_weights
 
 from .. import _compat
 from ..aliasing import ops
-from ..aliasing.storages import attribute
+from ..aliasing.ops import attribute
+from ..sharing.sites import Edge
 from .editing import Attributes
 
 aten = torch.ops.aten
@@ -136,7 +137,7 @@ class Fold:
         """The ops that take the float weight and the float bias."""
         layer, seen = self.pair.layer, (self.pair.weight, self.pair.bias)
         weight, bias = (
-            layer if given is raw else given.all_input_nodes[0]
+            layer if given is None or given is raw else given.all_input_nodes[0]
             for given, raw in zip(seen, (self.weight, self.bias), strict=True)
         )
         return weight, bias
@@ -169,7 +170,7 @@ class _Folder:
         folded = set()
         for fold in folds:
             folded |= set(zip((fold.weight, fold.bias), fold.readers(), strict=True))
-        readers = defaultdict(list)
+        readers: dict[Any, list[Edge]] = defaultdict(list)
         for node in model.graph.find_nodes(op="get_attr"):
             readers[node.target] += [(node, user) for user in node.users]
         self.spare = {name for name, edges in readers.items() if folded.issuperset(edges)}

@@ -9,6 +9,7 @@ inputs and buffers. So does all that we cannot rewrite: `prepare` keeps observer
 from __future__ import annotations
 
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +24,12 @@ from .pieces import Pieces
 
 aten = torch.ops.aten
 
+# A view's new parent may have other strides than its old one.
+_LENIENT: dict[Any, Any] = {
+    aten.view.default: aten.reshape.default,
+    aten.view_as.default: aten.reshape_as.default,
+}
+
 
 def _is_fragile(storage: Storage) -> bool:
     """Whether it is a copy, as by `contiguous`, that behind an observer might be a view."""
@@ -32,6 +39,10 @@ def _is_fragile(storage: Storage) -> bool:
     operand, first_write = base.all_input_nodes[0], storage.writes[0][1]
     same_dtype = getattr(operand.meta.get("val"), "dtype", None) == base.meta["val"].dtype
     return same_dtype and first_write < max(operand.users)
+
+
+def _is_due(storage: Storage) -> bool:
+    return not storage.is_state and bool(storage.late_reads or _is_fragile(storage))
 
 
 def _root(storage: Storage) -> Node:
@@ -76,7 +87,7 @@ class _Family:
             is_span = views.span_of(view, self.edges[view])
             if "as_strided" in ops.name_of(op) or (view is not op and not is_span):
                 return False
-            if torch.Tag.inplace_view in op.target.tags:
+            if ops.reshapes_in_place(op.target):
                 return False
         checked = {self.root}
         for op, tensor in self.writes.items():
@@ -113,12 +124,7 @@ class _Family:
             return self._pieces(self._parent(view)).read(span)
         parent = self.read(old_parent)
         args, kwargs = map_arg((op.args, op.kwargs), lambda x: parent if x is old_parent else x)
-        # The new parent may have other strides.
-        target = {
-            aten.view.default: aten.reshape.default,
-            aten.view_as.default: aten.reshape_as.default,
-        }
-        return self.emit(target.get(op.target, op.target), *args, **kwargs)
+        return self.emit(_LENIENT.get(op.target, op.target), *args, **kwargs)
 
     def start(self) -> None:
         if self.value is None:
@@ -136,7 +142,7 @@ class _Family:
             else:
                 put_back = views.way_back(view, edge)
                 assert put_back
-                joined = put_back(self.emit, lambda p=parent: self.read(p), pieces.whole())
+                joined = put_back(self.emit, partial(self.read, parent), pieces.whole())
                 pieces = Pieces(joined, self.emit)
             view = parent
         self.value, self.current = pieces, {}
@@ -164,8 +170,7 @@ class _Rewriter:
         self.origin: Node = model.graph.output_node()  # whose line new nodes get
         self.made: list[Node] = []
         self.storage_of = {x: storage for storage in storages for x in storage.tensors}
-        candidates = [s for s in storages if not s.is_state and (s.late_reads or _is_fragile(s))]
-        families = [_Family(s, self) for s in candidates if _can_be_traced(s)]
+        families = [_Family(s, self) for s in storages if _is_due(s) and _can_be_traced(s)]
         self.families = [family for family in families if family.can_be_rewritten()]
         self.family_of = {x: family for family in self.families for x in family.same}
         self.last_write: dict[_Family, Node] = {}
@@ -210,7 +215,7 @@ class _Rewriter:
     def _laid_out_like(self, old: Node, new: Node) -> Node:
         """`new` with its axes in the old order in memory, on which a later `view` may depend."""
         wanted, given = _layout(old.meta["val"]), _layout(new.meta["val"])
-        order = sorted(range(wanted.ndim), key=lambda axis: -wanted.stride(axis))
+        order = sorted(range(wanted.ndim), key=lambda axis: -wanted.stride()[axis])
         if given.stride() == wanted.stride() or given.permute(order).is_contiguous():
             return new
         if order == sorted(order):
@@ -243,7 +248,7 @@ class _Rewriter:
 
 def write_out_of_place(model: GraphModule, storages: list[Storage]) -> bool:
     """Tell whether the graph changed."""
-    if not any(not s.is_state and (s.late_reads or _is_fragile(s)) for s in storages):
+    if not any(map(_is_due, storages)):
         return False
     rewriter = _Rewriter(model, storages)
     if rewriter.families:

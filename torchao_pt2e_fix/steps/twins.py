@@ -28,7 +28,7 @@ def twin_of(target: Any) -> Any:
     """The op that takes the same arguments and writes to none of them, or None."""
     if target in _FILLS:
         return _FILLS[target]
-    if getattr(target, "namespace", None) != "aten" or torch.Tag.inplace_view in target.tags:
+    if getattr(target, "namespace", None) != "aten" or ops.reshapes_in_place(target):
         return None
     name = target.overloadpacket.__name__
     packet = getattr(aten, name.removesuffix("_"), None) if name.endswith("_") else None

@@ -55,7 +55,7 @@ def span_of(view: Node, edge: Edge) -> Span | None:
     if not isinstance(size, int) or len(op.all_input_nodes) > 1:
         return None
     if name in ("select", "unbind"):
-        at = given.get("index", index) % size
+        at = given.get("index", index or 0) % size
         return Span(axis, at, at + 1, drops_axis=True)
     if name == "slice":
         start, _, step = slice(given["start"], given["end"], given["step"]).indices(size)

@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 
 from .. import _compat
 from ..aliasing import ops
-from ..aliasing.storages import attribute
+from ..aliasing.ops import attribute
 from ..errors import warn
 from ..sharing.sites import Site
 from .constants import hide_written_tensors, misfolded
@@ -32,7 +32,7 @@ def _keep_settings(old: Node, new: str, user: Node) -> None:
         for twin in list(old.all_input_nodes[0].users):
             if twin.name == new and twin.target is old.target and not twin.users:
                 given = ops.arguments(twin)
-                args = in_mode(old, given.get("training", given.get("train")))
+                args = in_mode(old, bool(given.get("training") or given.get("train")))
                 if args != twin.args:
                     twin.args = args
 
@@ -42,8 +42,7 @@ def _suit_stocks_fold(fused: Fused, attributes: Attributes, readers: Counter[Any
     settings = ops.arguments(fused.norm)
     variance, eps = settings["running_var"], settings["eps"]
     if eps != STOCK_EPS and variance.op == "get_attr":
-        value: Any = attribute(variance)
-        shifted = value + (eps - STOCK_EPS)
+        shifted = attribute(variance) + (eps - STOCK_EPS)
         own = attributes.add(f"{variance.target}_shifted", shifted, fused.padded_variance)
         fused.padded_variance.args = (own, STOCK_EPS)
         fused.norm.args = tuple((settings | {"running_var": own, "eps": STOCK_EPS}).values())
@@ -72,7 +71,7 @@ def _is_conversion(old: Node, new: str) -> bool:
 
 
 def _before_stocks_convert(old: Node, new: str, user: Node) -> None:
-    model = old.graph.owning_module
+    model: Any = old.graph.owning_module
     if not _is_conversion(old, new) or not _compat.remove_replace_hook(
         model, _before_stocks_convert
     ):

@@ -24,7 +24,7 @@ _run_module_as_main: Any = vars(runpy)["_run_module_as_main"]  # It is what `pyt
 def _run(command: list[str]) -> None:
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
-    main.__loader__ = importlib.machinery.BuiltinImporter  # type: ignore[assignment]
+    main.__loader__ = importlib.machinery.BuiltinImporter
     first, path = command[0], os.path.join(os.getcwd(), command[0])
 
     def start(argv: list[str], folder: str) -> None:

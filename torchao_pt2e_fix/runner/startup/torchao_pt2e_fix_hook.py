@@ -37,7 +37,7 @@ class _Finder:
         if name not in (_OURS, _FLOW, "torchao"):
             return None
         others = [finder for finder in sys.meta_path if finder is not self]
-        spec = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
+        spec: Any = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
         if spec and hasattr(spec.loader, "exec_module"):
             execute = spec.loader.exec_module
             spec.loader.exec_module = lambda module: self._execute(execute, module)
