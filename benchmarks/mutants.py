@@ -26,9 +26,8 @@ from cosmic_ray.mutating import mutate_code
 from harness.processes import ROOT
 
 FILES = ["forest.py", "resolution.py", "implicit.py", "specs.py", "groups.py", "derived.py"]
-TESTS = ["torchao_pt2e_fix/sharing", "test/core/test_grouping.py", "test/core/test_explain.py"]
-TESTS += [f"test/core/test_{name}.py" for name in ("options", "errors", "references", "properties")]
-SECONDS = 120  # A mutant that loops for ever counts as caught.
+TESTS = ["torchao_pt2e_fix/sharing", "test/core/test_grouping.py"]
+SECONDS = 20  # of CPU time, several times what the tests need. An endless loop counts as caught.
 
 
 def _without_types(source: str) -> str:
@@ -61,7 +60,7 @@ def passes(folder: Path) -> bool:
     for name in [x for x in sys.modules if x.partition(".")[0] in ("harness", "benchmarks")]:
         del sys.modules[name]
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    signal.alarm(SECONDS)
+    signal.setitimer(signal.ITIMER_VIRTUAL, SECONDS)
     os._exit(pytest.main(["-xq", "--assert=plain", "--tb=no", "-p", "no:cacheprovider", *TESTS]))
 
 

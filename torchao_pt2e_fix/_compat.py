@@ -217,6 +217,10 @@ def is_legacy_quantizer(quantizer: Any) -> bool:
     return legacy is not None and isinstance(quantizer, legacy.Quantizer)
 
 
+def is_legacy_observer(module: torch.nn.Module) -> bool:
+    return any(base.__module__.startswith("torch.ao.quantization.") for base in type(module).mro())
+
+
 def stock_gives_new_bias_a_value(layer: Node) -> bool:
     """Whether the bias that stock's fold adds to this conv or linear has `meta["val"]`."""
     names = inspect.unwrap(fold_bn_weights_into_conv_node).__code__.co_names

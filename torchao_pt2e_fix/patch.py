@@ -105,8 +105,11 @@ def _run_legacy(stock: Callable[..., GraphModule], *args: Any, **kwargs: Any) ->
 
 
 def _all_steps() -> Iterator[_Step]:
+    """The table, and what torchao 0.13 to 0.15 need besides."""
     yield from STEPS
     if legacy := _compat.legacy_pipeline():
+        is_ours = "_is_torchao_prepared_do_not_use_outside_this_file"
+        yield _Step(_FLOW, is_ours, pipeline.stays_with_torchao, wraps=True)
         for name in ("prepare_pt2e", "prepare_qat_pt2e"):
             yield _Step(legacy, name, _run_legacy, wraps=True)
 
@@ -175,7 +178,7 @@ def _entry_point(
             f"{name.lstrip('_')} takes a GraphModule, not a {type(model).__name__}. "
             "Start from torch.export.export(model, inputs).module()."
         )
-    steps = {s.name: s.bound() for s in STEPS if s.module is module and s.applies()}
+    steps = {s.name: s.bound() for s in _all_steps() if s.module is module and s.applies()}
     steps["prepare"] = functools.partial(_observe, options=options)
     return _compat.with_steps(module, name, steps)
 

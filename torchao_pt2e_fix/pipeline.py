@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from ._compat import is_legacy_observer
 from .aliasing.storages import find_storages
 from .errors import warn
 from .observing.records import record_remarks
@@ -70,6 +71,11 @@ def observe(
     for watcher in watchers:
         watcher.prepared(prepared)
     return prepared
+
+
+def stays_with_torchao(stock: Callable[[GraphModule], bool], model: GraphModule) -> bool:
+    """Before 0.16, torchao hands a model with no observer to torch's older convert. Keep it."""
+    return stock(model) or not any(map(is_legacy_observer, model.modules()))
 
 
 def replace_observers(

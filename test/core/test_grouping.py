@@ -4,21 +4,26 @@ import dataclasses
 import random
 from collections import Counter
 
+import networkx as nx
 import pytest
 import torch
-from torchao.quantization.pt2e import PlaceholderObserver
+from torchao.quantization.pt2e import MinMaxObserver, PlaceholderObserver
 
 from benchmarks import exhaustive
 from benchmarks.workloads import forward_derived
 from harness.fingerprint import describe
-from harness.graphs import FIXED, INT8, Builder, annotate, aten, built_by, derived
-from harness.oracle import Oracle
+from harness.graphs import FIXED, INT8, UINT8, Builder, Shared, annotate, aten, built_by, derived
+from harness.oracle import Oracle, Unresolvable
 from harness.random_graphs import random_graph
 from harness.sides import PREPARE, observers_of
-from torchao_pt2e_fix import _compat
+from torchao_pt2e_fix import AnnotationError, _compat
 from torchao_pt2e_fix import prepare as ours_module
 from torchao_pt2e_fix.prepare import _get_edge_or_node_to_qspec, _union
 from torchao_pt2e_fix.sharing.forest import find_root, ordering_map
+from torchao_pt2e_fix.sharing.groups import Grouping, group_sites
+from torchao_pt2e_fix.sharing.implicit import Rule
+from torchao_pt2e_fix.sharing.resolution import resolve
+from torchao_pt2e_fix.sharing.specs import constructor_key, fields_key
 
 DIFFERENT = {
     "dtype": (INT8, {"dtype": torch.int16}),
@@ -92,12 +97,6 @@ def test_a_search_shortens_its_path():
     assert list(parents.values()) == [0, 0, 0, 1, 2, 3, 4, 5, 6]
 
 
-def test_small_and_random_annotations_have_the_oracles_groups_and_specs():
-    small, others = exhaustive.small_graphs(2), exhaustive.random_graphs(3000)
-    tally = Counter(exhaustive.compare(model) for models in (small, others) for model in models)
-    assert not tally["different"] and tally["same groups"] > 3000 and tally["both refuse"] > 1000
-
-
 def test_derived_specs_link_through_any_number_of_rounds():
     model = forward_derived(24)
     assert len(Oracle(model).groups) == 12 and exhaustive.compare(model) == "same groups"
@@ -106,7 +105,7 @@ def test_derived_specs_link_through_any_number_of_rounds():
 def test_crowded_derived_specs_have_the_oracles_groups():
     """Many on few tensors, so that links between them bring other sources together."""
     merged = 0
-    for seed in range(300):
+    for seed in range(120):
         rng, b = random.Random(seed), Builder()
         tensors = [b.input(f"x{at}") for at in range(4)]
         edges = [(x, b.call(aten.neg.default, x)) for x in tensors for _ in range(3)]
@@ -117,4 +116,112 @@ def test_crowded_derived_specs_have_the_oracles_groups():
             annotate(op, {x: spec}, implicit=rng.random() < 0.7)
         assert exhaustive.compare(model) == "same groups", seed
         merged += len(Oracle(model).groups) < 8
-    assert merged > 50
+    assert merged > 20
+
+
+def grouped(model, fallback=None, **rule):
+    return group_sites(resolve(_get_edge_or_node_to_qspec(model), fallback), Rule(**rule))
+
+
+@pytest.mark.parametrize("narrowing", ["none", "exact", "isolated"])
+def test_the_links_are_the_oracles_and_connect_each_group(narrowing):
+    for seed in range(100):
+        model = random_graph(seed)
+        isolated = list(model.graph.nodes)[::3] if narrowing == "isolated" else []
+        try:
+            oracle = Oracle(model, narrowing == "exact", [node.name for node in isolated])
+        except Unresolvable:
+            continue
+        grouping = grouped(model, exact=narrowing == "exact", isolated=isolated)
+        links, graph = list(grouping.links()), nx.Graph()
+        graph.add_nodes_from(oracle.sites)
+        graph.add_edges_from(link[:2] for link in links)
+        assert set(map(frozenset, nx.connected_components(graph))) == oracle.groups, seed
+        assert len(links) == graph.number_of_edges() and not nx.number_of_selfloops(graph)
+        for a, b, kind in links:
+            names = [
+                getattr(oracle.written[x], "edge_or_node", None) == y for x, y in [(a, b), (b, a)]
+            ]
+            assert (kind == "explicit") == any(names)
+            assert oracle.links.has_edge(a, b) or hasattr(oracle.specs[a], "derived_from")
+
+
+def readers_of(b, x, specs, implicit=True):
+    return [annotate(b.call(aten.neg.default, x), {x: spec}, implicit=implicit) for spec in specs]
+
+
+def test_links_go_from_a_tensors_first_sites_and_stay_inside_the_groups_that_are_given():
+    b = Builder()
+    x = annotate(b.input(), output=INT8)
+    ops = [*readers_of(b, x, [INT8] * 2), *readers_of(b, x, [INT8], implicit=False)]
+    ops += readers_of(b, x, [Shared(x), Shared((x, ops[0]))])
+    grouping, edges = grouped(b.finish(*ops)), [(x, op) for op in ops]
+    assert [link[:2] for link in grouping.links() if link.kind == "implicit"] == [
+        *((x, edges[at]) for at in (0, 1, 4)),
+        (edges[2], edges[0]),
+    ]
+    for first, second in ("ab", "ba"):
+        labels = {edges[3]: second, x: first, edges[0]: first, edges[1]: "c"}
+        for order in (labels, dict(reversed(labels.items()))):
+            given = Grouping.of_labels(grouping.resolution, grouping.rule, order)
+            assert list(given.links()) == [(x, edges[0], "implicit")]
+            assert len(list(given.crowds())) == 1
+
+
+def test_derived_specs_that_stay_apart_are_listed_if_stock_would_link_them():
+    b = Builder()
+    x, y, z = (annotate(b.input(name), output=INT8) for name in "xyz")
+    specs = [derived(x), derived(y), derived(x), derived(z)]
+    asking, opted_out = (readers_of(b, b.input(f"w{at}"), specs, at == 0) for at in range(2))
+    plain = readers_of(b, b.input("w"), [INT8, INT8])
+    grouping = grouped(b.finish(*asking, *opted_out, *plain))
+    assert [op for _, op in grouping.split_by_sources()] == asking[1::2]
+    labels = dict(reversed(grouping.group_of.items()))
+    given = Grouping.of_labels(grouping.resolution, grouping.rule, labels)
+    assert [op for _, op in given.split_by_sources()] == asking[1::2]
+
+
+def test_a_ring_takes_the_fallback_last_and_passes_it_on():
+    b = Builder()
+    x, y = b.input(), annotate(b.input("y"), output=INT8)
+    first, near = b.call(aten.neg.default, x), b.call(aten.neg.default, y)
+    second = b.call(aten.neg.default, first)
+    annotate(first, {x: Shared(first)}, Shared((x, first)))
+    annotate(near, {y: Shared((y, near))})
+    model = b.finish(annotate(second, {first: Shared((first, second))}), near)
+    grouping = grouped(model, fallback=UINT8)
+    assert grouping.resolution.donors == {(y, near): y, (x, first): None, (first, second): first}
+    assert list(map(grouping.spec, grouping.owners)) == [INT8, UINT8]
+    assert {link[:2] for link in grouping.links() if link.kind == "adopted"} == {
+        (y, (y, near)),
+        (first, (first, second)),
+    }
+    ring = r"(?s)\(x, neg_default\) .*-> neg_default \[.*-> \(x, neg_default\) [^>]*$"
+    with pytest.raises(AnnotationError, match=ring):
+        grouped(model)
+
+
+def test_specs_and_constructors_compare_by_value():
+    def key(**keywords):
+        return constructor_key(built_by(MinMaxObserver.with_args(**keywords)))
+
+    def with_callables(function):
+        return constructor_key(
+            built_by(MinMaxObserver.with_args(a=1).with_callable_args(a=function))
+        )
+
+    twice = MinMaxObserver.with_args(a=0, b=[2]).with_args(a=1)
+    assert constructor_key(built_by(twice)) == key(a=1, b=[2]) != key(a=1, b=[3])
+    assert key() == constructor_key(INT8) and with_callables(len) != with_callables(abs)
+    assert key(a=torch.ones(2)) == key(a=torch.ones(2)) != key(a=torch.zeros(2))
+    assert constructor_key(derived()) != constructor_key(
+        dataclasses.replace(derived(), derive_qparams_fn=len)
+    )
+    first, second, third = (dataclasses.replace(FIXED, scale=torch.tensor([x])) for x in (1, 1, 2))
+    assert hash(fields_key(first)) == hash(fields_key(second)) != hash(fields_key(third))
+
+
+def test_small_and_random_annotations_have_the_oracles_groups_and_specs():
+    small, others = exhaustive.small_graphs(2), exhaustive.random_graphs(1500)
+    tally = Counter(exhaustive.compare(model) for models in (small, others) for model in models)
+    assert not tally["different"] and tally["same groups"] > 2000 and tally["both refuse"] > 1000

@@ -109,10 +109,11 @@ def test_random_models_follow_the_float_model(is_qat, count):
 
 @pytest.mark.parametrize(("is_qat", "seed"), [*((False, seed) for seed in range(8)), (True, 3)])
 def test_where_stock_is_right_every_stage_is_stocks(is_qat, seed):
+    """The fold of torchao 0.13 needs a strict export."""
     net, stages = random_norm_model(seed, ordinary=True).train(is_qat), []
     for flow in FLOWS.values():
         quantizer = layer_quantizer(is_qat, per_channel=seed % 2, bias=seed % 4 == 0)
-        model = flow.prepare(export(net, batch()), quantizer, is_qat)
+        model = flow.prepare(export(net, batch(), strict=is_qat), quantizer, is_qat)
         stages.append([describe(model)])
         model(batch())
         if is_qat:
@@ -154,7 +155,7 @@ def test_torchaos_convert_folds_what_we_fused_with_the_right_eps_and_weights():
         return m.other(m.bn(m.conv(x)) + m.bn(m.conv(x * x)))
 
     net = net_of(step, nn.Conv2d(4, 4, 1), eps=0.1).train()
-    model = fix.prepare_qat_pt2e(export(net, batch()), layer_quantizer(True))
+    model = fix.prepare_qat_pt2e(export(net, batch(), strict=True), layer_quantizer(True))
     assert follows_in_training(net, model)
     fix.move_exported_model_to_eval(model)(batch())
     with pytest.warns(fix.AnnotationWarning, match="(?s)stock-convert.*torchao_pt2e_fix.*in other"):

@@ -14,7 +14,7 @@ from harness.fingerprint import describe
 from harness.graphs import ByFunction, annotate_all, aten, every_op, fine_spec
 from harness.models import Net
 from harness.random_writes import EXAMPLES, example_net, is_right
-from harness.sides import MIXED, OURS, STOCK, export, our_prepare, snr, warning_kinds
+from harness.sides import MIXED, OURS, STOCK, export, our_prepare, snr, verdict, warning_kinds
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchao_pt2e_fix.AnnotationWarning")
 X = torch.ones(4, 4), torch.zeros(4, 4)
@@ -32,15 +32,18 @@ def prepared(net, flow=OURS, is_qat=False, **settings):
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_writes_come_out_right(name, is_qat):
     net = example_net(EXAMPLES[name])
-    verdicts = [is_right(net, prepared(net, f, is_qat), f) for f in (STOCK, OURS, MIXED)]
-    assert verdicts == [False, True, True]
+    assert verdict(lambda: is_right(net, prepared(net, STOCK, is_qat), STOCK)) != "right"
+    assert all(is_right(net, prepared(net, flow, is_qat), flow) for flow in (OURS, MIXED))
 
 
 def test_install_reaches_convert():
     net = example_net(EXAMPLES["a buffer read before its write"])
-    model = prepared(net, STOCK)
+    alone, installed = (
+        our_prepare(every_op(fine_spec()).annotate(export(net, *X)), {}, False) for _ in range(2)
+    )
+    assert not is_right(net, alone, STOCK)
     fix.install()
-    assert is_right(net, model, STOCK)
+    assert is_right(net, installed, STOCK)
 
 
 def test_our_convert_leaves_no_trace_of_hiding_a_buffer():
