@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import ast
 import difflib
+import gc
+import importlib
 import itertools
 import os
 import shutil
@@ -19,7 +21,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
-import torch
 from cosmic_ray import plugins
 from cosmic_ray.mutating import mutate_code
 
@@ -27,7 +28,7 @@ from harness.processes import ROOT
 
 FILES = ["forest.py", "resolution.py", "implicit.py", "specs.py", "groups.py", "derived.py"]
 TESTS = ["torchao_pt2e_fix/sharing", "test/core/test_grouping.py"]
-SECONDS = 20  # of CPU time, several times what the tests need. An endless loop counts as caught.
+SECONDS = 12  # of CPU time, several times what the tests need. An endless loop counts as caught.
 
 
 def _without_types(source: str) -> str:
@@ -65,9 +66,10 @@ def passes(folder: Path) -> bool:
 
 
 def main() -> None:
-    import torchao.quantization.pt2e.quantize_pt2e  # noqa: F401
-
-    torch.export.export(torch.nn.ReLU(), (torch.ones(1),))  # This imports much of torch.
+    for name in ("torchao.quantization.pt2e.quantize_pt2e", "networkx", "tqdm"):
+        importlib.import_module(name)
+    gc.freeze()
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     sys.dont_write_bytecode = True
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch) / "copy"

@@ -36,13 +36,14 @@ VERDICTS = ["right", "warned", "wrong", "crash"]
 CORRECTIONS = {"derived-split", "written-state", "axis-corrected", "output-ignored", "edge-ignored"}
 MODELS = 100
 SLOW = {"xnnpack": 20, "litert": 20, "coreml": 1}  # Their annotation takes seconds or more.
-# The trials against the float model: what judges one seed, and how many seeds there are.
-AGAINST_FLOAT: dict[str, tuple[Callable[[int, dict[str, Flow]], dict[str, str]], int]] = {
-    "writes": (random_writes.outcomes, 5000),
-    "norms": (partial(random_norms.outcomes, is_qat=False), 300),
-    "norms-qat": (partial(random_norms.outcomes, is_qat=True), 300),
+JUDGED = {"stock": STOCK, "ours": OURS, "ours, then torchao's convert": MIXED}
+# Against the float model: what judges one seed, and how many seeds each flow in JUDGED gets.
+# torchao's convert takes over 20 seconds for any model that has a norm left.
+AGAINST_FLOAT: dict[str, tuple[Callable[[int, dict[str, Flow]], dict[str, str]], list[int]]] = {
+    "writes": (random_writes.outcomes, [5000, 5000, 5000]),
+    "norms": (partial(random_norms.outcomes, is_qat=False), [60, 300, 6]),
+    "norms-qat": (partial(random_norms.outcomes, is_qat=True), [20, 300, 6]),
 }
-_STOCK_QAT_MODELS = 20  # Stock's QAT convert takes half a minute a model.
 
 
 class Attempt(NamedTuple):
@@ -117,14 +118,16 @@ def _quantizers(args: argparse.Namespace, results: dict[str, Any]) -> list[str]:
 
 
 def _against_float(part: str, args: argparse.Namespace, results: dict[str, Any]) -> list[str]:
-    judge, count = AGAINST_FLOAT[part]
-    flows = {"stock": STOCK, "ours": OURS, "ours, then torchao's convert": MIXED}
-    with_stock = (0 if args.quick else _STOCK_QAT_MODELS) if part == "norms-qat" else count
-    trials = results[part] = [
-        judge(seed, flows if seed < with_stock else {"ours": OURS})
-        for seed in tqdm(range(args.models or count), part, unit="model")
-    ]
-    counts = {side: Counter(x[side] for x in trials if side in x) for side in flows}
+    judge, limits = AGAINST_FLOAT[part]
+    trials = results[part] = []
+    for seed in tqdm(range(args.models or max(limits)), part, unit="model"):
+        flows = {"ours": OURS}
+        if part == "writes" or not args.quick:
+            flows |= {
+                side: JUDGED[side] for side, n in zip(JUDGED, limits, strict=True) if seed < n
+            }
+        trials.append(judge(seed, flows))
+    counts = {side: Counter(x[side] for x in trials if side in x) for side in JUDGED}
     rows = [
         [part, side, n.total(), *(n[verdict] for verdict in VERDICTS)] for side, n in counts.items()
     ]

@@ -137,12 +137,13 @@ def test_the_links_are_the_oracles_and_connect_each_group(narrowing):
         graph.add_nodes_from(oracle.sites)
         graph.add_edges_from(link[:2] for link in links)
         assert set(map(frozenset, nx.connected_components(graph))) == oracle.groups, seed
-        assert len(links) == graph.number_of_edges() and not nx.number_of_selfloops(graph)
+        times = Counter(frozenset(link[:2]) for link in links)
         for a, b, kind in links:
             names = [
                 getattr(oracle.written[x], "edge_or_node", None) == y for x, y in [(a, b), (b, a)]
             ]
-            assert (kind == "explicit") == any(names)
+            assert (kind == "explicit") == any(names) and a != b
+            assert times[frozenset((a, b))] == max(sum(names), 1)
             assert oracle.links.has_edge(a, b) or hasattr(oracle.specs[a], "derived_from")
 
 

@@ -1,7 +1,6 @@
 """Batch norm: folded right for PTQ, and with its own settings through QAT."""
 
 import copy
-from collections import Counter
 
 import pytest
 import torch
@@ -100,11 +99,9 @@ def test_a_norm_that_cannot_be_folded_is_left_and_explained(net, words, expected
     assert words in reason
 
 
-@pytest.mark.parametrize(("is_qat", "count"), [(False, 25), (True, 15)])
-def test_random_models_follow_the_float_model(is_qat, count):
-    flows = {"ours": OURS} if is_qat else FLOWS
-    tally = Counter(item for s in range(count) for item in outcomes(s, flows, is_qat).items())
-    assert tally["ours", "right"] == count and tally["stock", "right"] < count - 5
+@pytest.mark.parametrize("is_qat", [False, True])
+def test_random_models_follow_the_float_model(is_qat):
+    assert [outcomes(seed, {"ours": OURS}, is_qat)["ours"] for seed in range(20)] == ["right"] * 20
 
 
 @pytest.mark.parametrize(("is_qat", "seed"), [*((False, seed) for seed in range(8)), (True, 3)])

@@ -82,7 +82,15 @@ def through_a_view_that_nothing_else_sees(m, x, y):
     return m.fc(x).view(2, 8).t().relu_() * 2
 
 
-@pytest.mark.parametrize("step", [residual, into_a_copy, through_a_view_that_nothing_else_sees])
+def into_a_product(m, x, y):
+    scores = torch.einsum("ij,kj->ik", x, y)
+    scores += y
+    return scores @ x
+
+
+@pytest.mark.parametrize(
+    "step", [residual, into_a_copy, into_a_product, through_a_view_that_nothing_else_sees]
+)
 def test_harmless_writes_stay_as_with_stock(step):
     net = example_net(step)
     with warning_kinds() as kinds:
@@ -206,3 +214,13 @@ def test_prepare_alone_does_not_rewrite():
     net = example_net(EXAMPLES["a slice of an intermediate"])
     model = our_prepare(every_op(fine_spec()).annotate(export(net, *X)), {}, False)
     assert targets(model)["copy_.default"] == 1 and is_right(net, model, OURS)
+
+
+def test_a_write_in_nested_blocks():
+    def step(m, x, y):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            m.a[0] = x[0]
+        return m.fc(m.a)
+
+    net = example_net(step)
+    assert is_right(net, prepared(net), OURS)

@@ -31,14 +31,34 @@ _LENIENT: dict[Any, Any] = {
 }
 
 
-def _is_fragile(storage: Storage) -> bool:
-    """Whether it is a copy, as by `contiguous`, that behind an observer might be a view."""
-    base = storage.base
-    if not ops.may_copy(base):
+def _layout(value: torch.Tensor) -> torch.Tensor:
+    sizes, strides = (list(map(_compat.example_size, x)) for x in (value.shape, value.stride()))
+    return torch.empty_strided(sizes, strides, device="meta")
+
+
+def _memory_order(layout: torch.Tensor) -> list[int]:
+    """The axes from the outermost to the innermost."""
+    return sorted(range(layout.ndim), key=lambda axis: -layout.stride()[axis])
+
+
+def _has_known_sizes(value: Any) -> bool:
+    if not _compat.is_fake(value):
         return False
-    operand, first_write = base.all_input_nodes[0], storage.writes[0][1]
-    same_dtype = getattr(operand.meta.get("val"), "dtype", None) == base.meta["val"].dtype
-    return same_dtype and first_write < max(operand.users)
+    return None not in map(_compat.example_size, (*value.shape, value.storage_offset()))
+
+
+def _is_fragile(storage: Storage) -> bool:
+    """Whether it copies a tensor only because that has gaps, and the tensor is read again.
+
+    An observer's result has no gaps, so behind one the copy would be a view.
+    """
+    if ops.name_of(storage.base) not in ("contiguous", "reshape", "reshape_as", "flatten", "ravel"):
+        return False
+    operand, first_write = storage.base.all_input_nodes[0], storage.writes[0][1]
+    if not first_write < max(operand.users) or not _has_known_sizes(operand.meta.get("val")):
+        return False
+    layout = _layout(operand.meta["val"])
+    return not layout.permute(_memory_order(layout)).is_contiguous()
 
 
 def _is_due(storage: Storage) -> bool:
@@ -148,20 +168,10 @@ class _Family:
         self.value, self.current = pieces, {}
 
 
-def _layout(value: torch.Tensor) -> torch.Tensor:
-    sizes, strides = (list(map(_compat.example_size, x)) for x in (value.shape, value.stride()))
-    return torch.empty_strided(sizes, strides, device="meta")
-
-
 def _can_be_traced(storage: Storage) -> bool:
     """Whether each tensor is a float one, of a size that does not depend on the data."""
-    values = [tensor.meta.get("val") for tensor in storage.tensors]
-    return all(
-        _compat.is_fake(value)
-        and value.is_floating_point()
-        and None not in map(_compat.example_size, (*value.shape, value.storage_offset()))
-        for value in values
-    )
+    values: list[Any] = [tensor.meta.get("val") for tensor in storage.tensors]
+    return all(_has_known_sizes(value) and value.is_floating_point() for value in values)
 
 
 class _Rewriter:
@@ -215,7 +225,7 @@ class _Rewriter:
     def _laid_out_like(self, old: Node, new: Node) -> Node:
         """`new` with its axes in the old order in memory, on which a later `view` may depend."""
         wanted, given = _layout(old.meta["val"]), _layout(new.meta["val"])
-        order = sorted(range(wanted.ndim), key=lambda axis: -wanted.stride()[axis])
+        order = _memory_order(wanted)
         if given.stride() == wanted.stride() or given.permute(order).is_contiguous():
             return new
         if order == sorted(order):
