@@ -76,7 +76,7 @@ def main() -> int:
     for pair in PAIRS:
         if args.only and pair[0] not in args.only:
             continue
-        log = work / f"{pair[0]}.log"
+        log = work / f"{pair[0]}-{pair[1]}.log"
         print(f"torchao {pair[0]} with torch {pair[1]}: {log}", file=sys.stderr)
         try:
             ok, summary = _test(*_install(work, *pair), log)

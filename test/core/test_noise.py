@@ -5,6 +5,7 @@ import copy
 import json
 import math
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -214,6 +215,27 @@ def test_batches_as_people_have_them(batch, by_keyword):
     args, kwargs = ((X,), {"mask": MASK}) if by_keyword else ((X, MASK), {})
     model = prepare_pt2e(torch.export.export(TwoInputs(), args, kwargs).module(), every_op(INT8))
     assert 30 < explain(model, inputs=[batch]).sqnr == explain(model, inputs=[(X, MASK)]).sqnr
+
+
+def test_a_batch_need_not_repeat_what_export_has_fixed():
+    class Flagged(nn.Module):
+        def forward(self, x, cache=None, negate=False):
+            return -x if negate else x * 2
+
+    program = torch.export.export(Flagged(), (), {"x": X, "cache": None, "negate": True})
+    assert explain(prepare_pt2e(program.module(), every_op(INT8)), inputs=[{"x": X}]).sqnr > 30
+
+
+def test_without_noise_a_generators_batches_are_not_kept():
+    alive = []
+
+    def batches():
+        for seed in range(5):
+            assert sum(ref() is not None for ref in alive) <= 1
+            alive.append(weakref.ref(x := sample(seed)))
+            yield x
+
+    assert explain(calibrated(outlier_net()), inputs=batches(), noise=False).batches == 5
 
 
 def test_a_model_that_takes_one_dict():

@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 from .. import _compat
 
 _REMEDY = "Pass an iterable of argument tuples or dicts, such as inputs=[(x, y)] or a DataLoader."
+_CONSTANTS = (bool, int, float, str, type(None))
 
 Arguments = tuple[Any, ...]
 
@@ -57,15 +58,21 @@ def _misfit(value: Any, placeholder: Any) -> str | None:
 
 
 class Batches:
-    """The user's batches, which can be gone through any number of times."""
+    """The user's batches. To go through a generator more than `once`, we must keep its batches."""
 
-    def __init__(self, model: GraphModule, inputs: Iterable[Any]) -> None:
+    def __init__(self, model: GraphModule, inputs: Iterable[Any], once: bool) -> None:
         is_iterable = isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__")
         if isinstance(inputs, torch.Tensor | Mapping | str) or not is_iterable:
             raise TypeError(f"inputs is a {type(inputs).__name__}. {_REMEDY}")
-        self.inputs = list(inputs) if isinstance(inputs, Iterator) else inputs
+        self.inputs = list(inputs) if isinstance(inputs, Iterator) and not once else inputs
         self.parameters = _compat.example_arguments(model)
         self.examples = list(self.parameters.values())
+        # Export fixes arguments such as use_cache=False, so a batch need not repeat them.
+        self.constants = {
+            name: example.meta["val"]
+            for name, example in self.parameters.items()
+            if isinstance(example, Node) and isinstance(example.meta.get("val", ...), _CONSTANTS)
+        }
         self.count = self.samples = 0  # known after the first time through
 
     def __iter__(self) -> Iterator[Arguments]:
@@ -85,7 +92,7 @@ class Batches:
         return next(filter(None, map(_misfit, values, placeholders)), None)
 
     def _with_keywords(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-        rest = list(self.parameters)[len(args) :]
+        rest, keywords = list(self.parameters)[len(args) :], {**self.constants, **keywords}
         if all(name in keywords for name in rest):
             arguments = [*args, *(keywords[name] for name in rest)]
             return arguments if _has_structure(arguments, self.examples) else None

@@ -238,5 +238,5 @@ def explain(
     if inputs is None:
         return Report(Survey(prepared))
     with torch.inference_mode(False):
-        twin = Twin(prepared, inputs)
+        twin = Twin(prepared, inputs, once=not noise)
         return Report(twin.survey, twin, noise)

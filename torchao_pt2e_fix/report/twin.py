@@ -90,8 +90,8 @@ def _progress(title: str, total: int | None) -> Iterator[Callable[[], object]]:
 class Twin:
     """`survey` is of a snapshot, so it stays true when the user's model is converted."""
 
-    def __init__(self, prepared: GraphModule, inputs: Iterable[Any]) -> None:
-        self.batches = Batches(prepared, inputs)
+    def __init__(self, prepared: GraphModule, inputs: Iterable[Any], once: bool) -> None:
+        self.batches = Batches(prepared, inputs, once)
         self.obstacle: str | None = None  # why the observers cannot be simulated
         originals: dict[int, torch.nn.Module] = {}
 
