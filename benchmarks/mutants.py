@@ -48,7 +48,11 @@ def mutants(source: str) -> Iterator[str]:
         for occurrence in itertools.count():
             if (mutant := mutate_code(source, operator(), occurrence)) is None:
                 break
-            if (key := _without_types(mutant)) not in seen:
+            try:
+                key = _without_types(mutant)
+            except SyntaxError:  # It took the `**` of a dict for an operator.
+                continue
+            if key not in seen:
                 seen.add(key)
                 yield mutant
 

@@ -40,7 +40,7 @@ JUDGED = {"stock": STOCK, "ours": OURS, "ours, then torchao's convert": MIXED}
 # Against the float model: what judges one seed, and how many seeds each flow in JUDGED gets.
 # torchao's convert takes over 20 seconds for any model that has a norm left.
 AGAINST_FLOAT: dict[str, tuple[Callable[[int, dict[str, Flow]], dict[str, str]], list[int]]] = {
-    "writes": (random_writes.outcomes, [5000, 5000, 5000]),
+    "writes": (random_writes.outcomes, [5000, 5000, 1000]),
     "norms": (partial(random_norms.outcomes, is_qat=False), [60, 300, 6]),
     "norms-qat": (partial(random_norms.outcomes, is_qat=True), [20, 300, 6]),
 }

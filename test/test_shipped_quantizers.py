@@ -136,14 +136,17 @@ def test_qualcomms_cat_observer_gets_the_live_graph_and_explain_leaves_it_alone(
 
 
 def test_ethos_us_own_passes_do_not_hide_the_models_lines():
-    class Attention(nn.Module):
+    class Block(nn.Module):
         def forward(self, x):
-            return x.softmax(-1)
+            x = nn.functional.layer_norm(x, [4]).softmax(-1)
+            return -nn.functional.scaled_dot_product_attention(x, x, x)
 
-    backend = BACKENDS["ethos-u"]
-    report = explain(OURS.prepare(backend.export(Attention(), (image(),)), backend.quantizer()))
-    lines = {site.source[:2] for group in report.groups for site in group.sites if site.source}
-    assert lines == {(__file__, Attention.forward.__code__.co_firstlineno + 1)}
+    backend, line = BACKENDS["ethos-u"], Block.forward.__code__.co_firstlineno
+    exported = backend.export(nn.Sequential(Block()), (image(),))
+    report = explain(OURS.prepare(exported, backend.quantizer()))
+    sites = [site for group in report.groups for site in group.sites if "aten" in site.op]
+    places = {(site.module, *site.source[:2]) for site in sites}
+    assert places == {("0", __file__, line + 1), ("0", __file__, line + 2)}
 
 
 @pytest.mark.parametrize("name", ["xnnpack", "ethos-u", "cadence", "qualcomm-8a8w", "x86-inductor"])

@@ -8,7 +8,7 @@ from __future__ import annotations
 import difflib
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -21,6 +21,7 @@ EdgeOrNode: TypeAlias = Node | Edge
 _FRAME = re.compile(r'File "(.*)", line (\d+).*(?:\n(?!\s*File ")[ \t]*(.*))?')
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _GRAPH_PASSES = re.compile(r"[\\/](executorch[\\/](backends|exir)|torchao[\\/]quantization)[\\/]")
+_DECOMPOSITION = 48  # No pass makes a longer chain of one op, with observers in it.
 
 
 def tensor_of(site: EdgeOrNode) -> Node:
@@ -38,21 +39,35 @@ class Source(NamedTuple):
     code: str
 
 
+def _frames(node: Node) -> list[Source]:
+    """The lines that made `node`, but for those of a backend's graph passes."""
+    found = _FRAME.findall(node.meta.get("stack_trace") or "")
+    return [Source(x, int(line), code) for x, line, code in found if not _GRAPH_PASSES.search(x)]
+
+
+def _in_the_model(node: Node, knows: Callable[[Node], object]) -> Node:
+    """`node`, or if a pass made it and left no trace of the model, a user soon after it."""
+    if node.op != "call_function" or not (node.meta.keys() & {"stack_trace", "nn_module_stack"}):
+        return node
+    user = node
+    for _ in range(_DECOMPOSITION):
+        if knows(user):
+            return user
+        user = next(iter(user.users), user)
+    return node
+
+
 def source_of(node: Node) -> Source | None:
     """The innermost line that made `node`: the model's own, if export recorded such a line."""
-    frames = [
-        Source(file, int(line), code)
-        for file, line, code in _FRAME.findall(node.meta.get("stack_trace") or "")
-    ]
-    traced = [frame for frame in frames if not _GRAPH_PASSES.search(frame.file)]
-    own = [frame for frame in traced if not frame.file.startswith(_TORCH)]
-    return (own or traced or frames)[-1] if frames else None
+    frames = _frames(node) or _frames(_in_the_model(node, _frames))
+    own = [frame for frame in frames if not frame.file.startswith(_TORCH)]
+    return (own or frames)[-1] if frames else None
 
 
 def module_paths(node: Node) -> list[str]:
     """The paths of the submodules that were running when `node` was made, outermost first."""
-    stack = node.meta.get("nn_module_stack") or {}
-    return [path for path, _ in stack.values() if path]
+    known = _in_the_model(node, lambda user: user.meta.get("nn_module_stack"))
+    return [path for path, _ in (known.meta.get("nn_module_stack") or {}).values() if path]
 
 
 def op_name(node: Node) -> str:

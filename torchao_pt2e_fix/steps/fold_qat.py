@@ -99,12 +99,13 @@ def _unfuse(found: _Foldable, placement: Placement) -> Fold:
     return fold
 
 
-def _drop_batch_counters(model: GraphModule) -> None:
+def drop_batch_counters(model: GraphModule) -> None:
     """Stop counting batches in each `BatchNorm2d`, as stock does."""
     for node in model.graph.find_nodes(op="call_function", target=aten.add_.Tensor):
         classes = [kind for _, kind in (node.meta.get("nn_module_stack") or {}).values()]
         counts = node.all_input_nodes[0].op == "get_attr" and node.args[1] == 1
-        if counts and not node.users and "torch.nn.modules.batchnorm.BatchNorm2d" in classes:
+        if counts and "torch.nn.modules.batchnorm.BatchNorm2d" in classes:
+            node.replace_all_uses_with(node.all_input_nodes[0])  # A second call counts on from it.
             model.graph.erase_node(node)
 
 
@@ -119,6 +120,6 @@ def fold_fused_norms(model: GraphModule) -> GraphModule:
     placement = Placement(model, {x.fused.norm: x.fused.conv.all_input_nodes[:1] for x in found})
     folds = [_unfuse(item, placement) for item in sorted(found, key=lambda item: item.turn)]
     fold_all(model, folds, constants)
-    _drop_batch_counters(model)
+    drop_batch_counters(model)
     tidy(model)
     return model

@@ -19,6 +19,7 @@ from ..errors import warn
 from ..sharing.sites import Site
 from .constants import hide_written_tensors, misfolded
 from .editing import Attributes
+from .fold_qat import drop_batch_counters
 from .fused import Fused, find_fused
 from .modes import in_mode, is_dropout, is_norm
 from .norms import BATCH_NORM
@@ -93,6 +94,8 @@ def _before_stocks_convert(old: Node, new: str, user: Node) -> None:
     attributes = Attributes(model)
     for item in fused:
         _suit_stocks_fold(item, attributes, readers)
+    if norms:
+        drop_batch_counters(model)  # Stock's way fails if a norm is called twice.
     hide_written_tensors(model)
 
 
