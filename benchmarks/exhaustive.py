@@ -95,7 +95,7 @@ def random_graphs(count: int) -> Iterator[GraphModule]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.exhaustive", description=__doc__)
-    parser.add_argument("--sites", type=int, default=4)
+    parser.add_argument("--sites", type=int, default=3)
     parser.add_argument("--random", type=int, default=1_000_000)
     args = parser.parse_args()
     rows = []

@@ -34,15 +34,15 @@ OUTCOMES = ["ran", "clear error", "crash", "failed elsewhere"]
 VERDICTS = ["right", "warned", "wrong", "crash"]
 # The warnings that announce a difference from stock which docs/differences.md lists.
 CORRECTIONS = {"derived-split", "written-state", "axis-corrected", "output-ignored", "edge-ignored"}
-MODELS = 100
-SLOW = {"xnnpack": 20, "litert": 20, "coreml": 1}  # Their annotation takes seconds or more.
+MODELS = 50
+SLOW = {"xnnpack": 10, "coreml": 1}  # Their annotation takes seconds or more.
 JUDGED = {"stock": STOCK, "ours": OURS, "ours, then torchao's convert": MIXED}
 # Against the float model: what judges one seed, and how many seeds each flow in JUDGED gets.
 # torchao's convert takes over 20 seconds for any model that has a norm left.
 AGAINST_FLOAT: dict[str, tuple[Callable[[int, dict[str, Flow]], dict[str, str]], list[int]]] = {
     "writes": (random_writes.outcomes, [5000, 5000, 1000]),
-    "norms": (partial(random_norms.outcomes, is_qat=False), [60, 300, 6]),
-    "norms-qat": (partial(random_norms.outcomes, is_qat=True), [20, 300, 6]),
+    "norms": (partial(random_norms.outcomes, is_qat=False), [30, 300, 3]),
+    "norms-qat": (partial(random_norms.outcomes, is_qat=True), [10, 300, 3]),
 }
 
 

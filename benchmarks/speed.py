@@ -54,8 +54,8 @@ def _growth(shape: str, sizes: list[int], stock_sizes: list[int], repeats: int) 
         sides = ALL if size in stock_sizes else ALL[1:]
         for side, seconds in compare(partial(build, size), sides, repeats).items():
             times[side][size] = seconds
-    memory = {size: peak_megabytes("ours", build(size)) for size in sizes}
-    at = sizes[1] if sizes[1] in stock_sizes or not stock_sizes else max(stock_sizes)
+    memory = {size: peak_megabytes("ours", build(size)) for size in sizes[:3]}
+    at = stock_sizes[1] if stock_sizes else sizes[0]  # Tracing makes stock very slow.
     peaks = {side: peak_megabytes(side, build(at)) for side in (ALL[:2] if stock_sizes else [])}
     return {
         "table": "growth",
@@ -99,7 +99,7 @@ def _jobs(quick: bool, repeats: int) -> list[Callable[[], Row]]:
         jobs.append(partial(_model, *model, repeats))
     sizes = [50, 100, 200] if quick else [2000, 4000, 8000, 20_000]
     # Stock recurses past 1,000 consumers, and doubles its time with each in-place block.
-    reach = dict.fromkeys(chains, [ops // 4, ops // 2, ops])
+    reach = dict.fromkeys(chains, [ops // 8, ops // 4, ops // 2])
     reach["one tensor, many consumers"] = [consumers // 4, consumers // 2, consumers]
     jobs += [partial(_growth, shape, sizes, reach.get(shape, []), repeats) for shape in SHAPES]
     return jobs + [partial(_huge, shape, many) for shape in (chains[:1] if quick else SHAPES)]

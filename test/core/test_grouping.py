@@ -182,6 +182,14 @@ def test_derived_specs_that_stay_apart_are_listed_if_stock_would_link_them():
     assert [op for _, op in given.split_by_sources()] == asking[1::2]
 
 
+def test_a_stale_edge_links_to_a_derived_spec_that_others_have_linked_to_before():
+    b = Builder()
+    x, y = b.input(), annotate(b.input("y"), output=INT8)
+    wired = readers_of(b, x, [derived(y), derived(y)])
+    stale = annotate(b.call(aten.neg.default, y), {x: derived(y)})
+    assert list(grouped(b.finish(*wired, stale)).group_of.values()) == [0, 1, 1, 1]
+
+
 def test_a_ring_takes_the_fallback_last_and_passes_it_on():
     b = Builder()
     x, y = b.input(), annotate(b.input("y"), output=INT8)
