@@ -73,16 +73,6 @@ def _coreml() -> Any:
     return CoreMLQuantizer(LinearQuantizerConfig.from_dict({"global_config": settings}))
 
 
-class _EveryWeight(dict[str, tuple[int, ...]]):
-    """Qualcomm's quantizer wants a block size for each conv and linear by name."""
-
-    def __bool__(self) -> bool:
-        return True
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return {"conv2d": (1, 2, 1, 1), "linear": (1, 2)}.get(name.partition("_")[0], default)
-
-
 def _qualcomm(dtype: str = "use_8a8w", is_qat: bool = False) -> Any:
     os.environ["EXECUTORCH_BUILDING_WHEEL"] = "1"  # Without it, the import downloads an SDK.
     from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
@@ -92,7 +82,9 @@ def _qualcomm(dtype: str = "use_8a8w", is_qat: bool = False) -> Any:
         QuantDtype[dtype], is_qat, is_conv_per_channel=True, is_linear_per_channel=True
     )
     if dtype.endswith("block"):
-        quantizer.set_block_size_map(_EveryWeight())
+        # It takes node names, and keeps one block size for all. So linears stay per channel.
+        names = ["conv2d", *(f"conv2d_{at}" for at in range(1, 100))]
+        quantizer.set_block_size_map(dict.fromkeys(names, (1, 2, 1, 1)))
     return quantizer
 
 
