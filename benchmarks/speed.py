@@ -1,6 +1,6 @@
 """Time our `prepare` beside stock's, and check that both give the same graph.
 
-python -m benchmarks.speed [--quick] [--json FILE] [--plot FILE]
+python -m benchmarks.speed [--quick] [--tables NAME ...] [--json FILE] [--plot FILE]
 """
 
 from __future__ import annotations
@@ -77,7 +77,8 @@ def _huge(shape: str, ops: int) -> Row:
         return {"table": "huge", "work": f"{shape}, {ops:,} ops", **pool.apply(huge, (shape, ops))}
 
 
-def _jobs(quick: bool, repeats: int) -> list[Callable[[], Row]]:
+def _jobs(quick: bool, repeats: int) -> dict[str, list[Callable[[], Row]]]:
+    """The rows of each table."""
     ops, consumers, blocks, many = (100, 50, 5, 2000) if quick else (4000, 900, 20, 100_000)
     chains = list(SHAPES)[:3]
     jobs: list[Callable[[], Row]] = [
@@ -101,8 +102,11 @@ def _jobs(quick: bool, repeats: int) -> list[Callable[[], Row]]:
     # Stock recurses past 1,000 consumers, and doubles its time with each in-place block.
     reach = dict.fromkeys(chains, [ops // 8, ops // 4, ops // 2])
     reach["one tensor, many consumers"] = [consumers // 4, consumers // 2, consumers]
-    jobs += [partial(_growth, shape, sizes, reach.get(shape, []), repeats) for shape in SHAPES]
-    return jobs + [partial(_huge, shape, many) for shape in (chains[:1] if quick else SHAPES)]
+    return {
+        "versus": jobs,
+        "growth": [partial(_growth, x, sizes, reach.get(x, []), repeats) for x in SHAPES],
+        "huge": [partial(_huge, shape, many) for shape in (chains[:1] if quick else SHAPES)],
+    }
 
 
 def _misses(row: Row) -> list[str]:
@@ -133,6 +137,7 @@ _COLUMNS: dict[str, dict[str, Callable[[Row], str]]] = {
         "Ours (s)": lambda r: f"{r['ours']:.3f}",
         "Times faster": lambda r: f"{r['stock'] / r['ours']:.1f}",
         "Target": lambda r: str(r["wanted"]),
+        "Ours ÷ floor": lambda r: f"{r['ours'] / r['floor']:.2f}" if "floor" in r else "",
     },
     "growth": {
         "Time exponent": lambda r: f"{r['time_exponent']:.2f}",
@@ -168,24 +173,28 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     parser.add_argument("--quick", action="store_true", help="tiny sizes; times are not judged")
     parser.add_argument("--repeats", type=int, default=3, choices=range(1, 21), metavar="N")
+    parser.add_argument("--tables", nargs="+", choices=list(_COLUMNS), default=list(_COLUMNS))
     parser.add_argument("--json", type=Path, default=Path("build/speed.json"))
     parser.add_argument("--plot", type=Path, default=Path("build/speed.png"))
     args = parser.parse_args()
     for path in (args.json, args.plot):
         path.parent.mkdir(parents=True, exist_ok=True)
     rows = []
-    for job in tqdm(_jobs(args.quick, 1 if args.quick else args.repeats), unit="case"):
+    jobs = _jobs(args.quick, 1 if args.quick else args.repeats)
+    for job in tqdm([job for name in args.tables for job in jobs[name]], unit="case"):
         rows.append(job())
         args.json.write_text(json.dumps({"machine": machine(), "rows": rows}, indent=1))
     print(machine(), end="\n\n")
-    for name, columns in _COLUMNS.items():
+    for name in args.tables:
+        columns = _COLUMNS[name]
         cells = [[r["work"], *(f(r) for f in columns.values())] for r in rows if r["table"] == name]
         print(table(["Work", *columns], cells), end="\n\n")
-    _plot([row for row in rows if row["table"] == "growth"], args.plot)
+    if "growth" in args.tables:
+        _plot([row for row in rows if row["table"] == "growth"], args.plot)
     misses = [] if args.quick else [miss for row in rows for miss in _misses(row)]
     print(
         *(f"Target missed: {miss}" for miss in misses),
-        f"Wrote {args.json} and {args.plot}",
+        f"Wrote {args.json}",
         sep="\n",
     )
     return 1 if misses else 0
