@@ -10,6 +10,7 @@ with a spec that shares with or derives from any one of them. Each op may opt ou
 from __future__ import annotations
 
 import argparse
+import gc
 import itertools
 import random
 import sys
@@ -98,6 +99,7 @@ def main() -> int:
     parser.add_argument("--sites", type=int, default=3)
     parser.add_argument("--random", type=int, default=1_000_000)
     args = parser.parse_args()
+    gc.freeze()  # Otherwise each full collection goes through all of torch.
     rows = []
     for title, models in [
         (f"all with up to {args.sites} sites", small_graphs(args.sites)),

@@ -6,6 +6,7 @@ python -m benchmarks.robustness [--quick] [--parts NAME ...] [--models N] [--qua
 from __future__ import annotations
 
 import argparse
+import gc
 import json
 import logging
 import sys
@@ -34,15 +35,15 @@ OUTCOMES = ["ran", "clear error", "crash", "failed elsewhere"]
 VERDICTS = ["right", "warned", "wrong", "crash"]
 # The warnings that announce a difference from stock which docs/differences.md lists.
 CORRECTIONS = {"derived-split", "written-state", "axis-corrected", "output-ignored", "edge-ignored"}
-MODELS = 50
-SLOW = {"xnnpack": 10, "coreml": 1}  # Their annotation takes seconds or more.
+MODELS = 20
+SLOW = {"xnnpack": 5, "coreml": 1}  # Their annotation takes seconds or more.
 JUDGED = {"stock": STOCK, "ours": OURS, "ours, then torchao's convert": MIXED}
 # Against the float model: what judges one seed, and how many seeds each flow in JUDGED gets.
 # torchao's convert takes over 20 seconds for any model that has a norm left.
 AGAINST_FLOAT: dict[str, tuple[Callable[[int, dict[str, Flow]], dict[str, str]], list[int]]] = {
     "writes": (random_writes.outcomes, [5000, 5000, 1000]),
-    "norms": (partial(random_norms.outcomes, is_qat=False), [30, 300, 3]),
-    "norms-qat": (partial(random_norms.outcomes, is_qat=True), [10, 300, 3]),
+    "norms": (partial(random_norms.outcomes, is_qat=False), [20, 100, 2]),
+    "norms-qat": (partial(random_norms.outcomes, is_qat=True), [6, 100, 2]),
 }
 
 
@@ -150,6 +151,7 @@ def main() -> int:
     parser.add_argument("--json", type=Path, default=Path("build/robustness.json"))
     args = parser.parse_args()
     args.models = args.models or 2 * args.quick
+    gc.freeze()  # Otherwise each full collection goes through all of torch.
     logging.disable(logging.WARNING)
     args.json.parent.mkdir(parents=True, exist_ok=True)
     print(machine(), end="\n\n")

@@ -59,10 +59,11 @@ def _samsung() -> Any:
     return quantizer
 
 
-def _x86_inductor() -> Any:
+def _x86_inductor(**config: bool) -> Any:
     from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 
-    return x86.X86InductorQuantizer().set_global(x86.get_default_x86_inductor_quantization_config())
+    settings = x86.get_default_x86_inductor_quantization_config(**config)
+    return x86.X86InductorQuantizer().set_global(settings)
 
 
 def _coreml() -> Any:

@@ -99,6 +99,14 @@ def test_qat_with_fused_batch_norms_comes_out_as_with_stock():
     on_both_sides("xnnpack", net.train(), inputs, is_qat=True)
 
 
+def test_qat_numbers_the_dequantize_ops_of_a_residual_input_as_stock_does():
+    def step(m, x):
+        return (x.add(m.bn(m.conv(x))),)
+
+    net = Net(step, conv=nn.Conv2d(4, 4, 1), bn=nn.BatchNorm2d(4))
+    on_both_sides("x86-inductor", net, (image(),), is_qat=True)
+
+
 def dense_net():
     """Each layer reads all the results before it, and there are two such blocks."""
 

@@ -90,7 +90,7 @@ def _unfuse(found: _Foldable, placement: Placement) -> Fold:
             bias = _copy(op, bias, suffix="_1")
         conv = _copy(old_conv, x, weight, bias)
         norm = _copy(old_norm, conv)
-    fold = Fold(Pair(conv, norm), fused.weight, fused.bias)
+    fold = Fold(Pair(conv, norm), fused.weight, fused.bias, was_fused=True)
     if fused.weight.op == "get_attr":
         fused.weight.meta = fused.scaled_weight.meta
     placement.replace(old_norm, norm)

@@ -125,6 +125,7 @@ class Fold:
     pair: Pair
     weight: Node
     bias: Node | None
+    was_fused: bool = False  # by QAT
 
     @property
     def key(self) -> Hashable:
@@ -198,8 +199,11 @@ class _Folder:
         layer, (takes_weight, takes_bias) = fold.pair.layer, fold.readers()
         self._point(takes_weight, 1 if takes_weight is layer else 0, fold.weight, weight_name)
         self._point(takes_bias, 2 if takes_bias is layer else 0, fold.bias, bias_name)
-        layer.args = layer.args  # As in stock, this makes it the last user of its inputs.
+        # Assigning its arguments makes an op the last user of its inputs. The order is stock's.
+        layer.args = layer.args
         _bypass(fold.pair)
+        if fold.was_fused:
+            layer.args = layer.args
 
     def _point(self, reader: Node, position: int, old: Node | None, name: str) -> None:
         if old is not None and old.target == name:
