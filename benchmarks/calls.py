@@ -31,7 +31,7 @@ from torchao_pt2e_fix import Options, explain
 
 from .machine import machine
 from .measure import cpu_seconds, exponent
-from .workloads import forward_derived, shared_chain, two_scales, widely_derived
+from .workloads import conv_norm_chain, forward_derived, shared_chain, two_scales, widely_derived
 
 Row = dict[str, Any]
 Model = tuple[nn.Module, tuple[torch.Tensor]]
@@ -91,9 +91,8 @@ def _pairs(count: int) -> Model:
 
 
 def _with_norms(is_qat: bool, count: int) -> Callable[[], float]:
-    net, inputs = _pairs(count)
-    program = torch.export.export(net.train(is_qat), inputs)
-    return lambda: _timed_prepare(OURS, program.module(), layer_quantizer(is_qat), is_qat)[1]
+    model = partial(conv_norm_chain, count, is_qat)
+    return lambda: _timed_prepare(OURS, model(), layer_quantizer(is_qat), is_qat)[1]
 
 
 def _with_writes(count: int) -> Callable[[], float]:

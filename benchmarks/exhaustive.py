@@ -33,7 +33,7 @@ from torchao_pt2e_fix.sharing.implicit import Rule
 from torchao_pt2e_fix.sharing.resolution import resolve
 
 OUTCOMES = ["same groups", "both refuse", "different"]
-_ANNOTATIONS_A_GRAPH = 20
+_ANNOTATIONS_A_GRAPH = 100
 
 
 def _ours(model: GraphModule) -> dict[frozenset[Any], int] | None:

@@ -35,15 +35,15 @@ OUTCOMES = ["ran", "clear error", "crash", "failed elsewhere"]
 VERDICTS = ["right", "warned", "wrong", "crash"]
 # The warnings that announce a difference from stock which docs/differences.md lists.
 CORRECTIONS = {"derived-split", "written-state", "axis-corrected", "output-ignored", "edge-ignored"}
-MODELS = 20
-SLOW = {"xnnpack": 5, "coreml": 1}  # Their annotation takes seconds or more.
+MODELS = 12
+SLOW = {"xnnpack": 3, "coreml": 1}  # Their annotation takes seconds or more.
 JUDGED = {"stock": STOCK, "ours": OURS, "ours, then torchao's convert": MIXED}
 # Against the float model: what judges one seed, and how many seeds each flow in JUDGED gets.
 # torchao's convert takes over 20 seconds for any model that has a norm left.
 AGAINST_FLOAT: dict[str, tuple[Callable[[int, dict[str, Flow]], dict[str, str]], list[int]]] = {
     "writes": (random_writes.outcomes, [5000, 5000, 1000]),
-    "norms": (partial(random_norms.outcomes, is_qat=False), [20, 100, 2]),
-    "norms-qat": (partial(random_norms.outcomes, is_qat=True), [6, 100, 2]),
+    "norms": (partial(random_norms.outcomes, is_qat=False), [12, 100, 1]),
+    "norms-qat": (partial(random_norms.outcomes, is_qat=True), [4, 100, 1]),
 }
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.fx import Graph, GraphModule, Node, map_arg
 from torchao.quantization.pt2e.quantizer import DerivedQuantizationSpec
 
@@ -66,6 +67,26 @@ def in_place_blocks(blocks: int) -> GraphModule:
         conv = annotate_all(b.call(aten.conv2d.default, x, weight))
         x = annotate_all(b.call(aten.add_.Tensor, b.call(aten.silu.default, conv), x))
     return b.finish(x)
+
+
+def conv_norm_chain(pairs: int, training: bool) -> GraphModule:
+    """Not annotated. It is built by hand, because export itself takes minutes for 1,600 pairs."""
+    b, fake = Builder(), FakeTensorMode().from_tensor
+    shapes = {"weight": (2, 2, 1, 1)} | dict.fromkeys(
+        ["bias", "gain", "shift", "mean", "var"], (2,)
+    )
+    values = {name: fake(torch.ones(shape)) for name, shape in shapes.items()}
+    node = b.input()
+    image = node.meta["val"] = fake(torch.ones(2, 2, 2, 2))
+    for at in range(pairs):
+        tensors = [b.buffer(f"{name}{at}", torch.ones(shape)) for name, shape in shapes.items()]
+        conv = b.call(aten.conv2d.default, node, *tensors[:2])
+        node = b.call(aten.batch_norm.default, conv, *tensors[2:], training, 0.1, 1e-5, False)
+        for each, value in zip(
+            [*tensors, conv, node], [*values.values(), image, image], strict=True
+        ):
+            each.meta["val"] = value
+    return b.finish(node)
 
 
 def forward_derived(ops: int) -> GraphModule:

@@ -46,14 +46,14 @@ class Oracle:
         while new := [x for x in pairs if not links.has_edge(*x) and self._links(*x, links)]:
             links.add_edges_from(new)
         self.groups = {frozenset(sites) for sites in nx.connected_components(links)}
-        needs = nx.DiGraph(
+        needs = [
             (group, other)
             for group in self.groups
             for source in getattr(self.spec_of(group), "derived_from", ())
             for other in self.groups
             if source in other
-        )
-        if not nx.is_directed_acyclic_graph(needs):
+        ]
+        if needs and not nx.is_directed_acyclic_graph(nx.DiGraph(needs)):
             raise Unresolvable
 
     def _owners(self, sites: Any) -> list[Any]:
