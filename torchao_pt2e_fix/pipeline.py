@@ -86,7 +86,7 @@ def replace_observers(
         watcher.converting(model)
     without_install.release(model)
     # torchao takes a subgraph inside another for unused, and deletes it.
-    subgraphs = [x for x in model.modules() if isinstance(x, GraphModule) and x is not model]
+    subgraphs = {x for x in model.modules() if isinstance(x, GraphModule) and x is not model}
     nested = [(x, *item) for x in subgraphs for item in x.named_children() if item[1] in subgraphs]
     converted = stock(model)
     for parent, name, child in nested:

@@ -12,7 +12,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
 
@@ -50,6 +50,14 @@ class Storage:
     @property
     def is_batch_counter(self) -> bool:
         return self.base.op == "get_attr" and str(self.base.target).endswith("num_batches_tracked")
+
+    def views_behind(self, tensors: Iterable[Node]) -> Iterator[Edge]:
+        """The edges that lead from the base to any of `tensors`, each once."""
+        unvisited = dict(self.views)
+        for tensor in tensors:
+            while edge := unvisited.pop(tensor, None):
+                yield edge
+                tensor = edge[0]
 
 
 class _Tracer:

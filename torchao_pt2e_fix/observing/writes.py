@@ -57,10 +57,7 @@ def find_write_edges(model: GraphModule, storages: list[Storage]) -> WriteEdges:
             continue
         edges.direct |= dict.fromkeys(storage.writes)
         # What is written, or read after a write, must be the memory itself all the way back.
-        views = dict(storage.views)
-        for tensor, _ in (*storage.writes, *storage.late_reads):
-            while edge := views.pop(tensor, None):
-                edges.direct[edge] = None
-                tensor = edge[0]
+        tensors = [tensor for tensor, _ in (*storage.writes, *storage.late_reads)]
+        edges.direct |= dict.fromkeys(storage.views_behind(tensors))
         edges.late |= {e: op for e, op in storage.late_reads.items() if e not in edges.direct}
     return edges

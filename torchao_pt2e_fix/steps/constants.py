@@ -18,24 +18,23 @@ from ..aliasing import ops
 from ..aliasing.storages import Storage
 from ..observing.graph_index import GraphIndex
 from ..observing.writes import destinations_from_buffers
-from .editing import erase_unused
+from .editing import erase_unused, with_ancestors
 
 aten = torch.ops.aten
 
 
 def _known_as_mutable(model: GraphModule, storages: list[Storage]) -> set[Node]:
     """The tensors whose readers the folder leaves alone by itself."""
-    traced = destinations_from_buffers(model) if _compat.STOCK_TRACES_BUFFER_WRITES else None
-    mutable = set()
+    if not _compat.STOCK_TRACES_BUFFER_WRITES:
+        return {x for storage in storages for x, op in storage.writes if "copy_" in str(op.target)}
+    traced, mutable = destinations_from_buffers(model), set[Node]()
     for storage in storages:
-        views = dict(storage.views)
-        for tensor, op in storage.writes:
-            if traced is None:
-                mutable |= {tensor} if "copy_" in str(op.target) else set()
-            elif (tensor, op) in traced and ("copy_" in str(op.target) or "put_" in str(op.target)):
-                mutable.add(tensor)
-                while edge := views.pop(tensor, None):
-                    mutable.add(tensor := edge[0])
+        destinations = [
+            tensor
+            for tensor, op in storage.writes
+            if (tensor, op) in traced and ("copy_" in str(op.target) or "put_" in str(op.target))
+        ]
+        mutable.update(destinations, (viewed for viewed, _ in storage.views_behind(destinations)))
     return mutable
 
 
@@ -54,7 +53,7 @@ def misfolded(model: GraphModule) -> list[Storage]:
     mutable = _known_as_mutable(model, storages)
     written_by = {op: tensor for s in storages if s.is_state for tensor, op in s.writes}
     known: set[Node] = set(model.graph.find_nodes(op="get_attr"))
-    due = []
+    touched = []  # what the folder would freeze or write to
     for node in index.nodes:
         operands = node.all_input_nodes
         if not operands or not known.issuperset(operands) or node.op == "output":
@@ -62,19 +61,16 @@ def misfolded(model: GraphModule) -> list[Storage]:
         if _compat.higher_order_name(node) or "dequantize" in ops.name_of(node):
             continue
         if node in written_by:
-            due.append(written_by[node])
+            touched.append(written_by[node])
         reads_mutable = any(x in mutable for x in node.args if isinstance(x, Node))
         gives_tensor = not isinstance(node.meta.get("val"), list | tuple)  # The folder's condition.
         if ops.is_random(node) or (reads_mutable and gives_tensor):
             continue
         if node in index.observer_at or "::quantize" in ops.name_of(node):
-            due += operands
+            touched += operands
         else:
             known.add(node)
-    spoilt = set(due)
-    while due:
-        due += (new := set(due.pop().all_input_nodes) - spoilt)
-        spoilt |= new
+    spoilt = with_ancestors(touched)
     return [storage for storage in storages if not spoilt.isdisjoint(storage.tensors)]
 
 

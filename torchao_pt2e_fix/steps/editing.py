@@ -45,6 +45,17 @@ def add_pattern_op(origin: Node, name: str, target: Any, args: tuple[Any, ...], 
     return node
 
 
+def with_ancestors(nodes: Iterable[Node]) -> set[Node]:
+    """`nodes`, and all that they are computed from."""
+    found = set(nodes)
+    due = list(found)
+    while due:
+        new = set(due.pop().all_input_nodes) - found
+        found |= new
+        due += new
+    return found
+
+
 def erase_unused(nodes: Iterable[Node]) -> None:
     """Erase those of `nodes` that nothing else uses. They come in graph order."""
     for node in reversed(list(nodes)):

@@ -113,11 +113,13 @@ def fold_fused_norms(model: GraphModule) -> GraphModule:
     if not has_norms(model):
         return model
     model.graph.eliminate_dead_code()
+    storages = find_storages(model)
     # Folding freezes the statistics, so the norms' own updates of them do not count.
-    changing = [s for s in find_storages(model) if any(x.target != BATCH_NORM for _, x in s.writes)]
+    changing = [s for s in storages if any(x.target != BATCH_NORM for _, x in s.writes)]
     constants = Constants(model, {x for storage in changing for x in storage.tensors})
     found = list(filter(None, (_foldable(fused, constants) for fused in find_fused(model))))
-    placement = Placement(model, {x.fused.norm: x.fused.conv.all_input_nodes[:1] for x in found})
+    moving = {x.fused.norm: x.fused.conv.all_input_nodes[:1] for x in found}
+    placement = Placement(model, storages, moving)
     folds = [_unfuse(item, placement) for item in sorted(found, key=lambda item: item.turn)]
     fold_all(model, folds, constants)
     drop_batch_counters(model)

@@ -17,6 +17,7 @@ from torch.fx import GraphModule, Node
 
 from .._compat import Q_ANNOTATION_KEY
 from ..aliasing.ops import attribute, name_of
+from ..aliasing.storages import find_storages
 from ..observing.records import Remark
 from ..sharing.annotations import is_annotated, redirected, references
 from ..sharing.sites import Edge, EdgeOrNode, Site
@@ -166,7 +167,7 @@ def fuse_norms(model: GraphModule) -> GraphModule:
     model.graph.eliminate_dead_code()
     pairs = find_pairs(model, CONVS)
     inputs = {pair.norm: pair.layer.all_input_nodes + pair.norm.all_input_nodes for pair in pairs}
-    placement = Placement(model, inputs)
+    placement = Placement(model, find_storages(model), inputs)
     fusable = []
     for pair in pairs:
         if obstacle := _obstacle(pair, placement):

@@ -8,6 +8,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ..aliasing import ops
+from ..aliasing.storages import find_storages
 from .editing import add_pattern_op
 from .norms import BATCH_NORM
 from .placement import Placement
@@ -37,7 +38,7 @@ def in_mode(node: Node, training: bool) -> tuple[Any, ...]:
 
 def _switch(model: GraphModule, nodes: list[Node], training: bool) -> None:
     replaced = [node for target in _REPLACED for node in nodes if node.target is target]
-    placement = Placement(model, {node: node.all_input_nodes for node in replaced})
+    placement = Placement(model, find_storages(model), {x: x.all_input_nodes for x in replaced})
     for node in nodes:
         if node.target not in _REPLACED:
             node.args, node.kwargs = in_mode(node, training), {}

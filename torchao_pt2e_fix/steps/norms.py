@@ -16,7 +16,7 @@ from .. import _compat
 from ..aliasing import ops
 from ..aliasing.ops import attribute
 from ..sharing.sites import Edge
-from .editing import Attributes
+from .editing import Attributes, with_ancestors
 
 aten = torch.ops.aten
 
@@ -106,12 +106,8 @@ class Constants:
     def value(self, wanted: Node | None) -> Any:
         if wanted is None:
             return None
-        needed, due = {wanted}, [wanted]
-        while due:
-            due += (new := set(due.pop().all_input_nodes) - needed)
-            needed |= new
         values: dict[Node, Any] = {}
-        for node in sorted(needed):
+        for node in sorted(with_ancestors([wanted])):
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
             target: Any = node.target
             values[node] = attribute(node) if node.op == "get_attr" else target(*args, **kwargs)

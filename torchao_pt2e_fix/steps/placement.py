@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 
 from .._compat import is_erased
 from ..aliasing import ops
-from ..aliasing.storages import find_storages
+from ..aliasing.storages import Storage
 
 
 def _first_user(node: Node) -> Node:
@@ -22,9 +22,11 @@ def _first_user(node: Node) -> Node:
 class Placement:
     """`moving` has the nodes that will be replaced, each with the tensors that it then reads."""
 
-    def __init__(self, model: GraphModule, moving: dict[Node, list[Node]]) -> None:
+    def __init__(
+        self, model: GraphModule, storages: list[Storage], moving: dict[Node, list[Node]]
+    ) -> None:
         self.moving = moving
-        self.storage_of = {x: storage for storage in find_storages(model) for x in storage.tensors}
+        self.storage_of = {x: storage for storage in storages for x in storage.tensors}
         self.position = {node: at for at, node in enumerate(model.graph.nodes)}
         self.successor: dict[Node, Node] = {}
 
