@@ -2,9 +2,9 @@
 
 python -m benchmarks.exhaustive [--sites N] [--random N]
 
-The small graphs have one input and two ops, wired in every way. Every set of up to --sites of
-their sites is annotated in every way: with either of two plain specs, with None on an edge, or
-with a spec that shares with or derives from any one of them. Each op may opt out of sharing.
+A graph's size is its number of annotated sites, since grouping looks at nothing else. Every graph
+of up to --sites is annotated in every way. A site gets either of two plain specs, None if it is an
+edge, or a spec that shares with or derives from any one site. Each op may opt out of sharing.
 """
 
 from __future__ import annotations
@@ -16,9 +16,9 @@ import random
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from tqdm import tqdm
 
 from harness.graphs import INT8, KEY, UINT8, Builder, Shared, annotate, aten, derived
@@ -58,7 +58,7 @@ def compare(model: GraphModule) -> str:
     return "same groups" if _ours(model) == expected else "different"
 
 
-def _annotations(model: GraphModule, sites: tuple[Any, ...]) -> Iterator[GraphModule]:
+def _annotations(model: GraphModule, sites: list[Any]) -> Iterator[GraphModule]:
     specs = [INT8, UINT8, *map(Shared, sites), *map(derived, sites)]
     choices = [[*specs, None] if isinstance(site, tuple) else specs for site in sites]
     consumers = list({site[1]: None for site in sites if isinstance(site, tuple)})
@@ -75,16 +75,46 @@ def _annotations(model: GraphModule, sites: tuple[Any, ...]) -> Iterator[GraphMo
             yield model
 
 
+class _Op(NamedTuple):
+    """A node of a small graph. One with no site of its own is an input."""
+
+    operands: tuple[int, ...] = ()  # the earlier nodes whose edges into it are sites, in order
+    has_output_site: bool = False
+
+    @property
+    def size(self) -> int:
+        return len(self.operands) + self.has_output_site
+
+
+def _next_ops(nodes: int, most_sites: int) -> Iterator[list[_Op]]:
+    """Each op that can follow so many nodes, after the new inputs that it reads."""
+    for count, has_output_site in itertools.product(range(most_sites + 1), (False, True)):
+        if 0 < count + has_output_site <= most_sites:
+            for operands in itertools.permutations(range(nodes + count), count):
+                new = [at for at in operands if at >= nodes]
+                if new == list(range(nodes, nodes + len(new))):  # New inputs are all alike.
+                    yield [*(_Op() for _ in new), _Op(operands, has_output_site)]
+
+
+def layouts(most_sites: int) -> Iterator[list[_Op]]:
+    """Every graph with 1 to `most_sites` sites, each once."""
+    due: list[list[_Op]] = [[]]
+    while due:
+        layout = due.pop()
+        for ops in _next_ops(len(layout), most_sites - sum(op.size for op in layout)):
+            due.append(layout + ops)
+            yield due[-1]
+
+
 def small_graphs(most_sites: int) -> Iterator[GraphModule]:
-    for operands in ([0], [1], [0, 1], [1, 0]):
-        b = Builder()
-        nodes = [x := b.input(), b.call(aten.neg.default, x)]
-        nodes.append(b.call(aten.cat.default, [nodes[at] for at in operands]))
-        model = b.finish(nodes[-1])
-        sites = [s for n in nodes for s in (*((x, n) for x in n.all_input_nodes), n)]
-        for count in range(1, most_sites + 1):
-            for subset in itertools.combinations(sites, count):
-                yield from _annotations(model, subset)
+    for layout in layouts(most_sites):
+        b, nodes, sites = Builder(), list[Node](), list[Any]()
+        for op in layout:
+            operands = [nodes[at] for at in op.operands]
+            node = b.call(aten.cat.default, operands) if operands else b.input(f"x{len(nodes)}")
+            nodes.append(node)
+            sites += [(operand, node) for operand in operands] + [node] * op.has_output_site
+        yield from _annotations(b.finish(*nodes), sites)
 
 
 def random_graphs(count: int) -> Iterator[GraphModule]:

@@ -233,4 +233,21 @@ def test_specs_and_constructors_compare_by_value():
 def test_small_and_random_annotations_have_the_oracles_groups_and_specs():
     small, others = exhaustive.small_graphs(2), exhaustive.random_graphs(1500)
     tally = Counter(exhaustive.compare(model) for models in (small, others) for model in models)
-    assert not tally["different"] and tally["same groups"] > 2000 and tally["both refuse"] > 1000
+    assert not tally["different"] and tally["same groups"] > 1500 and tally["both refuse"] > 700
+
+
+def test_any_three_sites_of_a_graph_are_among_the_small_graphs():
+    listed, met = list(map(tuple, exhaustive.layouts(3))), set()
+    for seed in range(150):
+        rng, model = random.Random(seed), random_graph(seed)
+        every = list(_get_edge_or_node_to_qspec(model))
+        for _ in range(100):
+            sites = rng.sample(every, min(len(every), rng.choice([1, 2, 3, 3, 3])))
+            layout = {}
+            for node in model.graph.nodes:
+                operands = [s[0] for s in sites if isinstance(s, tuple) and s[1] is node]
+                if operands or node in sites:
+                    layout |= {x: ((), False) for x in operands if x not in layout}
+                    layout[node] = (tuple(map(list(layout).index, operands)), node in sites)
+            met.add(tuple(layout.values()))
+    assert met - {()} == set(listed) and len(set(listed)) == len(listed)
