@@ -1,6 +1,7 @@
 """The pull request on a copy of the installed torchao, and the suite's comparer."""
 
 import ast
+import contextlib
 import subprocess
 from collections import Counter
 from importlib.metadata import version
@@ -10,10 +11,10 @@ import pytest
 from harness.fingerprint import describe
 from harness.processes import ROOT, commit_all, copy_torchao, python
 from harness.random_graphs import random_graph
-from harness.sides import our_prepare, warning_kinds
+from harness.sides import our_prepare, stock_prepare, warning_kinds
 from torchao_pt2e_fix import AnnotationError
 from torchao_pt2e_fix.prepare import _get_edge_or_node_to_group_id as group_ids
-from upstream.compare import changed_prepare
+from upstream.compare import FAULTS, changed_prepare, columns_for
 from upstream.journal import Journal
 from upstream.pull_request import PREPARE, TESTS
 from upstream.verdict import judge
@@ -104,6 +105,42 @@ def test_the_pull_request_gives_the_packages_graphs():
             assert describe(changed.prepare(random_graph(seed), {}, False)) == ours, seed
             tally["rings" if "ring" in kinds else "plain"] += 1
     assert min(tally["refused"], tally["rings"], tally["plain"]) > 5, tally
+
+
+def test_the_pull_request_changes_nothing_where_stock_succeeds():
+    """That includes the one bias scale of a layer that is called twice, which the package mends."""
+    changed, tally = changed_prepare(), Counter()
+    for seed in range(1000):
+        try:
+            stock = describe(stock_prepare(random_graph(seed), {}, False))
+        except (RecursionError, KeyError, AssertionError, AttributeError):
+            continue
+        assert describe(changed.prepare(random_graph(seed), {}, False)) == stock, seed
+        with warning_kinds() as kinds, contextlib.suppress(AnnotationError):
+            our_prepare(random_graph(seed), {}, False)
+        tally["mended" if "derived-split" in kinds else "plain"] += 1
+    assert tally["plain"] > 300 and tally["mended"] > 5, tally
+
+
+@pytest.mark.parametrize(
+    ("stock", "changed", "ours", "faults"),
+    [
+        (RecursionError(), "a", "a", []),
+        (KeyError(), KeyError(), AnnotationError(), []),
+        (KeyError(), KeyError(), KeyError(), ["unlike the package"]),
+        (RecursionError(), ValueError(), "a", ["unlike the package"]),
+        (RecursionError(), RecursionError(), AnnotationError(), ["pull request recursed"]),
+        ("a", "b", "b", ["unlike stock"]),
+    ],
+)
+def test_what_the_comparison_counts_as_a_fault(stock, changed, ours, faults):
+    assert [column for column in columns_for(stock, changed, ours) if column in FAULTS] == faults
+
+
+def test_the_comparison_with_shipped_quantizers():
+    result = python("-m", "upstream.compare", "--models", "2")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "| cortex-m | 2 | 0 | 2 | 0 | 0 | 0 | 0 |" in " ".join(result.stdout.split())
 
 
 def test_checkouts_that_cannot_take_the_change(checkout):

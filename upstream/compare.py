@@ -3,6 +3,7 @@
 python -m upstream.compare [CHECKOUT] [--models N]
 
 The pull request is applied in memory, to the checkout's prepare.py or else to the installed one.
+It must give the package's graphs, and stock's wherever stock gives one.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import sys
 import types
 import warnings
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,21 +25,16 @@ from harness.fingerprint import describe
 from harness.models import image
 from harness.quantizers import BACKENDS
 from harness.random_models import build, random_steps
-from harness.sides import PREPARE, pipeline
+from harness.sides import our_prepare, pipeline, stock_prepare
 from harness.table import table
-from torchao_pt2e_fix import _compat
+from torchao_pt2e_fix import AnnotationError, _compat
 
-from .pull_request import PREPARE as PREPARE_FILE
+from .pull_request import PREPARE
 from .transplant import new_prepare
 
 QUANTIZERS = ["samsung", "cadence-wakeword", "ethos-u-legacy", "cortex-m"]
-COLUMNS = [
-    "stock recursed",
-    "pull request recursed",
-    "same as the package",
-    "both refuse",
-    "unlike",
-]
+FAULTS = ["pull request recursed", "unlike the package", "unlike stock"]
+COLUMNS = ["stock recursed", "same as the package", "both refuse", *FAULTS]
 
 
 def changed_prepare(path: Path = Path(_compat.stock.__file__)) -> Any:
@@ -47,7 +44,8 @@ def changed_prepare(path: Path = Path(_compat.stock.__file__)) -> Any:
     return module
 
 
-def _compare(name: str, seed: int, sides: dict[str, Any]) -> list[str]:
+def _results(name: str, seed: int, sides: dict[str, Any]) -> dict[str, Any]:
+    """Each side's fingerprint of the prepared model, or the error that it raised."""
     backend, results = BACKENDS[name], dict[str, Any]()
     inputs = image(0), image(1)
     program = torch.export.export(build(random_steps(seed)), inputs, strict=backend.strict)
@@ -56,11 +54,22 @@ def _compare(name: str, seed: int, sides: dict[str, Any]) -> list[str]:
             model = program.module(check_guards=False)
             results[side] = describe(pipeline(prepare)(model, backend.quantizer()))
         except (RecursionError, KeyError, ValueError, AssertionError) as error:
-            results[side] = "recursed" if isinstance(error, RecursionError) else "refused"
-    counts = [f"{side} recursed" for side, result in results.items() if result == "recursed"]
-    if results["pull request"] != results["ours"]:
-        return [*counts, "unlike"]
-    return [*counts, "both refuse" if results["ours"] == "refused" else "same as the package"]
+            results[side] = error
+    return results
+
+
+def columns_for(stock: Any, changed: Any, ours: Any) -> Iterator[str]:
+    """The columns that count a model with these results."""
+    if isinstance(stock, RecursionError):
+        yield "stock recursed"
+    elif not isinstance(stock, Exception) and changed != stock:
+        yield "unlike stock"
+    if isinstance(changed, RecursionError):
+        yield "pull request recursed"
+    elif isinstance(changed, Exception) and isinstance(ours, AnnotationError):
+        yield "both refuse"
+    else:
+        yield "same as the package" if changed == ours else "unlike the package"
 
 
 def main() -> int:
@@ -70,14 +79,18 @@ def main() -> int:
     args = parser.parse_args()
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
-    changed = changed_prepare(args.checkout / PREPARE_FILE) if args.checkout else changed_prepare()
-    sides, rows = {**PREPARE, "pull request": changed.prepare}, []
+    changed = changed_prepare(args.checkout / PREPARE) if args.checkout else changed_prepare()
+    sides = {"stock": stock_prepare, "changed": changed.prepare, "ours": our_prepare}
+    rows, faults = [], []
     for name in QUANTIZERS:
-        seeds = tqdm(range(args.models), name, unit="model")
-        counts = Counter(column for seed in seeds for column in _compare(name, seed, sides))
+        counts = Counter[str]()
+        for seed in tqdm(range(args.models), name, unit="model"):
+            columns = list(columns_for(**_results(name, seed, sides)))
+            counts.update(columns)
+            faults += [f"{name}, seed {seed}: {column}" for column in columns if column in FAULTS]
         rows.append([name, args.models, *(counts[column] for column in COLUMNS)])
-    print(table(["Quantizer", "Models", *map(str.capitalize, COLUMNS)], rows))
-    return 1 if any(row[3] or row[-1] for row in rows) else 0
+    print(table(["Quantizer", "Models", *map(str.capitalize, COLUMNS)], rows), *faults, sep="\n")
+    return 1 if faults else 0
 
 
 if __name__ == "__main__":
