@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import json
 import logging
+import statistics
 import sys
 import time
 import warnings
@@ -30,7 +31,7 @@ from harness.table import table
 from torchao_pt2e_fix import Options, explain
 
 from .machine import machine
-from .measure import cpu_seconds, exponent
+from .measure import ONCE, Schedule, cpu_seconds, exponent
 from .workloads import conv_norm_chain, forward_derived, shared_chain, two_scales, widely_derived
 
 Row = dict[str, Any]
@@ -57,11 +58,11 @@ def _timed_prepare(
     return prepared, seconds - own, own
 
 
-def _calls(title: str, build: Callable[[], Model], is_qat: bool, *, repeats: int) -> Iterator[Row]:
+def _calls(title: str, build: Callable[[], Model], is_qat: bool, *, turns: int) -> Iterator[Row]:
     (net, inputs), backend = build(), BACKENDS["xnnpack"]
     times: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     first = "prepare_qat_pt2e" if is_qat else "prepare_pt2e"
-    for _ in range(repeats):
+    for _ in range(turns):
         outputs = []
         for side, flow in FLOWS.items():
             quantizer = backend.quantizer(is_qat=is_qat, is_per_channel=True)
@@ -81,7 +82,7 @@ def _calls(title: str, build: Callable[[], Model], is_qat: bool, *, repeats: int
     for call, sides in times.items():
         wanted = QAT_TARGETS.get(call) if title == "ResNet-50" else None
         yield {"model": title, "call": call, "wanted": wanted} | {
-            k: min(v) for k, v in sides.items()
+            k: statistics.fmean(v) for k, v in sides.items()
         }
 
 
@@ -135,11 +136,8 @@ GROWING: dict[str, Callable[[int], Callable[[], float]]] = {
 }
 
 
-def _growth(title: str, sizes: list[int], repeats: int) -> Row:
-    times = {}
-    for size in sizes:
-        run = GROWING[title](size)
-        times[size] = min(run() for _ in range(repeats))
+def _growth(title: str, sizes: list[int], schedule: Schedule) -> Row:
+    times = schedule.mean_seconds({size: GROWING[title](size) for size in sizes})
     return {"work": title, "times": times, "exponent": exponent(times)}
 
 
@@ -157,16 +155,16 @@ def main() -> int:
         (title, partial(architecture, name), False) for title, name in named.items()
     ]
     cases += [("ResNet-50", cases[0][1], True), ("7 convs", partial(_pairs, 7), True)]
-    repeats, sizes = args.repeats, [200, 400, 800, 1600]
+    schedule, sizes = Schedule(args.repeats), [200, 400, 800, 1600]
     if args.quick:
-        cases, repeats, sizes = [("2 convs", partial(_pairs, 2), False)], 1, [4, 8]
+        cases, schedule, sizes = [("2 convs", partial(_pairs, 2), False)], ONCE, [4, 8]
     calls, growth = [], []
     if args.only != "growth":
         calls = [
-            row for case in tqdm(cases, unit="model") for row in _calls(*case, repeats=repeats)
+            row for case in tqdm(cases, unit="model") for row in _calls(*case, turns=schedule.turns)
         ]
     if args.only != "calls":
-        growth = [_growth(title, sizes, repeats) for title in tqdm(GROWING, unit="shape")]
+        growth = [_growth(title, sizes, schedule) for title in tqdm(GROWING, unit="shape")]
     args.json.parent.mkdir(parents=True, exist_ok=True)
     args.json.write_text(json.dumps({"machine": machine(), "calls": calls, "growth": growth}))
     header = ["Model", "Call", "Stock (s)", "Ours (s)", "Times faster", "Target", "Quantizer (s)"]

@@ -9,8 +9,9 @@ import statistics
 import sys
 import time
 import tracemalloc
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from torch.fx import GraphModule
 
@@ -26,6 +27,32 @@ from torchao_pt2e_fix.sharing.resolution import resolve
 from .workloads import SHAPES
 
 Build = Callable[[], GraphModule]
+Key = TypeVar("Key")
+
+
+class Schedule(NamedTuple):
+    """How often each thing is timed."""
+
+    turns: int
+    seconds_a_turn: float = 3  # of CPU time, with the untimed work of building each graph
+
+    def mean_seconds(self, runs: Mapping[Key, Callable[[], float]]) -> dict[Key, float]:
+        """The mean of the times that each run gives. They take turns, and a short one repeats.
+
+        A shared machine's speed can double from one second to the next. The best time would then
+        flatter the shorter run, which alone can fit into a fast spell.
+        """
+        times: dict[Key, list[float]] = {key: [] for key in runs}
+        for _ in range(self.turns):
+            for key, run in runs.items():
+                end, turn = time.process_time() + self.seconds_a_turn, [run()]
+                while time.process_time() < end:
+                    turn.append(run())
+                times[key].append(statistics.fmean(turn))
+        return {key: statistics.fmean(seconds) for key, seconds in times.items()}
+
+
+ONCE = Schedule(1, 0)
 
 
 def cpu_seconds(function: Callable[..., Any], *args: Any) -> tuple[float, Any]:
@@ -61,22 +88,23 @@ def _floor(build: Build) -> float:
     return cpu_seconds(work)[0]
 
 
-def compare(build: Build, sides: list[str], repeats: int) -> dict[str, float]:
-    """Each side's best time, taking turns. Raises if stock and ours give different graphs."""
-    times: dict[str, list[float]] = {side: [] for side in sides}
-    results = {}
-    for _ in range(repeats):
-        for side in sides:
-            if side == "floor":
-                times[side].append(_floor(build))
-                continue
-            seconds, prepared = cpu_seconds(PREPARE[side], build(), {}, False)
-            times[side].append(seconds)
-            if "stock" in sides and side not in results:
-                results[side] = describe(prepared)
-    if results and (parts := differing_parts(results["stock"], results["ours"])):
-        raise AssertionError(f"stock and ours give different graphs; they differ in {parts}")
-    return {side: min(seconds) for side, seconds in times.items()}
+class Contest:
+    """Times the sides on new graphs of one kind, and holds our graph to stock's."""
+
+    def __init__(self, build: Build, sides: list[str]) -> None:
+        self.build = build
+        self.runs = {side: partial(self._seconds, side) for side in sides}
+        self.results: dict[str, Any] = {}
+
+    def _seconds(self, side: str) -> float:
+        if side == "floor":
+            return _floor(self.build)
+        seconds, prepared = cpu_seconds(PREPARE[side], self.build(), {}, False)
+        if "stock" in self.runs and side not in self.results:
+            self.results[side] = describe(prepared)
+            if len(self.results) == 2 and (parts := differing_parts(*self.results.values())):
+                raise AssertionError(f"stock and ours give different graphs, in {parts}")
+        return seconds
 
 
 def peak_megabytes(side: str, model: GraphModule) -> float:

@@ -22,19 +22,19 @@ from harness.sides import pipeline
 from harness.table import table
 
 from .machine import machine
-from .measure import compare, exponent, huge, peak_megabytes
+from .measure import ONCE, Contest, Schedule, exponent, huge, peak_megabytes
 from .workloads import SHAPES, copy_annotated, fan_out, in_place_blocks
 
 Row = dict[str, Any]
 ALL = ["stock", "ours", "floor"]
 
 
-def _versus(name: str, build: Any, wanted: float, repeats: int, sides: list[str] = ALL) -> Row:
-    times = compare(build, sides, repeats)
+def _versus(name: str, build: Any, wanted: float, schedule: Schedule) -> Row:
+    times = schedule.mean_seconds(Contest(build, ALL).runs)
     return {"table": "versus", "work": name, **times, "wanted": wanted}
 
 
-def _model(name: str, title: str, layers: int, wanted: float, repeats: int) -> Row:
+def _model(name: str, title: str, layers: int, wanted: float, schedule: Schedule) -> Row:
     """`prepare` alone on copies of one annotated graph."""
     net, inputs = architecture(name, layers)
     backend, annotated = BACKENDS["xnnpack"], []
@@ -44,16 +44,18 @@ def _model(name: str, title: str, layers: int, wanted: float, repeats: int) -> R
         return model
 
     pipeline(keep)(backend.export(net, inputs), backend.quantizer())
-    return _versus(title, partial(copy_annotated, annotated[0]), wanted, repeats, ALL[:2])
+    return _versus(title, partial(copy_annotated, annotated[0]), wanted, schedule)
 
 
-def _growth(shape: str, sizes: list[int], stock_sizes: list[int], repeats: int) -> Row:
+def _growth(shape: str, sizes: list[int], stock_sizes: list[int], schedule: Schedule) -> Row:
     build = SHAPES[shape]
-    times: dict[str, dict[int, float]] = {side: {} for side in ALL}
+    runs: dict[tuple[str, int], Callable[[], float]] = {}
     for size in sorted({*sizes, *stock_sizes}):
-        sides = ALL if size in stock_sizes else ALL[1:]
-        for side, seconds in compare(partial(build, size), sides, repeats).items():
-            times[side][size] = seconds
+        contest = Contest(partial(build, size), ALL if size in stock_sizes else ALL[1:])
+        runs |= {(side, size): run for side, run in contest.runs.items()}
+    times: dict[str, dict[int, float]] = {side: {} for side in ALL}
+    for (side, size), seconds in schedule.mean_seconds(runs).items():
+        times[side][size] = seconds
     memory = {size: peak_megabytes("ours", build(size)) for size in sizes[:3]}
     at = stock_sizes[1] if stock_sizes else sizes[0]  # Tracing makes stock very slow.
     peaks = {side: peak_megabytes(side, build(at)) for side in (ALL[:2] if stock_sizes else [])}
@@ -77,19 +79,19 @@ def _huge(shape: str, ops: int) -> Row:
         return {"table": "huge", "work": f"{shape}, {ops:,} ops", **pool.apply(huge, (shape, ops))}
 
 
-def _jobs(quick: bool, repeats: int) -> dict[str, list[Callable[[], Row]]]:
+def _jobs(quick: bool, schedule: Schedule) -> dict[str, list[Callable[[], Row]]]:
     """The rows of each table."""
     ops, consumers, blocks, many = (100, 50, 5, 2000) if quick else (4000, 900, 20, 100_000)
     chains = list(SHAPES)[:3]
     jobs: list[Callable[[], Row]] = [
-        partial(_versus, f"{shape}, {ops:,} ops", partial(SHAPES[shape], ops), wanted, repeats)
+        partial(_versus, f"{shape}, {ops:,} ops", partial(SHAPES[shape], ops), wanted, schedule)
         for shape, wanted in zip(chains, (15, 25, 25), strict=True)
     ]
     for title, build, wanted in [
         (f"one tensor, {consumers} consumers", partial(fan_out, consumers), 25),
         (f"cat and {blocks} in-place blocks", partial(in_place_blocks, blocks), 1),
     ]:
-        jobs.append(partial(_versus, title, build, wanted, repeats))
+        jobs.append(partial(_versus, title, build, wanted, schedule))
     models = [
         ("llama", "Llama, 32 layers", 32, 8),
         ("llama", "Llama, 80 layers", 80, 15),
@@ -97,14 +99,14 @@ def _jobs(quick: bool, repeats: int) -> dict[str, list[Callable[[], Row]]]:
         ("bert-base", "BERT-base", 0, 1),
     ]
     for model in [("llama", "Llama, 1 layer", 1, 1)] if quick else models:
-        jobs.append(partial(_model, *model, repeats))
+        jobs.append(partial(_model, *model, schedule))
     sizes = [50, 100, 200] if quick else [2000, 4000, 8000, 20_000]
     # Stock recurses past 1,000 consumers, and doubles its time with each in-place block.
     reach = dict.fromkeys(chains, [ops // 8, ops // 4, ops // 2])
     reach["one tensor, many consumers"] = [consumers // 4, consumers // 2, consumers]
     return {
         "versus": jobs,
-        "growth": [partial(_growth, x, sizes, reach.get(x, []), repeats) for x in SHAPES],
+        "growth": [partial(_growth, x, sizes, reach.get(x, []), schedule) for x in SHAPES],
         "huge": [partial(_huge, shape, many) for shape in (chains[:1] if quick else SHAPES)],
     }
 
@@ -137,7 +139,7 @@ _COLUMNS: dict[str, dict[str, Callable[[Row], str]]] = {
         "Ours (s)": lambda r: f"{r['ours']:.3f}",
         "Times faster": lambda r: f"{r['stock'] / r['ours']:.1f}",
         "Target": lambda r: str(r["wanted"]),
-        "Ours ÷ floor": lambda r: f"{r['ours'] / r['floor']:.2f}" if "floor" in r else "",
+        "Ours ÷ floor": lambda r: f"{r['ours'] / r['floor']:.2f}",
     },
     "growth": {
         "Time exponent": lambda r: f"{r['time_exponent']:.2f}",
@@ -180,7 +182,7 @@ def main() -> int:
     for path in (args.json, args.plot):
         path.parent.mkdir(parents=True, exist_ok=True)
     rows = []
-    jobs = _jobs(args.quick, 1 if args.quick else args.repeats)
+    jobs = _jobs(args.quick, ONCE if args.quick else Schedule(args.repeats))
     for job in tqdm([job for name in args.tables for job in jobs[name]], unit="case"):
         rows.append(job())
         args.json.write_text(json.dumps({"machine": machine(), "rows": rows}, indent=1))

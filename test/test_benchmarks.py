@@ -2,6 +2,10 @@
 
 import json
 
+import pytest
+
+from benchmarks.measure import ONCE, Contest, Schedule
+from benchmarks.workloads import shared_chain
 from harness.processes import python
 from harness.random_models import random_steps, shrink
 
@@ -13,6 +17,19 @@ def test_speed(tmp_path):
     rows = json.loads((tmp_path / "speed.json").read_text())["rows"]
     assert {row["table"] for row in rows} == {"versus", "growth", "huge"}
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_runs_take_turns_and_get_their_means():
+    times = iter([1, 10, 2, 20, 6, 60])
+    means = Schedule(3, 0).mean_seconds({"a": times.__next__, "b": times.__next__})
+    assert means == {"a": 3, "b": 30}
+
+
+def test_a_contest_fails_if_the_graphs_differ():
+    sizes = iter([3, 4])
+    contest = Contest(lambda: shared_chain(next(sizes)), ["stock", "ours"])
+    with pytest.raises(AssertionError, match="different graphs"):
+        ONCE.mean_seconds(contest.runs)
 
 
 def test_robustness(tmp_path):
