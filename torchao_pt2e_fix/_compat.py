@@ -365,24 +365,6 @@ def copy_graph(graph: Graph, copies: dict[Node, Node]) -> Graph:
     return twin
 
 
-def call_module_after(
-    model: GraphModule, after: Node, name: str, module: torch.nn.Module, argument: Node
-) -> Node:
-    """Attach `module` under the unused `name`, and add a call of it to the graph.
-
-    With `setattr` and a plain `create_node`, `prepare` takes 15 to 20% longer.
-    """
-    model._modules[name] = module
-    graph = after.graph
-    with graph.inserting_after(after):
-        if vars(model).get("_create_node_hooks"):
-            return graph.create_node("call_module", name, (argument,))
-        # Given arguments and no name, create_node takes twice as long.
-        node = graph.create_node("call_module", name, name=name)
-    node._update_args_kwargs((argument,), {})
-    return node
-
-
 def mark_prepared(model: GraphModule, scopes: dict[str, tuple[str, type]], is_qat: bool) -> None:
     """Leave the record that `convert_pt2e` looks for."""
     _save_state(model, {}, scopes, PrepareCustomConfig(), {}, QConfigMapping(), is_qat, set())

@@ -199,12 +199,17 @@ def test_a_specs_own_fields_are_copied():
     assert [observer.count for observer in observers_of(on_both_sides(work)[1])] == [1, 1]
 
 
-def test_an_equalization_observer_is_named_after_its_tensor():
+@pytest.mark.parametrize("name", ["x", "leftEye"])
+def test_an_equalization_observer_is_named_after_its_tensor(name):
     def equalize(_, observers):
         observers[next(iter(observers))] = _InputEqualizationObserver()
 
-    _, ours = on_both_sides(lambda prepare: prepare(fan(2), {}, False, equalize))
-    assert "x_equalization_process_0" in ours.code
+    def work(prepare):
+        b = Builder()
+        tensor = b.call(aten.neg.default, b.input("y"), name=name)
+        return prepare(b.finish(annotate(tensor, output=INT8)), {}, False, equalize)
+
+    assert f"self.{name}_equalization_process_0" in on_both_sides(work)[1].code
 
 
 def test_a_create_node_hook_sees_each_observer_with_its_argument():

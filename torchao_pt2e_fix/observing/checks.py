@@ -16,7 +16,7 @@ from .. import _compat
 from .._compat import DerivedObserverOrFakeQuantize, FixedQParamsQuantizationSpec
 from ..aliasing.ops import nodes_in
 from ..errors import RefusedError
-from ..sharing.annotations import Spec, distinct, is_annotated
+from ..sharing.annotations import Spec, is_annotated
 from ..sharing.groups import Grouping
 from ..sharing.sites import EdgeOrNode, describe, site_name, tensor_of
 from .graph_index import GraphIndex
@@ -88,7 +88,7 @@ def _shape(site: EdgeOrNode) -> torch.Size | None:
 class _Examiner:
     def __init__(self, grouping: Grouping, observers: ObserverBySite, index: GraphIndex) -> None:
         self.grouping, self.observers, self.index = grouping, observers, index
-        self.specs = grouping.resolution.specs
+        self.specs, self.distinct = grouping.resolution.specs, grouping.resolution.distinct_specs
 
     def _in_effect(self, site: EdgeOrNode) -> Any:
         """The observer that will run at `site`, if there is one and we know how it behaves."""
@@ -110,14 +110,14 @@ class _Examiner:
                     yield site, spec, problems[id(spec)]
 
     def ranges(self) -> Iterator[Doubt]:
-        problems = {id(s): text for _, s in distinct(self.specs) if (text := _range_problem(s))}
+        problems = {id(s): text for s in self.distinct if (text := _range_problem(s))}
         for site, _, problem in self._on_sites(problems):
             yield Doubt(site, problem, bool(_range_problem(self._in_effect(site))))
 
     def scales(self) -> Iterator[Doubt]:
         problems = {
             id(spec): f"has the fixed scale {spec.scale}. Give it a scale above 0."
-            for _, spec in distinct(self.specs)
+            for spec in self.distinct
             if isinstance(spec, FixedQParamsQuantizationSpec) and not spec.scale > 0
         }
         for site, _, problem in self._on_sites(problems):

@@ -57,7 +57,8 @@ class _Inserter:
                 if (observer := self.observers.get(node)) is not None:
                     self._observe_output(node, observer)
 
-    def _insert(self, source: Node, observer: torch.nn.Module, after: Node) -> Node:
+    def _attach(self, observer: torch.nn.Module, source: Node) -> str:
+        """Make `observer` an attribute of the model under the next free name, and return that."""
         if self.device is not None and id(observer) not in self.moved:
             self.moved.add(id(observer))
             observer.to(self.device)
@@ -65,10 +66,18 @@ class _Inserter:
         prefix = f"{source.name}_equalization_process_" if equalizes else "activation_post_process_"
         while (name := f"{prefix}{next(self.numbers[prefix])}") in self.taken:
             pass
-        node = _compat.call_module_after(self.model, after, name, observer, source)
+        setattr(self.model, name, observer)
+        return name
+
+    def _insert(self, source: Node, observer: torch.nn.Module, after: Node) -> Node:
+        name, graph = self._attach(observer, source), self.model.graph
+        # Without a name, torch.fx takes its time to put the target in snake case.
+        node_name = name if name.islower() else None
+        with graph.inserting_after(after):
+            node = graph.create_node("call_module", name, (source,), name=node_name)
         if _compat.is_observer(observer):
             self.index.observer_at[node] = observer
-            self.index.behind[node] = self.index.behind.get(source, source)
+            self.index.behind[node] = self.index.tensor(source)
         return node
 
     def _observe_input(self, source: Node, observer: torch.nn.Module, after: Node) -> Node:

@@ -14,7 +14,7 @@ from typing import Any
 from torch.fx import Node
 
 from .._compat import is_erased
-from ..sharing.annotations import SpecBySite, distinct
+from ..sharing.annotations import SpecBySite
 from ..sharing.groups import Grouping
 from ..sharing.resolution import Resolution
 from ..sharing.sites import EdgeOrNode, tensor_of
@@ -101,11 +101,13 @@ def _ignored_edges(
             yield edge
 
 
-def _channel_axes(specs: SpecBySite, observers: ObserverBySite) -> Iterator[tuple[str, EdgeOrNode]]:
-    dropped = {id(spec) for _, spec in distinct(specs) if stock_drops_axis(spec)}
+def _channel_axes(
+    resolution: Resolution, observers: ObserverBySite
+) -> Iterator[tuple[str, EdgeOrNode]]:
+    dropped = {id(spec) for spec in resolution.distinct_specs if stock_drops_axis(spec)}
     seen = {id(None)}
     spec: Any
-    for site, spec in specs.items():
+    for site, spec in resolution.specs.items():
         if id(spec) in dropped and id(observer := observers.get(site)) not in seen:
             seen.add(id(observer))
             if getattr(observer, "ch_axis", spec.ch_axis) != spec.ch_axis:
@@ -119,6 +121,8 @@ def _not_float(
 ) -> Iterator[EdgeOrNode]:
     tensors, writes = set(index.not_float), index.writes
     for site in specs:
+        if not tensors:
+            return
         if tensor_of(site) in tensors and observers.get(site) is not None:
             if site not in writes.direct and site not in writes.skipped:
                 tensors.remove(tensor_of(site))
@@ -148,6 +152,6 @@ def find_notices(
     found["output-ignored"] += _ignored_outputs(specs, index, observers)
     found["edge-ignored"] += _ignored_edges(resolution, index, observers)
     found["not-float"] += _not_float(specs, index, observers)
-    for kind, site in _channel_axes(specs, observers):
+    for kind, site in _channel_axes(resolution, observers):
         found[kind].append(site)
     return {kind: found[kind] for kind in MESSAGES if found[kind]}

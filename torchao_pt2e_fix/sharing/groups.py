@@ -35,7 +35,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from .annotations import Spec, distinct, sources
+from .annotations import Spec
 from .derived import link_derived
 from .forest import find_root, union
 from .implicit import Crowd, Rule
@@ -113,9 +113,7 @@ class Grouping:
 
     def split_by_sources(self) -> Iterator[EdgeOrNode]:
         """The sites with derived specs that would link, as in stock, but for their sources."""
-        specs = self.resolution.specs
-        derived = {id(spec) for _, spec in distinct(specs) if sources(spec)}
-        for sites in self.rule.agreeing({s: x for s, x in specs.items() if id(x) in derived}):
+        for sites in self.rule.agreeing(self.resolution.derived):
             if self.rule.crowd(sites, sites):
                 first = self.group_of.get(sites[0])
                 yield from (site for site in sites if self.group_of.get(site) != first)
@@ -127,17 +125,21 @@ def group_sites(resolution: Resolution, rule: Rule) -> Grouping:
 
     def join(crowd: Crowd) -> None:
         if crowd:
-            for site in dict.fromkeys(crowd.askers + crowd.offered):
-                union(crowd.askers[0], site, parents, ordering)
+            first, *others = dict.fromkeys(crowd.askers + crowd.offered)
+            for site in others:
+                union(first, site, parents, ordering)
 
     for site, target in resolution.shared.items():
         union(site, target, parents, ordering)
     undecided = []  # Whether two derived specs agree depends on the groups of their sources.
     for sites in rule.agreeing(specs):
-        plain = [site for site in sites if not sources(specs[site])]
+        if resolution.derived.keys().isdisjoint(sites):
+            join(rule.crowd(sites, sites))
+            continue
+        plain = [site for site in sites if site not in resolution.derived]
+        derived = [site for site in sites if site in resolution.derived]
         join(rule.crowd(plain, sites))
-        if derived := [site for site in sites if sources(specs[site])]:
-            join(rule.crowd(derived, plain))
-            undecided.append(derived)
+        join(rule.crowd(derived, plain))
+        undecided.append(derived)
     link_derived(undecided, resolution, rule, parents)
     return Grouping.of_labels(resolution, rule, {site: find_root(site, parents) for site in specs})

@@ -6,6 +6,7 @@ Following a shared spec ends at a site that owns a spec, or in a ring. A ring ad
 from __future__ import annotations
 
 import enum
+import functools
 import heapq
 from collections import defaultdict
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from torch.fx import Node
 
 from .._compat import DerivedQuantizationSpec, SharedQuantizationSpec
 from ..errors import AnnotationError
-from .annotations import Spec, SpecBySite
+from .annotations import Spec, SpecBySite, distinct, sources
 from .forest import ordering_map
 from .sites import EdgeOrNode, describe_cycle, op_of, tensor_of
 
@@ -30,6 +31,17 @@ class Resolution:
     ends: dict[EdgeOrNode, EdgeOrNode]  # where following it ends: an owner, or a site of a ring
     donors: dict[EdgeOrNode, EdgeOrNode | None]  # whose spec each ring adopted; None: the fallback
     ordering: dict[EdgeOrNode, int]
+
+    @functools.cached_property
+    def distinct_specs(self) -> list[Spec]:
+        """Each object in `specs`, once."""
+        return [spec for _, spec in distinct(self.specs)]
+
+    @functools.cached_property
+    def derived(self) -> SpecBySite:
+        """The part of `specs` that has sources."""
+        found = {id(spec) for spec in self.distinct_specs if sources(spec)}
+        return {site: spec for site, spec in self.specs.items() if id(spec) in found}
 
     def cycle(self, ring: EdgeOrNode) -> list[EdgeOrNode]:
         """The sites of a ring, from this one on."""
