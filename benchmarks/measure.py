@@ -36,6 +36,10 @@ class Schedule(NamedTuple):
     turns: int
     seconds_a_turn: float = 3  # of CPU time, with the untimed work of building each graph
 
+    def in_short_turns(self) -> Schedule:
+        """Ten times the turns, of one run each, if the runs are repeated at all."""
+        return Schedule(self.turns * 10, 0) if self.seconds_a_turn else self
+
     def mean_seconds(self, runs: Mapping[Key, Callable[[], float]]) -> dict[Key, float]:
         """The mean of the times that each run gives. They take turns, and a short one repeats.
 

@@ -30,7 +30,7 @@ ALL = ["stock", "ours", "floor"]
 
 
 def _versus(name: str, build: Any, wanted: float, schedule: Schedule) -> Row:
-    times = schedule.mean_seconds(Contest(build, ALL).runs)
+    times = schedule.mean_seconds(Contest(build, ["stock", "ours"]).runs)
     return {"table": "versus", "work": name, **times, "wanted": wanted}
 
 
@@ -56,6 +56,8 @@ def _growth(shape: str, sizes: list[int], stock_sizes: list[int], schedule: Sche
     times: dict[str, dict[int, float]] = {side: {} for side in ALL}
     for (side, size), seconds in schedule.mean_seconds(runs).items():
         times[side][size] = seconds
+    # The margin to the floor is small, so those two take many short turns.
+    close = schedule.in_short_turns().mean_seconds({x: runs[x, sizes[1]] for x in ALL[1:]})
     memory = {size: peak_megabytes("ours", build(size)) for size in sizes[:3]}
     at = stock_sizes[1] if stock_sizes else sizes[0]  # Tracing makes stock very slow.
     peaks = {side: peak_megabytes(side, build(at)) for side in (ALL[:2] if stock_sizes else [])}
@@ -65,7 +67,7 @@ def _growth(shape: str, sizes: list[int], stock_sizes: list[int], schedule: Sche
         "times": times,
         "time_exponent": exponent({size: times["ours"][size] for size in sizes}),
         "stock_exponent": exponent(times["stock"]) if stock_sizes else None,
-        "floor_ratio": times["ours"][sizes[1]] / times["floor"][sizes[1]],
+        "floor_ratio": close["ours"] / close["floor"],
         "memory_exponent": exponent(memory),
         "megabytes": {"ops": at, **peaks},
     }
@@ -139,7 +141,6 @@ _COLUMNS: dict[str, dict[str, Callable[[Row], str]]] = {
         "Ours (s)": lambda r: f"{r['ours']:.3f}",
         "Times faster": lambda r: f"{r['stock'] / r['ours']:.1f}",
         "Target": lambda r: str(r["wanted"]),
-        "Ours ÷ floor": lambda r: f"{r['ours'] / r['floor']:.2f}",
     },
     "growth": {
         "Time exponent": lambda r: f"{r['time_exponent']:.2f}",
