@@ -357,6 +357,10 @@ def has_replace_hooks(model: GraphModule) -> bool:
     return bool(getattr(model, "_replace_hooks", None))
 
 
+def has_create_hooks(model: GraphModule) -> bool:
+    return bool(getattr(model, "_create_node_hooks", None))
+
+
 def copy_graph(graph: Graph, copies: dict[Node, Node]) -> Graph:
     """Like `copy.deepcopy`, which warns about the calling convention that it also copies."""
     twin = Graph()

@@ -45,6 +45,7 @@ class _Inserter:
         self.postponed: set[Node] = set()  # to rewire at their own turn, annotated or not
         self.writes = index.writes
         self.hooked = _compat.has_replace_hooks(model)
+        self.creation_is_hooked = _compat.has_create_hooks(model)
 
     def run(self) -> None:
         for node in self.index.nodes:
@@ -69,12 +70,19 @@ class _Inserter:
         setattr(self.model, name, observer)
         return name
 
+    def _call(self, target: str, source: Node) -> Node:
+        """Add a call of the module `target`, where the graph is inserting."""
+        graph = self.model.graph
+        if self.creation_is_hooked or not target.islower():
+            return graph.create_node("call_module", target, (source,))
+        # The same, without the time that torch.fx takes to snake-case a name and to scan arguments.
+        node = graph.create_node("call_module", target, name=target)
+        node.args = (source,)
+        return node
+
     def _insert(self, source: Node, observer: torch.nn.Module, after: Node) -> Node:
-        name, graph = self._attach(observer, source), self.model.graph
-        # Without a name, torch.fx takes its time to put the target in snake case.
-        node_name = name if name.islower() else None
-        with graph.inserting_after(after):
-            node = graph.create_node("call_module", name, (source,), name=node_name)
+        with self.model.graph.inserting_after(after):
+            node = self._call(self._attach(observer, source), source)
         if _compat.is_observer(observer):
             self.index.observer_at[node] = observer
             self.index.behind[node] = self.index.tensor(source)
