@@ -78,7 +78,7 @@ def exponent(points: dict[int, float]) -> float:
 
 
 def _floor(build: Build) -> float:
-    """The time to make the observers and to build one `GraphModule` of the prepared graph."""
+    """The time to construct each observer and one `GraphModule` of the prepared graph."""
     model, observers = build(), dict[Any, Any]()
     grouping = group_sites(resolve(read_specs(model)), Rule())
     prepared = our_prepare(model, {}, False, lambda _, made: observers.update(made))

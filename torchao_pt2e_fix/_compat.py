@@ -123,6 +123,8 @@ __all__ = [
 
 Q_ANNOTATION_KEY = "quantization_annotation"
 FROM_NODE_KEY = "from_node"
+IMMUTABLE = (int, float, type(None), torch.dtype, torch.qscheme)
+_TABLES = (dict, set)  # what a module keeps its parts and hooks in
 _TORCHAO = os.path.dirname(pipeline.__file__) + os.sep
 # From 0.18 on, stock follows the destination of an in-place op back to a buffer.
 STOCK_TRACES_BUFFER_WRITES = hasattr(ConstantFolder, "_is_mutable_buffer")
@@ -307,6 +309,31 @@ def behaves_as_torchaos(observer: Any) -> bool:
     parts = (observer, getattr(observer, "activation_post_process", observer))
     is_plain = all(is_torchaos(getattr(type(part), "forward", None)) for part in parts)
     return is_plain and not hasattr(observer, "convert")
+
+
+def is_own_observer_class(value: Any) -> bool:
+    """Whether it is one of torchao's observer classes, and is still built by torchao's code."""
+    is_there = isinstance(value, type) and value.__module__ == MinMaxObserver.__module__
+    return is_there and is_torchaos(value.__init__)
+
+
+def is_flat_module(module: torch.nn.Module) -> bool:
+    """Whether it holds only buffers and plain values: no child, parameter, hook or other object."""
+    held = [value for name, value in vars(module).items() if name != "_buffers"]
+    return all(
+        not value if isinstance(value, _TABLES) else isinstance(value, IMMUTABLE) for value in held
+    )
+
+
+def copy_flat_module(module: torch.nn.Module) -> torch.nn.Module:
+    """A deep copy of such a module. `copy.deepcopy` is slower than building a new observer."""
+    twin = object.__new__(type(module))
+    state = vars(twin)
+    for name, value in vars(module).items():
+        state[name] = value.copy() if isinstance(value, _TABLES) else value
+    for name, buffer in module._buffers.items():
+        twin._buffers[name] = None if buffer is None else buffer.clone()
+    return twin
 
 
 def as_converted(observer: torch.nn.Module, example: Any) -> GraphModule:

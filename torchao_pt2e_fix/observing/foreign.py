@@ -8,7 +8,8 @@ from __future__ import annotations
 from .. import _compat
 from ..errors import warn
 from ..sharing.groups import Grouping
-from .observers import ObserverBySite, create_observer, make_observers
+from .copies import CopyingCreator
+from .observers import ObserverBySite, make_observers
 
 _MAP, _CREATE = "_get_obs_or_fq_map", "_create_obs_or_fq_from_qspec"
 
@@ -18,7 +19,7 @@ def makes_own_observers() -> bool:
 
 
 def observers_one_by_one(grouping: Grouping, is_qat: bool) -> ObserverBySite:
-    create = _compat.replaced_helpers().get(_CREATE, create_observer)
+    create = _compat.replaced_helpers().get(_CREATE, CopyingCreator())
     return make_observers(grouping, is_qat, create)
 
 

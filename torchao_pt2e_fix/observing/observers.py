@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import torch
 
 from .._compat import (
+    IMMUTABLE,
     DerivedObserverOrFakeQuantize,
     DerivedQuantizationSpec,
     FakeQuantize,
@@ -35,7 +36,6 @@ PER_CHANNEL = (
     torch.per_channel_symmetric,
     torch.per_channel_affine_float_qparams,
 )
-_IMMUTABLE = (int, float, type(None), torch.dtype, torch.qscheme)
 
 
 def _arguments(spec: Any) -> dict[str, Any]:
@@ -45,7 +45,7 @@ def _arguments(spec: Any) -> dict[str, Any]:
     """
     names = [field.name for field in dataclasses.fields(spec)]
     fields = {name: getattr(spec, name) for name in names if name != "observer_or_fake_quant_ctr"}
-    return {k: v if isinstance(v, _IMMUTABLE) else copy.deepcopy(v) for k, v in fields.items()}
+    return {k: v if isinstance(v, IMMUTABLE) else copy.deepcopy(v) for k, v in fields.items()}
 
 
 def _named_per_channel(constructor: Any) -> bool:
