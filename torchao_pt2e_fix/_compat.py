@@ -274,11 +274,12 @@ def memory_of(tensor: torch.Tensor) -> Hashable:
         return id(tensor)
 
 
-def run_on_fakes(node: Node) -> Any:
-    """What the node's op gives for the fake tensors of its operands."""
+def run_on_fakes(node: Node, near: Node | None = None) -> Any:
+    """What the node's op gives for its operands' fake tensors. A constructor needs one `near`."""
     args, kwargs = map_arg((node.args, node.kwargs), lambda operand: operand.meta["val"])
     target: Any = node.target
-    fakes = filter(is_fake, tree_leaves([operand.meta["val"] for operand in node.all_input_nodes]))
+    values = [other.meta.get("val") for other in (*node.all_input_nodes, near) if other]
+    fakes = filter(is_fake, tree_leaves(values))
     with next(fakes).fake_mode, torch.no_grad():
         return target(*args, **kwargs)
 

@@ -149,6 +149,36 @@ def test_a_tensor_filled_in_a_loop_becomes_one_cat():
     assert targets(model)["cat.default"] == 1 and is_right(net, model, OURS)
 
 
+UNSET = {
+    "empty": lambda x: torch.empty(8, 4),
+    "empty_like": lambda x: torch.empty_like(x.repeat(2, 1)),
+    "empty_strided": lambda x: torch.empty_strided((8, 4), (1, 8)),
+    "new_empty": lambda x: x.new_empty(8, 4),
+    "new_empty_strided": lambda x: x.new_empty_strided((8, 4), (1, 8)),
+}
+
+
+@pytest.mark.parametrize("name", UNSET)
+@pytest.mark.parametrize("in_whole_rows", [True, False])
+def test_no_observer_sees_memory_that_was_never_set(name, in_whole_rows):
+    def step(m, x, y):
+        out = UNSET[name](x)
+        out[:4] = x
+        if in_whole_rows:
+            out[4:] = y
+        else:
+            out[4:, :2], out[4:, 2:] = y[:, :2], x[:, 2:]
+        return out
+
+    net = example_net(step)
+    model = prepared(net)
+    torch.use_deterministic_algorithms(True)  # Such memory then holds NaN.
+    try:
+        assert is_right(net, model, OURS)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def viewed_after_the_write(m, x, y):
     h = m.fc(x).t() * 2  # Its strides are not the usual ones.
     h[0] = y[0]

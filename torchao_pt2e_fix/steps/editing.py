@@ -19,7 +19,7 @@ def add_op(origin: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
     """Add a call where the graph is inserting, with its fake result and the line of `origin`."""
     node = origin.graph.call_function(target, args, kwargs)
     node.meta = {key: origin.meta[key] for key in _WHERE if key in origin.meta}
-    _compat.set_value(node, _compat.run_on_fakes(node))
+    _compat.set_value(node, _compat.run_on_fakes(node, near=origin))
     return node
 
 

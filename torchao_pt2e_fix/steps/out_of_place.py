@@ -148,10 +148,7 @@ class _Family:
 
     def start(self) -> None:
         if self.value is None:
-            # No observer may see what was in memory before.
-            is_garbage = ops.name_of(self.root).removeprefix("new_").startswith("empty")
-            first = self.emit(aten.zeros_like.default, self.root) if is_garbage else self.root
-            self.value = Pieces(first, self.emit)
+            self.value = Pieces(twins.zeros_if_unset(self.root, self.emit), self.emit)
 
     def write(self, tensor: Node, value: Node) -> None:
         view, pieces = self.same[tensor], Pieces(value, self.emit)
@@ -203,6 +200,7 @@ class _Rewriter:
                 else:
                     self._rewire(node, skipping=parent_of.get(node))
         old = {x for family in self.families for x in family.edges} | parent_of.keys()
+        old |= {family.root for family in self.families if twins.is_unset(family.root)}
         erase_unused(sorted(old | {*self.made}))
 
     def _read(self, tensor: Node) -> Node:

@@ -15,6 +15,12 @@ from .views import Emit
 
 aten = torch.ops.aten
 
+_ZEROS = {
+    **dict.fromkeys(("empty", "empty_strided", "empty_permuted"), aten.zeros.default),
+    **dict.fromkeys(("new_empty", "new_empty_strided"), aten.new_zeros.default),
+    "empty_like": aten.zeros_like.default,
+}
+
 ASSIGNMENTS = (aten.copy_.default, aten.fill_.Tensor)  # They take the value from a tensor.
 _FILLS = {aten.fill_.Scalar: aten.full_like.default, aten.zero_.default: aten.zeros_like.default}
 
@@ -61,3 +67,18 @@ def fitted(value: Node, like: torch.Tensor, current: Callable[[], Node], emit: E
     if all(isinstance(size, int) for size in like.shape):
         return emit(aten.expand.default, value, list(like.shape))
     return emit(aten.expand_as.default, value, current())
+
+
+def is_unset(node: Node) -> bool:
+    """Whether it is `torch.empty` or the like, whose result holds what was in memory before."""
+    return ops.name_of(node) in _ZEROS
+
+
+def zeros_if_unset(node: Node, emit: Emit) -> Node:
+    """`node`, or zeros that do not read it if it is unset. An observer could meet a NaN there."""
+    if not is_unset(node):
+        return node
+    given = ops.arguments(node)
+    args = [given[name] for name in ("self", "size") if name in given]
+    settings = {name: given[name] for name in ("dtype", "device") if given[name] is not None}
+    return emit(_ZEROS[ops.name_of(node)], *args, **settings)
