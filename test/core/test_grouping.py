@@ -231,9 +231,9 @@ def test_specs_and_constructors_compare_by_value():
 
 
 def test_small_and_random_annotations_have_the_oracles_groups_and_specs():
-    small, others = exhaustive.small_graphs(2), exhaustive.random_graphs(1500)
+    small, others = exhaustive.small_graphs(2), exhaustive.random_graphs(3000)
     tally = Counter(exhaustive.compare(model) for models in (small, others) for model in models)
-    assert not tally["different"] and tally["same groups"] > 1500 and tally["both refuse"] > 700
+    assert not tally["different"] and tally["same groups"] > 2000 and tally["both refuse"] > 1000
 
 
 def test_any_three_sites_of_a_graph_are_among_the_small_graphs():
