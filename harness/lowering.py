@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,3 +25,24 @@ def as_pte(
         return [output.clone() for output in method.execute(arguments)]
 
     return run
+
+
+class Delegation(NamedTuple):
+    delegates: int
+    cpu_ops: list[str]  # but for the quantize ops at the borders
+
+
+def on_ethos_u(converted: torch.nn.Module, inputs: tuple[Any, ...]) -> Delegation:
+    """Lower the model for an Ethos-U85, which compiles each delegate with Vela."""
+    from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
+    from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
+
+    lowered = to_edge_transform_and_lower(
+        torch.export.export(converted, inputs),
+        partitioner=[EthosUPartitioner(EthosUCompileSpec("ethos-u85-128"))],
+        compile_config=EdgeCompileConfig(_check_ir_validity=False),
+    )
+    calls = [x.target for x in lowered.exported_program().graph.nodes if x.op == "call_function"]
+    names = [target.__name__ for target in calls]
+    on_cpu = [name.split(".")[1] for name in names if "." in name and "quantize" not in name]
+    return Delegation(names.count("executorch_call_delegate"), on_cpu)

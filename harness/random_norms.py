@@ -15,7 +15,7 @@ from torchao.quantization.pt2e import FakeQuantize, PerChannelMinMaxObserver
 
 from .graphs import ByFunction, annotate, aten, built_by, fine_spec
 from .models import Net
-from .sides import Flow, export, snr, verdict
+from .sides import Flow, export, snr, verdict_or_crash
 
 # Each keeps a 3×4×4×4 tensor at that shape.
 _LAYERS: dict[str, Callable[[bool], nn.Module]] = {
@@ -160,6 +160,6 @@ def is_right(net: nn.Module, flow: Flow, is_qat: bool, per_channel: bool = False
 def outcomes(seed: int, flows: dict[str, Flow], is_qat: bool) -> dict[str, str]:
     net = random_norm_model(seed, ordinary=False)
     return {
-        side: verdict(partial(is_right, net, flow, is_qat, per_channel=seed % 2 == 1))
+        side: verdict_or_crash(partial(is_right, net, flow, is_qat, per_channel=seed % 2 == 1))
         for side, flow in flows.items()
     }

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from .graphs import every_op, fine_spec
 from .models import Net
-from .sides import Flow, export, verdict
+from .sides import Flow, export, verdict_or_crash
 
 # Each keeps a 4×4 tensor 4×4. Some give a view, some a copy, and some either.
 _ALIASES: dict[str, Callable[[Tensor], Tensor]] = {
@@ -222,4 +222,4 @@ def outcomes(seed: int, flows: dict[str, Flow]) -> dict[str, str]:
     def check(flow: Flow) -> bool:
         return is_right(net, flow.prepare(copy.deepcopy(program), quantizer, is_qat), flow)
 
-    return {side: verdict(partial(check, flow)) for side, flow in flows.items()}
+    return {side: verdict_or_crash(partial(check, flow)) for side, flow in flows.items()}

@@ -77,14 +77,19 @@ def warning_kinds() -> Iterator[list[str]]:
 
 
 def verdict(is_right: Callable[[], bool]) -> str:
-    """One of "right", "wrong", "warned" (wrong, but a warning said so) or "crash"."""
+    """One of "right", "wrong" and "warned" (wrong, but a warning said so)."""
+    with warning_kinds() as kinds:
+        if is_right():
+            return "right"
+    return "warned" if {"write-lost", "stock-convert"} & set(kinds) else "wrong"
+
+
+def verdict_or_crash(is_right: Callable[[], bool]) -> str:
+    """For tallies. A test of one model should name the error that it expects."""
     try:
-        with warning_kinds() as kinds:
-            if is_right():
-                return "right"
+        return verdict(is_right)
     except Exception:
         return "crash"
-    return "warned" if {"write-lost", "stock-convert"} & set(kinds) else "wrong"
 
 
 def observers_of(prepared: GraphModule) -> list[torch.nn.Module]:

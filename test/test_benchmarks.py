@@ -52,6 +52,14 @@ def test_a_failing_model_shrinks_to_its_cause():
     def has_cat(steps):
         return any(name == "cat" for name, _ in steps)
 
-    for steps in filter(has_cat, map(random_steps, range(20))):
+    failing = list(filter(has_cat, map(random_steps, range(20))))
+    assert len(failing) > 5
+    for steps in failing:
         ((name, operands),) = shrink(steps, has_cat)
         assert name == "cat" and set(operands) <= {0, 1}
+
+
+def test_never_worse(tmp_path):
+    result = python("-m", "benchmarks.never_worse", "--first=2", "--programs=2", "--keep", tmp_path)
+    assert result.returncode == 0 and "| Total" in result.stdout, result.stdout + result.stderr
+    assert len(list(tmp_path.iterdir())) >= 2

@@ -80,3 +80,12 @@ def test_other_releases_of_torchao(version, addition, words, tmp_path):
     else:
         assert f"torchao {version} with torch 2." in result.stdout and words in result.stdout
         assert "Install torchao 0.18.0, which fits this torch" in result.stdout
+
+
+def test_a_step_that_torchao_has_renamed_is_warned_of(tmp_path):
+    flow = copy_torchao(tmp_path).with_name("quantize_pt2e.py")
+    text = flow.read_text().replace("    constant_fold(model", "    fold_anew(model")
+    flow.write_text(f"{text}\nfold_anew = constant_fold\n")
+    result = python("-c", "import torchao_pt2e_fix as fix; fix.install()", path=[tmp_path, ROOT])
+    assert result.stderr.count("step-missing") == 1, result.stderr
+    assert re.search("no longer calls constant_fold.*buffers can be frozen", result.stderr)

@@ -52,6 +52,16 @@ def runner(*arguments, **settings):
     return python("-m", "torchao_pt2e_fix", *arguments, **settings)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the CPU affinity")
+def test_the_program_keeps_its_cpus_and_its_x_options(monkeypatch):
+    monkeypatch.setenv("OMP_PROC_BIND", "true")
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    flags = "-X", "int_max_str_digits=700", "-X", "own"
+    code = "-c", "import os, sys; print(os.sched_getaffinity(0), sorted(sys._xoptions.items()))"
+    plain, ours = python(*flags, *code), python(*flags, "-m", "torchao_pt2e_fix", *code)
+    assert ours.stdout == plain.stdout and "own" in plain.stdout, ours.stderr
+
+
 @pytest.mark.parametrize(
     ("flags", "command"),
     [

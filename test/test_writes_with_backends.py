@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from harness.fingerprint import describe
-from harness.lowering import as_pte
+from harness.lowering import as_pte, on_ethos_u
 from harness.quantizers import BACKENDS
 from harness.random_writes import EXAMPLES, example_net, is_right
 from harness.sides import FLOWS, MIXED, OURS, STOCK, snr, verdict, warning_kinds
-from torchao_pt2e_fix import AnnotationWarning, convert_pt2e, prepare_pt2e
+from torchao_pt2e_fix import AnnotationWarning, Options, convert_pt2e, prepare_pt2e
 
 X = torch.ones(4, 4), torch.zeros(4, 4)
 
@@ -80,7 +80,7 @@ class YoloHead(nn.Module):
 @pytest.mark.parametrize("name", ["xnnpack", "ethos-u"])
 @torch.no_grad()
 def test_a_yolo_head_is_as_precise_in_place_as_out_of_place(name):
-    backend, x, decibels = BACKENDS[name], torch.randn(1, 8, 8, 8), {}
+    backend, x, decibels = BACKENDS[name], torch.randn(1, 8, 8, 8), []
 
     def by_slice(result):
         pairs = zip(
@@ -88,14 +88,19 @@ def test_a_yolo_head_is_as_precise_in_place_as_out_of_place(name):
         )
         return [snr(*pair) for pair in pairs]
 
-    for in_place in (False, True):
-        model = prepare_pt2e(backend.export(YoloHead(in_place), (x,)), backend.quantizer())
+    for in_place, writes in ((False, "in-place"), (True, "rewrite"), (True, "in-place")):
+        model = backend.export(YoloHead(in_place), (x,))
+        model = prepare_pt2e(model, backend.quantizer(), options=Options(writes=writes))
         model(x)
         converted = convert_pt2e(model)
-        decibels[in_place] = by_slice(converted(x))
-    assert decibels[True] == pytest.approx(decibels[False], abs=3) and min(decibels[True][:2]) > 8
-    if name == "xnnpack":
-        assert by_slice(as_pte(converted, (x,))(x)[0]) == pytest.approx(decibels[True], abs=3)
+        decibels.append(by_slice(converted(x)))
+        if name == "xnnpack":
+            assert by_slice(as_pte(converted, (x,))(x)[0]) == pytest.approx(decibels[-1], abs=3)
+        elif in_place:
+            assert bool(on_ethos_u(converted, (x,)).cpu_ops) == (writes == "in-place")
+    out_of_place, rewritten, by_default = decibels
+    assert rewritten == pytest.approx(out_of_place, abs=3) and min(rewritten[:2]) > 8
+    assert min(by_default) > 25
 
 
 @pytest.mark.parametrize("dynamic_shape", [False, True])

@@ -1,5 +1,6 @@
 """torchao's PT2E quantization, with rounding as the only thing that it changes."""
 
+from . import _affinity  # noqa: F401  (It must come before torch.)
 from .errors import AnnotationError, AnnotationWarning
 from .options import Options
 from .patch import (

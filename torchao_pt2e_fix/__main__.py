@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 from typing import NoReturn
 
-from . import __version__, _compat
+from . import __version__, _affinity, _compat
 
 _NAME = "torchao-pt2e-fix"
 _STARTUP = Path(__file__).resolve().parent / "runner" / "startup"
@@ -83,6 +83,10 @@ def _launch(settings: dict[str, object], command: list[str]) -> NoReturn:
     path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, "PYTHONPATH": path, "TORCHAO_PT2E_FIX_RUN": json.dumps(settings)}
     flags = vars(subprocess)["_args_from_interpreter_flags"]()
+    for name, value in sys._xoptions.items():  # That function knows only some of them.
+        flags += ["-X", name if value is True else f"{name}={value}"]
+    if _affinity.CPUS:
+        os.sched_setaffinity(0, _affinity.CPUS)
     if getattr(sys.stdout, "write_through", False):
         flags.append("-u")
     arguments = [sys.executable, *flags, str(_STARTUP / "launch.py"), *command]

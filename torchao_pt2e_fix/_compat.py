@@ -179,6 +179,15 @@ def check() -> None:
         _warn_of_newer_release()
 
 
+def calls(module: types.ModuleType, name: str) -> bool:
+    """Whether one of the module's own functions uses its global `name`."""
+    return any(name in function.__code__.co_names for function in _as_shipped(module).values())
+
+
+def is_at_least(release: tuple[int, int]) -> bool:
+    return (_release(torchao_version()) or NEWEST) >= release
+
+
 def with_steps(module: types.ModuleType, name: str, steps: dict[str, Any]) -> Callable[..., Any]:
     """torchao's own function `name`, calling `steps` in the place of its globals of those names.
 
@@ -368,12 +377,69 @@ def add_replace_hook(model: GraphModule, hook: Callable[..., None]) -> None:
         model._register_replace_node_hook(hook)
 
 
-def remove_replace_hook(model: GraphModule, hook: Callable[..., None]) -> bool:
-    """Tell whether the hook was there. It may be running."""
-    hooks = getattr(model, "_replace_hooks", [])
-    if hook in hooks:
-        model._replace_hooks = [other for other in hooks if other is not hook]
-    return hook in hooks
+def add_erase_hook(model: GraphModule, hook: Callable[[Node], None]) -> None:
+    """Call `hook(node)` before a node is erased."""
+    if hook not in model._erase_node_hooks:
+        model._register_erase_node_hook(hook)
+
+
+def remove_erase_hook(model: GraphModule, hook: Callable[[Node], None]) -> None:
+    """The hook may be running."""
+    model._erase_node_hooks = [other for other in model._erase_node_hooks if other is not hook]
+
+
+def add_state_hooks(
+    model: GraphModule, saving: Callable[..., None] | None, loading: Callable[..., None]
+) -> None:
+    """Both get the model first. Unlike torch's public call, this takes a bound method."""
+    if saving:
+        model._register_state_dict_hook(saving)
+    model.register_load_state_dict_pre_hook(loading)
+
+
+def _copy_with_hooks(model: GraphModule) -> GraphModule:
+    twin = GraphModule.__copy__(model)
+    twin._replace_hooks, twin._erase_node_hooks = (
+        model._replace_hooks[:],
+        model._erase_node_hooks[:],
+    )
+    keep_hooks_in_copies(twin)
+    return twin
+
+
+def keep_hooks_in_copies(model: GraphModule) -> None:
+    """`copy.copy` drops a model's torch.fx hooks. Each GraphModule has a class of its own."""
+    kind: Any = type(model)
+    kind.__copy__ = _copy_with_hooks
+    add_deepcopy_hook(model, keep_hooks_in_copies)
+
+
+def take_over(model: GraphModule, other: GraphModule) -> None:
+    """Give `model` the graph and the parts of `other`. An optimizer keeps its parameters."""
+    own = dict(model.named_parameters(remove_duplicate=False))
+    for name, _ in list(other.named_parameters(remove_duplicate=False)):
+        path, _, leaf = name.rpartition(".")
+        if name in own:
+            setattr(other.get_submodule(path), leaf, own[name])
+    for table in ("_modules", "_parameters", "_buffers"):
+        vars(model)[table] = vars(other)[table]
+    model.meta.update(other.meta)
+    model.graph = other.graph
+
+
+def switched_to_train(model: GraphModule) -> bool | None:
+    """The mode that the model was last switched to, or None if it never was."""
+    return getattr(model, "_exported_training", None)
+
+
+def running_frame(*names: str) -> types.FrameType | None:
+    """The innermost call of a function of torchao's with one of these names."""
+    frame = inspect.currentframe()
+    while frame and not (
+        frame.f_code.co_name in names and frame.f_code.co_filename.startswith(_TORCHAO)
+    ):
+        frame = frame.f_back
+    return frame
 
 
 def add_deepcopy_hook(model: GraphModule, hook: Callable[[GraphModule], None]) -> None:

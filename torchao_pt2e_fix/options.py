@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ._compat import FixedQParamsQuantizationSpec, QuantizationSpec
 
 PATTERN_OPTIONS = ("isolate", "keep_float")
+WRITES = ("in-place", "rewrite", "buffers")
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,16 @@ class Options:
         exact: An implicit link also needs equal observer constructors, and no opt-out on
             either side.
         keep_float: Patterns as for `isolate`. These ops are left unannotated.
+        writes: What becomes of in-place writes. "in-place" clears observers out of their way.
+            "rewrite" writes those to intermediates out of place, for the quantizer to annotate.
+            "buffers" looks after buffers alone, and can lose the other writes as stock does.
     """
 
     fallback_spec: QuantizationSpec | FixedQParamsQuantizationSpec | None = None
     isolate: Sequence[str] = ()
     exact: bool = False
     keep_float: Sequence[str] = ()
+    writes: str = WRITES[0]
 
     def __post_init__(self) -> None:
         allowed = (QuantizationSpec, FixedQParamsQuantizationSpec, type(None))
@@ -35,6 +40,8 @@ class Options:
                 "fallback_spec must be a QuantizationSpec or a FixedQParamsQuantizationSpec from "
                 f"torchao.quantization.pt2e.quantizer, not {self.fallback_spec!r}."
             )
+        if self.writes not in WRITES:
+            raise ValueError(f"writes must be one of {WRITES}, not {self.writes!r}.")
         for option in PATTERN_OPTIONS:
             object.__setattr__(self, option, _patterns(option, getattr(self, option)))
 

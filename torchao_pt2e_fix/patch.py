@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import functools
 import sys
 import threading
@@ -15,6 +17,7 @@ from torch.fx import GraphModule
 from . import _compat, pipeline, prepare
 from .collector import collector_paused
 from .errors import warn
+from .observing.checks import device_of
 from .options import Options, check_options
 from .steps import constants, fold_ptq, fold_qat, fuse_qat, modes
 
@@ -25,7 +28,9 @@ class _Step(NamedTuple):
     module: ModuleType
     name: str
     ours: Callable[..., Any]
+    loss: str  # what the user loses if torchao no longer has this step
     wraps: bool = False  # Ours gets torchao's function as its first argument.
+    since: tuple[int, int] = _compat.OLDEST
 
     def current(self) -> Any:
         """What is there now, apart from `install()`."""
@@ -42,9 +47,48 @@ class _Step(NamedTuple):
         return functools.partial(self.ours, self.current()) if self.wraps else self.ours
 
 
-def _observe(*args: Any, options: Options | None = None, **kwargs: Any) -> GraphModule:
-    chosen = options or _options or Options()
-    return pipeline.observe(*args, **kwargs, options=chosen, watchers=_watchers)
+def _caller(name: str) -> Any:
+    """An argument of the call of torchao's `prepare_pt2e` or `prepare_qat_pt2e` that is running."""
+    frame = _compat.running_frame("prepare_pt2e", "prepare_qat_pt2e")
+    return frame and frame.f_locals[name]
+
+
+def _begin(stock: Any, model: GraphModule, options: Options | None = None) -> Any:
+    return pipeline.begin(stock, model, options or _options or Options(), _caller("quantizer"))
+
+
+def _afresh(
+    quantizer: Any,
+    is_qat: bool,
+    source: GraphModule,
+    options: Options,
+    like: GraphModule,
+    writes: str,
+) -> GraphModule:
+    run = prepare_qat_pt2e if is_qat else prepare_pt2e
+    fresh = copy.deepcopy(source).to(device_of(like))
+    model = run(fresh, quantizer, options=dataclasses.replace(options, writes=writes))
+    if (is_training := _compat.switched_to_train(like)) is not None:
+        (move_exported_model_to_train if is_training else move_exported_model_to_eval)(model)
+    return model
+
+
+def _observe(
+    model: GraphModule,
+    node_name_to_scope: Any,
+    is_qat: bool,
+    obs_or_fq_callback: Any = None,
+    options: Options | None = None,
+) -> GraphModule:
+    return pipeline.observe(
+        model,
+        node_name_to_scope,
+        is_qat,
+        obs_or_fq_callback,
+        options=options or _options or Options(),
+        watchers=_watchers,
+        again=functools.partial(_afresh, _caller("quantizer"), is_qat),
+    )
 
 
 def _replace_observers(stock: Callable[..., GraphModule], model: GraphModule) -> GraphModule:
@@ -53,23 +97,37 @@ def _replace_observers(stock: Callable[..., GraphModule], model: GraphModule) ->
 
 _FLOW, _SWITCH, _STOCK = _compat.pipeline, _compat.switching, _compat.stock
 _paused = collector_paused()
+_WRITES, _NORMS = "In-place writes can be lost", "Batch norms can be folded wrongly"
+_SETTINGS = "eps, momentum and dropout's p can be reset"
 STEPS = (
     # prepare_pt2e and prepare_qat_pt2e
-    _Step(_FLOW, "_get_node_name_to_scope", pipeline.begin, wraps=True),
-    _Step(_FLOW, "_fuse_conv_bn_", _paused(fold_ptq.fold_into_convs)),
-    _Step(_FLOW, "_fuse_linear_bn_", _paused(fold_ptq.fold_into_linears)),
-    _Step(_FLOW, "_fuse_conv_bn_qat", _paused(fuse_qat.fuse_norms)),
-    _Step(_FLOW, "prepare", _observe),
+    _Step(_FLOW, "_get_node_name_to_scope", _begin, _WRITES, wraps=True),
+    _Step(_FLOW, "_fuse_conv_bn_", _paused(fold_ptq.fold_into_convs), _NORMS),
+    _Step(_FLOW, "_fuse_linear_bn_", _paused(fold_ptq.fold_into_linears), _NORMS, since=(0, 17)),
+    _Step(_FLOW, "_fuse_conv_bn_qat", _paused(fuse_qat.fuse_norms), _SETTINGS),
+    _Step(_FLOW, "prepare", _observe, "Sharing can recurse"),
     # convert_pt2e
-    _Step(_FLOW, "_convert_to_reference_decomposed_fx", _replace_observers, wraps=True),
-    _Step(_FLOW, "_fold_conv_bn_qat", _paused(fold_qat.fold_fused_norms)),
-    _Step(_FLOW, "constant_fold", constants.fold_constants, wraps=True),
+    _Step(
+        _FLOW,
+        "_convert_to_reference_decomposed_fx",
+        _replace_observers,
+        "Nested subgraphs can be deleted, and ops that are kept in float may not lower",
+        wraps=True,
+    ),
+    _Step(_FLOW, "_fold_conv_bn_qat", _paused(fold_qat.fold_fused_norms), _NORMS),
+    _Step(
+        _FLOW,
+        "constant_fold",
+        constants.fold_constants,
+        "Written buffers can be frozen",
+        wraps=True,
+    ),
     # move_exported_model_to_eval and move_exported_model_to_train
-    _Step(_SWITCH, "_replace_dropout", _paused(modes.switch_dropouts)),
-    _Step(_SWITCH, "_replace_batchnorm", _paused(modes.switch_norms)),
+    _Step(_SWITCH, "_replace_dropout", _paused(modes.switch_dropouts), _SETTINGS),
+    _Step(_SWITCH, "_replace_batchnorm", _paused(modes.switch_norms), _SETTINGS),
     # what other projects import
-    _Step(_STOCK, "_get_edge_or_node_to_group_id", prepare._get_edge_or_node_to_group_id),
-    _Step(_STOCK, "_get_obs_or_fq_map", prepare._get_obs_or_fq_map),
+    _Step(_STOCK, "_get_edge_or_node_to_group_id", prepare._get_edge_or_node_to_group_id, ""),
+    _Step(_STOCK, "_get_obs_or_fq_map", prepare._get_obs_or_fq_map, ""),
 )
 
 _lock = threading.Lock()
@@ -109,9 +167,21 @@ def _all_steps() -> Iterator[_Step]:
     yield from STEPS
     if legacy := _compat.legacy_pipeline():
         is_ours = "_is_torchao_prepared_do_not_use_outside_this_file"
-        yield _Step(_FLOW, is_ours, pipeline.stays_with_torchao, wraps=True)
+        yield _Step(_FLOW, is_ours, pipeline.stays_with_torchao, "", wraps=True)
         for name in ("prepare_pt2e", "prepare_qat_pt2e"):
-            yield _Step(legacy, name, _run_legacy, wraps=True)
+            yield _Step(legacy, name, _run_legacy, "", wraps=True)
+
+
+def _warn_of_missing_steps(*modules: ModuleType) -> None:
+    for step in STEPS:
+        is_expected = step.module in modules and _compat.is_at_least(step.since)
+        if is_expected and not _compat.calls(step.module, step.name):
+            message = (
+                f"torchao {_compat.torchao_version()} no longer calls {step.name}, so ours does "
+                f"not run in its place. {step.loss}, as with stock. Upgrade torchao_pt2e_fix, or "
+                "use a torchao that docs/releases.md lists."
+            )
+            warn("step-missing", message)
 
 
 def _rebind(step: _Step, old: Any, new: Any) -> None:
@@ -132,6 +202,7 @@ def install(options: Options | None = None) -> None:
     global _options
     check_options(options)
     _compat.check()
+    _warn_of_missing_steps(_FLOW, _SWITCH)
     with _lock:
         _options = options or _options
         for step in _all_steps():
@@ -178,8 +249,11 @@ def _entry_point(
             f"{name.lstrip('_')} takes a GraphModule, not a {type(model).__name__}. "
             "Start from torch.export.export(model, inputs).module()."
         )
+    _warn_of_missing_steps(module)
     steps = {s.name: s.bound() for s in _all_steps() if s.module is module and s.applies()}
     steps["prepare"] = functools.partial(_observe, options=options)
+    if first := steps.get("_get_node_name_to_scope"):
+        steps["_get_node_name_to_scope"] = functools.partial(first, options=options)
     return _compat.with_steps(module, name, steps)
 
 

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.fx import GraphModule
 
+from . import _compat
 from ._compat import is_legacy_observer
 from .aliasing.storages import find_storages
 from .errors import warn
-from .observing.records import record_remarks
+from .observing.records import Remark, record_remarks
 from .options import Options
 from .prepare import PATTERNS_CHECKED, prepare
+from .sharing.sites import Site
 from .steps import lost_writes, without_install
+from .steps.barriers import fence_float_ops
+from .steps.clearing import IN_FLOAT, clear_the_way
 from .steps.notes import Scopes, notes_of, take_notes
-from .steps.out_of_place import write_out_of_place
+from .steps.older_layouts import Layout
+from .steps.out_of_place import is_fragile, write_out_of_place
 from .steps.regions import keep_writing_regions
+from .steps.rehearsal import would_lose_writes
 
 
 class Watcher:
@@ -33,13 +40,19 @@ class Watcher:
         pass
 
 
-def begin(find_scopes: Callable[[GraphModule], Any], model: GraphModule) -> Scopes:
+def begin(
+    find_scopes: Callable[[GraphModule], Any], model: GraphModule, options: Options, quantizer: Any
+) -> Scopes:
     """Before the quantizer sees the model, make its in-place writes safe and count them."""
-    storages = find_storages(model)
-    if write_out_of_place(model, storages) | keep_writing_regions(model):
-        storages = find_storages(model)
-    if storages:
-        notes_of(model).writes = lost_writes.tally_writes(model, storages)
+    if storages := find_storages(model):
+        if any(x.base.op != "get_attr" and (x.matters or is_fragile(x)) for x in storages):
+            notes_of(model).source = GraphModule(model, _compat.copy_graph(model.graph, {}))
+        if options.writes == "rewrite":
+            write_out_of_place(model, storages, joins_in_float=False)
+        elif options.writes == "in-place" and would_lose_writes(model, storages, quantizer):
+            write_out_of_place(model, storages, joins_in_float=True)
+        keep_writing_regions(model)
+        notes_of(model).writes = lost_writes.tally_writes(model)
     scopes = Scopes(find_scopes(model))
     scopes.original_meta = model.meta
     return scopes
@@ -53,6 +66,7 @@ def observe(
     *,
     options: Options,
     watchers: Sequence[Watcher],
+    again: Callable[..., GraphModule],
 ) -> GraphModule:
     """`prepare`, with what the earlier steps noted."""
     notes = take_notes(model, node_name_to_scope)
@@ -65,8 +79,16 @@ def observe(
             notes.remarks += lost
     for watcher in watchers:
         options = watcher.preparing(model, options)
+    cleared = []
+    if notes.writes is not None and options.writes == "in-place":
+        cleared = clear_the_way(model, options.fallback_spec)
+        notes.remarks += [Remark("write-in-float", IN_FLOAT, Site.of(op)) for op in cleared]
     prepared = prepare(model, dict(node_name_to_scope), is_qat, obs_or_fq_callback, options=options)
     record_remarks(prepared, notes.remarks)
+    if notes.source is not None:
+        has_written_input = any(isinstance(tally.keys[0], int) for tally in notes.writes or ())
+        afresh = functools.partial(again, notes.source, options)
+        Layout(options.writes, not cleared and not has_written_input, afresh).attach(prepared)
     without_install.guard_prepared(prepared, has_writes=bool(notes.writes))
     for watcher in watchers:
         watcher.prepared(prepared)
@@ -85,6 +107,7 @@ def replace_observers(
     for watcher in watchers:
         watcher.converting(model)
     without_install.release(model)
+    fence_float_ops(model)
     # torchao takes a subgraph inside another for unused, and deletes it.
     subgraphs = {x for x in model.modules() if isinstance(x, GraphModule) and x is not model}
     nested = [(x, *item) for x in subgraphs for item in x.named_children() if item[1] in subgraphs]

@@ -22,8 +22,8 @@ from .sharing import floating, forest
 from .sharing.annotations import (
     SpecBySite,
     check_classes,
-    check_references,
     check_sites,
+    checked_specs,
     read_specs,
 )
 from .sharing.groups import Grouping, group_sites
@@ -49,11 +49,9 @@ PATTERNS_CHECKED = "torchao_pt2e_fix_patterns_checked"
 def _group(index: GraphIndex, options: Options) -> tuple[Grouping, set[Node]]:
     """The groups, and the ops that `keep_float` takes out of them."""
     model = index.model
-    written, names = read_specs(model), OpIndex(model)
+    written, names = checked_specs(model), OpIndex(model)
     if not foreign.makes_own_observers():
         check_classes(written)
-    check_references(written, model.graph)
-    check_sites(written)
     if not model.meta.pop(PATTERNS_CHECKED, False):
         for option in PATTERN_OPTIONS:
             names.require(option, getattr(options, option))
@@ -69,6 +67,7 @@ def _add_observers(
 ) -> None:
     index = GraphIndex(model)
     grouping, kept_float = _group(index, options)
+    index.find_writes(options.writes, grouping.resolution.specs)
     checks.check_keywords(index.nodes, kept_float)
     observers = foreign.observers_for(grouping, is_qat)
     if callback:

@@ -1,14 +1,23 @@
-"""The models whose checkpoints are in saved/. Commit 45d909d wrote those, by running this file."""
+"""The models whose checkpoints are in saved/.
 
+Commit 45d909d wrote ptq.pt, qat.pt and slice.pt, from the first two models here. Each of the other
+files was written by the commit in its name: run this file with that commit's package on the path.
+"""
+
+import copy
+import pickle
+import re
+import sys
 from pathlib import Path
 
 import torch
 from torch import nn
+from torchao.quantization import pt2e
+from torchao.quantization.pt2e import quantize_pt2e
 
-from harness.graphs import INT8, QAT_INT8, ByFunction, annotate, aten
+import torchao_pt2e_fix as fix
+from harness.graphs import INT8, QAT_INT8, ByFunction, annotate, aten, every_op
 from harness.models import Net
-from harness.sides import export
-from torchao_pt2e_fix import prepare_pt2e, prepare_qat_pt2e
 
 FOLDER = Path(__file__).with_name("saved")
 X = torch.linspace(-2, 3, 96).sin().view(3, 2, 4, 4)
@@ -48,19 +57,66 @@ def quantizer(spec):
     return ByFunction(annotator)
 
 
-def prepared(net, is_qat=False):
-    prepare = prepare_qat_pt2e if is_qat else prepare_pt2e
-    return prepare(export(net.train(is_qat), X), quantizer(QAT_INT8 if is_qat else INT8))
+def prepared(net, is_qat=False, choose=quantizer):
+    prepare = fix.prepare_qat_pt2e if is_qat else fix.prepare_pt2e
+    model = torch.export.export(copy.deepcopy(net).train(is_qat), (X,)).module()
+    return prepare(model, choose(QAT_INT8 if is_qat else INT8))
 
+
+def with_writes(step):
+    torch.manual_seed(0)
+    return Net(step, conv=nn.Conv2d(2, 2, 1))
+
+
+def scaled_slice(m, x):
+    h = m.conv(x)
+    h[:, :1] = h[:, :1] * 8
+    return m.conv(h)
+
+
+def into_the_input(m, x):
+    x[:1] = m.conv(x * 2)[1:2].detach()
+    return m.conv(x)
+
+
+def plain_norm():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2), nn.ReLU(), nn.Conv2d(2, 2, 1))
+
+
+PREPARED = {
+    "a write that stock gets right": lambda: prepared(with_a_slice_written()),
+    "a write that stock loses": lambda: prepared(with_writes(scaled_slice), choose=every_op),
+    "the same in QAT": lambda: prepared(with_writes(scaled_slice), True, every_op),
+    "a write to an input": lambda: prepared(with_writes(into_the_input), choose=every_op),
+}
+
+
+def converted(is_qat, switches):
+    """The first release had no convert and no switch of its own."""
+    model = prepared(plain_norm(), is_qat)
+    model(X)
+    model = getattr(fix, "convert_pt2e", quantize_pt2e.convert_pt2e)(model)
+    to_eval = getattr(fix, "move_exported_model_to_eval", pt2e.move_exported_model_to_eval)
+    return to_eval(model) if switches else model
+
+
+CONVERTED = {"ptq": (False, False), "qat": (True, False), "qat, switched": (True, True)}
 
 if __name__ == "__main__":
-    for name, model in {
-        "ptq": prepared(with_norms()),
-        "qat": prepared(with_norms(eps=0.05, momentum=0.03), is_qat=True),
-        "slice": prepared(with_a_slice_written()),
-    }.items():
-        model(X)
-        saved = {"state": {key: x.clone() for key, x in model.state_dict().items()}}
-        saved["next_output"] = model(X * 2).detach()
-        saved["next_state"] = dict(model.state_dict())
-        torch.save(saved, FOLDER / f"{name}.pt")
+    saved = {}
+    for name, make in PREPARED.items():
+        (model := make())(X.clone())
+        state = copy.deepcopy(model.state_dict())
+        saved[name] = state, model(X * 2).detach(), model.state_dict()
+    for name, arguments in CONVERTED.items():
+        model = converted(*arguments)
+        saved[name] = model.state_dict(), model(X).detach()
+    torch.save(saved, FOLDER / f"{sys.argv[1]}.pt")
+    if sys.argv[1] != "45d909d":
+        (model := prepared(with_norms(), choose=every_op))(X)
+        for node in model.graph.nodes:  # No folder of the machine that saves it.
+            node.meta["stack_trace"] = re.sub('File "[^"]*/', 'File "', node.stack_trace or "")
+        report = fix.explain(model, inputs=[(X * 2,)])
+        (FOLDER / f"report_{sys.argv[1]}.pickle").write_bytes(pickle.dumps(report))
+        (FOLDER / f"report_{sys.argv[1]}.json").write_text(report.to_json())

@@ -8,7 +8,7 @@ import warnings
 import pytest
 import torch
 from torch.fx import Graph
-from torchao.quantization.pt2e import PerChannelMinMaxObserver
+from torchao.quantization.pt2e import MinMaxObserver, PerChannelMinMaxObserver
 
 from harness.graphs import (
     FIXED,
@@ -204,3 +204,12 @@ def test_a_doubtful_spec_is_refused_only_if_stock_fails_on_it_later(annotator, w
         assert torch.equal(quantize(OURS), expected)
     doubts = [str(w.message) for w in caught if "doubtful-spec" in str(w.message)]
     assert [words in text for text in doubts] == [True] * bool(words)
+
+
+def test_an_observer_in_the_place_of_its_constructor_is_refused():
+    spec = built_by(MinMaxObserver(eps=0.5))
+    quantizer = ByFunction(lambda nodes: annotate_all(nodes["relu"], spec))
+    with pytest.raises(AttributeError, match="__name__"):
+        STOCK.prepare(export(torch.nn.ReLU(), torch.ones(2)), quantizer)
+    with pytest.raises(AnnotationError, match=r"aten.relu.*is an instance.*with_args"):
+        OURS.prepare(export(torch.nn.ReLU(), torch.ones(2)), quantizer)

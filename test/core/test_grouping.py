@@ -125,6 +125,7 @@ def grouped(model, fallback=None, **rule):
 
 @pytest.mark.parametrize("narrowing", ["none", "exact", "isolated"])
 def test_the_links_are_the_oracles_and_connect_each_group(narrowing):
+    compared = 0
     for seed in range(100):
         model = random_graph(seed)
         isolated = list(model.graph.nodes)[::3] if narrowing == "isolated" else []
@@ -145,6 +146,8 @@ def test_the_links_are_the_oracles_and_connect_each_group(narrowing):
             assert (kind == "explicit") == any(names) and a != b
             assert times[frozenset((a, b))] == max(sum(names), 1)
             assert oracle.links.has_edge(a, b) or hasattr(oracle.specs[a], "derived_from")
+        compared += bool(links)
+    assert compared > 60
 
 
 def readers_of(b, x, specs, implicit=True):

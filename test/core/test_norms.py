@@ -1,6 +1,7 @@
 """Batch norm: folded right for PTQ, and with its own settings through QAT."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torchao.quantization.pt2e import allow_exported_model_train_eval
 import torchao_pt2e_fix as fix
 from harness.fingerprint import describe, outline
 from harness.graphs import ByFunction, aten
+from harness.marks import NEEDS_STOCKS_NORM_STEPS
 from harness.models import Net
 from harness.random_norms import (
     batch,
@@ -20,15 +22,10 @@ from harness.random_norms import (
     random_norm_model,
     with_statistics,
 )
-from harness.sides import FLOWS, MIXED, OURS, STOCK, export, snr, verdict, warning_kinds
-from torchao_pt2e_fix import _compat
+from harness.sides import FLOWS, MIXED, OURS, STOCK, export, snr, warning_kinds
 from torchao_pt2e_fix.report import Site
 
 YOLO = {"eps": 1e-3, "momentum": 0.03}
-needs_stocks_patterns = pytest.mark.skipif(
-    _compat.torchao_version().startswith("0.14."),
-    reason="torchao 0.14's own fusing and switching fail on torch 2.9",
-)
 
 
 def net_of(step, layer=None, **settings):
@@ -71,7 +68,13 @@ def test_norms_that_stock_folds_wrongly(step, layer):
     prepared = fix.prepare_pt2e(torch.export.export(net, (batch(),)).module(), ByFunction(len))
     assert snr(net(batch()), prepared(batch())) > 100 and not norms_in(prepared)
     torch.testing.assert_close(net.state_dict(), before, atol=0, rtol=0)
-    assert verdict(lambda: is_right(net, STOCK, is_qat=False)) != "right"
+    if layer is None:
+        assert not is_right(net, STOCK, is_qat=False)
+    else:
+        with pytest.raises(
+            (RuntimeError, ValueError, AssertionError), match="must match the size|get_attr|^$"
+        ):
+            STOCK.prepare(export(net, batch()), ByFunction(len))
 
 
 def branching(m, x):
@@ -111,7 +114,7 @@ def test_random_models_follow_the_float_model(is_qat):
 
 @pytest.mark.parametrize(
     ("is_qat", "seed"),
-    [*((False, seed) for seed in range(8)), pytest.param(True, 3, marks=needs_stocks_patterns)],
+    [*((False, seed) for seed in range(8)), pytest.param(True, 3, marks=NEEDS_STOCKS_NORM_STEPS)],
 )
 def test_where_stock_is_right_every_stage_is_stocks(is_qat, seed):
     """The fold of torchao 0.13 needs a strict export."""
@@ -138,7 +141,7 @@ def settings_of(model):
 
 
 @pytest.mark.parametrize(
-    "way", ["ours", pytest.param("torchao's", marks=needs_stocks_patterns), "installed"]
+    "way", ["ours", pytest.param("torchao's", marks=NEEDS_STOCKS_NORM_STEPS), "installed"]
 )
 def test_settings_survive_fusing_and_switching(way):
     net = net_of(dropping, **YOLO).train()
@@ -152,13 +155,13 @@ def test_settings_survive_fusing_and_switching(way):
     assert follows_in_training(net, model)
 
 
-@needs_stocks_patterns
+@NEEDS_STOCKS_NORM_STEPS
 def test_stock_resets_the_settings():
     model = STOCK.prepare_qat(export(net_of(dropping, **YOLO).train(), batch()), ByFunction(len))
     assert settings_of(STOCK.to_eval(model)) == [(False, 0.1, 1e-5)] * 2 + [(0.5, False)]
 
 
-@needs_stocks_patterns
+@NEEDS_STOCKS_NORM_STEPS
 def test_torchaos_convert_folds_what_we_fused_with_the_right_eps_and_weights():
     def step(m, x):
         return m.other(m.bn(m.conv(x)) + m.bn(m.conv(x * x)))
@@ -227,6 +230,40 @@ def test_other_dropouts_and_norms_switch_too():
     net = nn.Sequential(nn.Dropout2d(0.3), nn.InstanceNorm2d(4, track_running_stats=True))
     model = fix.move_exported_model_to_eval(export(net.train(), batch()))
     torch.testing.assert_close(model(batch()), net.eval()(batch()))
+
+
+@pytest.mark.parametrize(
+    "make", [nn.RReLU, *(partial(kind, 4, 4, 2, dropout=0.5) for kind in (nn.LSTM, nn.GRU, nn.RNN))]
+)
+def test_recurrent_dropout_and_rrelu_switch(make):
+    net, x = Net(lambda m, x: m.part(x)[0], part=make()).train(), batch()[0]
+    model = fix.move_exported_model_to_eval(export(net, x))
+    torch.testing.assert_close(model(x), net.eval()(x))
+    assert not torch.allclose(fix.move_exported_model_to_train(model)(x), net(x))
+
+
+def test_a_dropout_whose_line_fixes_its_mode_stays_on():
+    class Sampling(nn.Module):
+        def forward(self, x):
+            always = nn.functional.dropout2d(x, 0.9, training=True)
+            return always, nn.functional.dropout2d(x, 0.9, training=self.training)
+
+    always, following = fix.move_exported_model_to_eval(export(Sampling(), batch()))(batch())
+    assert not torch.equal(always, batch()) and torch.equal(following, batch())
+
+
+@pytest.mark.parametrize("flow", [OURS, pytest.param(MIXED, marks=NEEDS_STOCKS_NORM_STEPS)])
+def test_a_norm_with_no_momentum_trains_with_stocks(flow):
+    model = fix.prepare_qat_pt2e(export(net_of(plain, momentum=None), batch()), ByFunction(len))
+    with pytest.warns(fix.AnnotationWarning, match="(?s)momentum: .*trains with 0.1.* in bn"):
+        assert settings_of(flow.to_train(model)) == [(True, 0.1, 1e-5)]
+
+
+@pytest.mark.parametrize("flow", [OURS, pytest.param(MIXED, marks=NEEDS_STOCKS_NORM_STEPS)])
+def test_a_momentum_of_zero_that_was_exported_in_training_is_meant(flow):
+    net = net_of(plain, momentum=0.0).train()
+    model = fix.prepare_qat_pt2e(export(net, batch()), ByFunction(len))
+    assert settings_of(flow.to_train(flow.to_eval(model))) == [(True, 0.0, 1e-5)]
 
 
 def test_a_norm_kept_in_float_is_still_folded():

@@ -116,6 +116,7 @@ BREAKAGES = [
 
 
 def test_broken_annotations_are_refused_with_the_graph_untouched():
+    refused = 0
     for seed in range(330):
         model = random_graph(seed)
         sites = list(_get_edge_or_node_to_qspec(model)) or [None]
@@ -129,6 +130,8 @@ def test_broken_annotations_are_refused_with_the_graph_untouched():
         else:
             site[1].meta[KEY].input_qspec_map[0.1] = INT8
         check_refused(model, False)
+        refused += 1
+    assert refused > 300
 
 
 def test_doubtful_annotations_give_a_working_model_or_a_refusal():

@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -18,6 +19,12 @@ from harness.sides import MIXED, OURS, STOCK, export, our_prepare, snr, verdict,
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchao_pt2e_fix.AnnotationWarning")
 X = torch.ones(4, 4), torch.zeros(4, 4)
+REWRITE = fix.Options(writes="rewrite")
+REWRITING = OURS._replace(
+    prepare_ptq=partial(fix.prepare_pt2e, options=REWRITE),
+    prepare_qat=partial(fix.prepare_qat_pt2e, options=REWRITE),
+)
+BOTH_WAYS = pytest.mark.parametrize("flow", [OURS, REWRITING], ids=["in place", "rewritten"])
 
 
 def targets(model):
@@ -32,8 +39,10 @@ def prepared(net, flow=OURS, is_qat=False, **settings):
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_writes_come_out_right(name, is_qat):
     net = example_net(EXAMPLES[name])
-    assert verdict(lambda: is_right(net, prepared(net, STOCK, is_qat), STOCK)) != "right"
-    assert all(is_right(net, prepared(net, flow, is_qat), flow) for flow in (OURS, MIXED))
+    assert verdict(lambda: is_right(net, prepared(net, STOCK, is_qat), STOCK)) == "wrong"
+    assert all(
+        is_right(net, prepared(net, flow, is_qat), flow) for flow in (OURS, MIXED, REWRITING)
+    )
 
 
 def test_install_reaches_convert():
@@ -61,9 +70,10 @@ def test_torchaos_convert_on_a_model_with_no_observer_is_warned_of():
 
 
 def test_random_programs():
-    flows = {"stock": STOCK, "ours": OURS, "mixed": MIXED}
+    flows = {"stock": STOCK, "ours": OURS, "mixed": MIXED, "rewriting": REWRITING}
     tally = Counter(item for s in range(40) for item in random_writes.outcomes(s, flows).items())
-    assert tally["ours", "right"] == tally["mixed", "right"] == 40 and tally["stock", "wrong"] > 15
+    assert tally["ours", "right"] == tally["mixed", "right"] == tally["rewriting", "right"] == 40
+    assert tally["stock", "wrong"] > 15
 
 
 def residual(m, x, y):
@@ -117,7 +127,7 @@ class Head(nn.Module):
 def test_a_rewrite_keeps_lines_modules_and_dynamic_shapes():
     net = nn.Sequential(Head())
     model = export(net, torch.ones(6, 4), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
-    model = fix.prepare_pt2e(model, every_op(fine_spec()))
+    model = fix.prepare_pt2e(model, every_op(fine_spec()), options=REWRITE)
     assert not {"copy_.default", "add_.Tensor"} & set(targets(model))
     (cat,) = [site for g in fix.explain(model).groups for site in g.sites if site.name[:3] == "cat"]
     assert (cat.module, cat.source.line) == ("0", inspect.getsourcelines(Head.forward)[1] + 3)
@@ -127,9 +137,10 @@ def test_a_rewrite_keeps_lines_modules_and_dynamic_shapes():
     assert snr(net(x), again.module()(x)) > 60
 
 
-def test_gradients_flow_as_in_the_float_model():
+@BOTH_WAYS
+def test_gradients_flow_as_in_the_float_model(flow):
     net = example_net(EXAMPLES["a slice of an intermediate"]).requires_grad_()
-    model = prepared(net, is_qat=True)
+    model = prepared(net, flow, is_qat=True)
     model.apply(lambda m: hasattr(m, "disable_fake_quant") and m.disable_fake_quant())
     for each in (net, model):
         each(*X).square().sum().backward()
@@ -145,7 +156,7 @@ def filled_row_by_row(m, x, y):
 
 def test_a_tensor_filled_in_a_loop_becomes_one_cat():
     net = example_net(filled_row_by_row)
-    model = prepared(net)
+    model = prepared(net, REWRITING)
     assert targets(model)["cat.default"] == 1 and is_right(net, model, OURS)
 
 
@@ -160,7 +171,8 @@ UNSET = {
 
 @pytest.mark.parametrize("name", UNSET)
 @pytest.mark.parametrize("in_whole_rows", [True, False])
-def test_no_observer_sees_memory_that_was_never_set(name, in_whole_rows):
+@BOTH_WAYS
+def test_no_observer_sees_memory_that_was_never_set(name, in_whole_rows, flow):
     def step(m, x, y):
         out = UNSET[name](x)
         out[:4] = x
@@ -171,7 +183,7 @@ def test_no_observer_sees_memory_that_was_never_set(name, in_whole_rows):
         return out
 
     net = example_net(step)
-    model = prepared(net)
+    model = prepared(net, flow)
     torch.use_deterministic_algorithms(True)  # Such memory then holds NaN.
     try:
         assert is_right(net, model, OURS)
@@ -217,23 +229,64 @@ def copy_of_a_slice_that_is_read_again(m, x, y):
         copy_of_a_slice_that_is_read_again,
     ],
 )
-def test_a_rewrite_makes_no_new_alias_and_keeps_the_layout(step, annotated):
+@BOTH_WAYS
+def test_no_new_alias_appears_and_the_layout_is_kept(step, annotated, flow):
     def annotator(nodes):
         for name, node in nodes.items():
             if annotated and name.startswith(annotated):
                 annotate_all(node, fine_spec())
 
     net = example_net(step)
-    assert is_right(net, fix.prepare_pt2e(export(net, *X), ByFunction(annotator)), OURS)
+    assert is_right(net, flow.prepare(export(net, *X), ByFunction(annotator)), OURS)
+
+
+class Careless(ByFunction):
+    def transform_for_annotation(self, model):
+        for node in model.graph.find_nodes(op="call_function", target=aten.add_.Tensor):
+            node.target = aten.add.Tensor
+        model.recompile()
+        return model
+
+
+def through_ever_more_views(m, x, y):
+    v = h = m.fc(x)
+    for _ in range(100):
+        v = v.t()
+        v.add_(1)
+    return h
+
+
+@pytest.mark.parametrize("kind", [ByFunction, Careless])
+@BOTH_WAYS
+def test_a_chain_of_written_views_stays_linear(kind, flow):
+    net = example_net(through_ever_more_views)
+    with warning_kinds() as kinds:
+        model = flow.prepare(export(net, *X), kind(len))
+    assert len(model.graph.nodes) < 400
+    if (kind, flow) == (Careless, REWRITING):
+        assert kinds == ["write-lost"]
+    else:
+        assert is_right(net, model, OURS)
+
+
+def test_a_write_that_the_quantizers_passes_would_lose_is_rewritten_first():
+    net = example_net(lambda m, x, y: ((h := m.fc(x))[:2].add_(y[:2]), h)[1])
+    assert not is_right(net, STOCK.prepare(export(net, *X), Careless(len)), STOCK)
+    assert is_right(net, OURS.prepare(export(net, *X), Careless(len)), OURS)
+
+
+def test_a_rewritten_random_write_keeps_its_default():
+    net = example_net(lambda m, x, y: ((h := m.fc(x))[:2].bernoulli_(), h)[1])
+    assert set(prepared(net, REWRITING)(*X)[:2].flatten().tolist()) <= {0, 1}
+
+
+def test_a_write_in_float_is_a_finding():
+    report = fix.explain(prepared(example_net(EXAMPLES["a slice of an intermediate"])))
+    (finding,) = [finding for finding in report.findings if finding.kind == "write-in-float"]
+    assert [site.op for site in finding.sites] == ["aten.copy_.default"]
 
 
 def test_a_quantizer_that_loses_a_write_is_warned_of():
-    class Careless(ByFunction):
-        def transform_for_annotation(self, model):
-            for node in model.graph.find_nodes(op="call_function", target=aten.add_.Tensor):
-                node.target = aten.add.Tensor
-            return model
-
     net = Net(lambda m, x, y: m.a.add_(x) * 2, a=torch.ones(4, 4))
     with pytest.warns(fix.AnnotationWarning, match=r"(?s)write-lost.*add_ \[aten.add_.Tensor at "):
         model = fix.prepare_pt2e(export(net, *X), Careless(len))

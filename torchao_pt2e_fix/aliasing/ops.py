@@ -100,6 +100,27 @@ def may_copy(node: Node) -> bool:
     return is_marked or schema.name in _UNMARKED_MAYBE_VIEWS
 
 
+def may_overlap(view: Node) -> bool:
+    """Whether two of the view's elements may be one piece of memory."""
+    value = view.meta.get("val")
+    if not isinstance(value, torch.Tensor) or name_of(view) in ("unfold", "as_strided"):
+        return True
+    return 0 in map(_compat.example_size, value.stride())
+
+
+def _quantization_op(node: Node) -> str:
+    """Affine observers emit op packets, which have no schema."""
+    return getattr(node.target, "__name__", "") if node.op == "call_function" else ""
+
+
+def is_quantize(node: Node) -> bool:
+    return _quantization_op(node).startswith("quantize_")
+
+
+def is_dequantize(node: Node) -> bool:
+    return _quantization_op(node).startswith("dequantize_")
+
+
 def writes_first_argument(node: Node) -> bool:
     """Whether the schema says so."""
     schema = _compat.schema_of(node.target)

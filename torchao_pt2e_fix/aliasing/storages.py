@@ -51,6 +51,29 @@ class Storage:
     def is_batch_counter(self) -> bool:
         return self.base.op == "get_attr" and str(self.base.target).endswith("num_batches_tracked")
 
+    @functools.cached_property
+    def root(self) -> Node:
+        """The last tensor from which all that is written, or read after a write, descends."""
+        ends = {tensor for tensor, _ in (*self.writes, *self.late_reads)}
+        below = defaultdict(set[Node])  # the children that lead to one of them
+        for view in reversed(self.views):
+            if view in ends or below[view]:
+                below[self.views[view][0]].add(view)
+        root = self.base
+        while root not in ends and len(below[root]) == 1:
+            (child,) = below[root]
+            if ops.may_overlap(child):  # Its copy would have more memory than it has.
+                break
+            root = child
+        return root
+
+    @functools.cached_property
+    def ways_from_root(self) -> list[Edge]:
+        """The edges that lead from the root to all that is written, or read after a write."""
+        ends = [tensor for tensor, _ in (*self.writes, *self.late_reads)]
+        above = set(self.views_behind([self.root]))
+        return [edge for edge in self.views_behind(ends) if edge not in above]
+
     def views_behind(self, tensors: Iterable[Node]) -> Iterator[Edge]:
         """The edges that lead from the base to any of `tensors`, each once."""
         unvisited = dict(self.views)

@@ -9,6 +9,7 @@ from torch.fx import GraphModule, Node
 
 from .._compat import is_fake, is_observer
 from ..aliasing.storages import Storage, find_storages
+from ..sharing.annotations import SpecBySite
 from ..sharing.sites import Edge
 from .writes import WriteEdges, find_write_edges
 
@@ -24,6 +25,7 @@ class GraphIndex:
         self.observable: set[Node] = set()  # can take an output observer
         self.not_tensors: set[Node] = set()  # known to give something else, such as a tuple
         self.not_float: set[Node] = set()
+        self.writes = WriteEdges()
         for node in self.nodes:
             if isinstance(value := node.meta.get("val"), torch.Tensor):
                 if is_fake(value) and node.op != "output":
@@ -41,9 +43,11 @@ class GraphIndex:
     def storages(self) -> list[Storage]:
         return find_storages(self.model, self.behind)
 
-    @functools.cached_property
-    def writes(self) -> WriteEdges:
-        return find_write_edges(self.model, self.storages)
+    def find_writes(self, option: str, specs: SpecBySite) -> None:
+        """Set `writes`, for `Options.writes` and the resolved specs."""
+        self.writes = find_write_edges(
+            self.model, self.storages, option, lambda site: specs.get(site) is not None
+        )
 
     def tensor(self, node: Node) -> Node:
         """`node`, or what it observes if it is an observer."""

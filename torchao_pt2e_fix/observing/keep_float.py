@@ -1,25 +1,28 @@
-"""Write what `Options.keep_float` leaves of the annotations back into the graph."""
+"""Write back into the graph what is left of the annotations once some ops have gone to float."""
 
 from __future__ import annotations
 
 import copy
+from collections import defaultdict
 
 from torch.fx import Node
 
 from .._compat import Q_ANNOTATION_KEY
-from ..sharing.annotations import SpecBySite, is_annotated
+from ..sharing.annotations import Spec, SpecBySite, is_annotated
 
 KEPT_FLOAT = "torchao_pt2e_fix_kept_float"  # in the metadata of each op that lost its annotation
 
 
 def write_annotations(nodes: list[Node], specs: SpecBySite, kept_float: set[Node]) -> None:
+    inputs: dict[Node, dict[Node, Spec]] = defaultdict(dict)
+    for site, spec in specs.items():
+        if isinstance(site, tuple):
+            inputs[site[1]][site[0]] = spec
     for node in filter(is_annotated, nodes):
         node.meta = dict(node.meta)  # QAT's fusion gives two nodes one dict.
         annotation = copy.copy(node.meta.pop(Q_ANNOTATION_KEY))  # It may serve several nodes.
         if node in kept_float:
             node.meta[KEPT_FLOAT] = True
             continue
-        inputs = [x for x in annotation.input_qspec_map if (x, node) in specs]
-        annotation.input_qspec_map = {x: specs[x, node] for x in inputs}
-        annotation.output_qspec = specs.get(node)
+        annotation.input_qspec_map, annotation.output_qspec = inputs[node], specs.get(node)
         node.meta[Q_ANNOTATION_KEY] = annotation

@@ -74,6 +74,11 @@ def axis_is_ours_to_set(spec: Any) -> bool:
 
 def _create_plain(spec: Any) -> Any:
     arguments, constructor = _arguments(spec), spec.observer_or_fake_quant_ctr
+    if isinstance(unwrap(constructor)[0], torch.nn.Module):
+        raise TypeError(
+            "observer_or_fake_quant_ctr is an instance, whose settings would be lost. Pass its "
+            "class, with any settings in with_args(...)"
+        )
     if not _named_per_channel(constructor):
         del arguments["ch_axis"]
     observer = constructor.with_args(**arguments)()

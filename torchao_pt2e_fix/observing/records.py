@@ -25,9 +25,9 @@ class Remark(NamedTuple):
 
 def record_options(prepared: GraphModule, options: Options) -> None:
     """With the defaults, the metadata stays stock's."""
-    names = ("isolate", "exact", "keep_float")
-    if any(values := [getattr(options, name) for name in names]):
-        prepared.meta[_OPTIONS] = dict(zip(names, values, strict=True))
+    chosen = {name: getattr(options, name) for name in ("isolate", "exact", "keep_float", "writes")}
+    if Options(**chosen) != Options():
+        prepared.meta[_OPTIONS] = chosen
 
 
 def recorded_options(prepared: GraphModule) -> Options:

@@ -14,6 +14,7 @@ from .. import _compat
 from ..aliasing import ops
 from ..aliasing.storages import Storage
 from ..sharing.sites import Edge
+from .exposure import HasSpec, is_exposed
 
 
 @dataclass
@@ -48,12 +49,23 @@ def destinations_from_buffers(model: GraphModule) -> set[Edge]:
     return edges
 
 
-def find_write_edges(model: GraphModule, storages: list[Storage]) -> WriteEdges:
+def _needs_care(storage: Storage, writes: str, has_spec: HasSpec) -> bool:
+    if writes == "buffers":
+        return storage.base.op == "get_attr"
+    if writes == "rewrite" or storage.is_state:
+        return storage.matters
+    return storage.matters and is_exposed(storage, has_spec)
+
+
+def find_write_edges(
+    model: GraphModule, storages: list[Storage], writes: str, has_spec: HasSpec
+) -> WriteEdges:
+    """`writes` is the option of that name."""
     edges = WriteEdges()
     if storages and _compat.STOCK_TRACES_BUFFER_WRITES:
         edges.skipped = destinations_from_buffers(model)
     for storage in storages:
-        if not storage.matters:
+        if not _needs_care(storage, writes, has_spec):
             continue
         edges.direct |= dict.fromkeys(storage.writes)
         # What is written, or read after a write, must be the memory itself all the way back.

@@ -49,6 +49,7 @@ class Survey:
         self.index, self.names = GraphIndex(model), OpIndex(model)
         self.edges, self.options = self.index.edges(), recorded_options(model)
         self.resolution = resolve(_annotations(model), UNKNOWN_SPEC)
+        self.index.find_writes(self.options.writes, self.resolution.specs)
         self.observers: dict[EdgeOrNode, Any] = {}
         self._read_annotated_sites()
         self.observed = set(self.observers)

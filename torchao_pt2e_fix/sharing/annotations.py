@@ -139,3 +139,11 @@ def check_sites(specs: SpecBySite) -> None:
                     f"The spec of {describe(site)} refers to {describe(target)}, which "
                     f"{_why_unknown(target)}."
                 )
+
+
+def checked_specs(model: GraphModule) -> SpecBySite:
+    """The specs as written, if each key is a site and each reference is a key."""
+    specs = read_specs(model)
+    check_references(specs, model.graph)
+    check_sites(specs)
+    return specs

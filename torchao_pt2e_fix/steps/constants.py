@@ -58,7 +58,7 @@ def misfolded(model: GraphModule) -> list[Storage]:
         operands = node.all_input_nodes
         if not operands or not known.issuperset(operands) or node.op == "output":
             continue
-        if _compat.higher_order_name(node) or "dequantize" in ops.name_of(node):
+        if _compat.higher_order_name(node) or ops.is_dequantize(node):
             continue
         if node in written_by:
             touched.append(written_by[node])
@@ -66,7 +66,7 @@ def misfolded(model: GraphModule) -> list[Storage]:
         gives_tensor = not isinstance(node.meta.get("val"), list | tuple)  # The folder's condition.
         if ops.is_random(node) or (reads_mutable and gives_tensor):
             continue
-        if node in index.observer_at or "::quantize" in ops.name_of(node):
+        if node in index.observer_at or ops.is_quantize(node):
             touched += operands
         else:
             known.add(node)

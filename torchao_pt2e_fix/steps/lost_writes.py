@@ -37,11 +37,11 @@ def _keys(storage: Storage, inputs: dict[object, int]) -> tuple[Hashable, ...]:
     return (inputs[base],) if base.op == "placeholder" else (None,)
 
 
-def tally_writes(model: GraphModule, storages: list[Storage]) -> list[Tally]:
+def tally_writes(model: GraphModule) -> list[Tally]:
     """One tally for each input and attribute, and one for all the intermediates."""
     inputs = {node: at for at, node in enumerate(model.graph.find_nodes(op="placeholder"))}
     tallies: dict[tuple[Hashable, ...], Tally] = {}
-    for storage in storages:
+    for storage in find_storages(model):
         if storage.matters:
             keys = _keys(storage, inputs)
             value = attribute(storage.base) if storage.base.op == "get_attr" else None
@@ -60,17 +60,25 @@ def _lost(before: Tally, after: Tally | None) -> list[Site]:
     return before.writes[:1] if after.reads < before.reads else []
 
 
-def find_lost_writes(before: list[Tally], model: GraphModule) -> Iterator[Remark]:
-    after = tally_writes(model, find_storages(model))
+def _losses(before: list[Tally], model: GraphModule) -> Iterator[tuple[bool, list[Site]]]:
+    """The lost writes of each tally, and whether they are to intermediates."""
+    after = tally_writes(model)
     by_key = {key: tally for tally in after for key in tally.keys}
-    sites = []
     for tally in before:
         if tally.is_checked:
-            sites += _lost(tally, next(filter(None, map(by_key.get, tally.keys)), None))
+            same = next(filter(None, map(by_key.get, tally.keys)), None)
+            yield None in tally.keys, _lost(tally, same)
     # A pass that freezes a fresh tensor turns its writes into state.
     old_keys = {key for tally in before for key in tally.keys} | {None}
     for tally in after:
         if tally.is_checked and old_keys.isdisjoint(tally.keys):
-            sites += tally.writes
-    for site in dict.fromkeys(sites):
+            yield True, tally.writes
+
+
+def loses_intermediates(before: list[Tally], model: GraphModule) -> bool:
+    return any(is_intermediate and sites for is_intermediate, sites in _losses(before, model))
+
+
+def find_lost_writes(before: list[Tally], model: GraphModule) -> Iterator[Remark]:
+    for site in dict.fromkeys(site for _, sites in _losses(before, model) for site in sites):
         yield Remark("write-lost", MESSAGE, site)

@@ -22,6 +22,9 @@ _KEY = "torchao_pt2e_fix_notes"
 class Notes:
     remarks: list[Remark] = field(default_factory=list)
     writes: list[Tally] | None = None  # before the quantizer's own passes
+    source: GraphModule | None = (
+        None  # the float graph, if it has writes that older layouts differ in
+    )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Notes:
         return self  # A quantizer may copy the model, and the notes hold its buffers.
@@ -41,4 +44,4 @@ def take_notes(model: GraphModule, scopes: dict[str, tuple[str, type]]) -> Notes
     """Remove the notes from the metadata of `model`, and of the model that the call began with."""
     own = model.meta.pop(_KEY, Notes())
     first = scopes.original_meta.pop(_KEY, own) if isinstance(scopes, Scopes) else own
-    return Notes(list(dict.fromkeys(first.remarks + own.remarks)), first.writes)
+    return Notes(list(dict.fromkeys(first.remarks + own.remarks)), first.writes, first.source)

@@ -2,8 +2,8 @@
 
     h[:, :2] = f(h[:, :2]); g(h)    becomes    g(cat([f(h[:, :2]), h[:, 2:]], 1))
 
-The quantizer can then annotate these ops like any others. Harmless writes stay, and so do writes to
-inputs and buffers. So does all that we cannot rewrite: `prepare` keeps observers out of its way.
+Harmless writes stay, and so do writes to inputs and buffers, and all that we cannot rewrite. This
+runs only with `Options(writes="rewrite")`, or where the quantizer's own passes would lose a write.
 """
 
 from __future__ import annotations
@@ -17,12 +17,17 @@ from torch.fx import GraphModule, Node, map_arg
 
 from .. import _compat
 from ..aliasing import ops
-from ..aliasing.storages import Storage
+from ..aliasing.storages import Storage, find_storages
 from . import twins, views
 from .editing import add_op, erase_unused
 from .pieces import Pieces
 
 aten = torch.ops.aten
+
+_JOIN = "torchao_pt2e_fix_join"  # in `meta["custom"]`, which a quantizer's passes carry along
+# Each write is carried back through the views above it. Past so many views for each tensor of the
+# storage, that would make the graph grow quadratically.
+_MOST_VIEWS = 8
 
 # A view's new parent may have other strides than its old one.
 _LENIENT: dict[Any, Any] = {
@@ -47,7 +52,7 @@ def _has_known_sizes(value: Any) -> bool:
     return None not in map(_compat.example_size, (*value.shape, value.storage_offset()))
 
 
-def _is_fragile(storage: Storage) -> bool:
+def is_fragile(storage: Storage) -> bool:
     """Whether it copies a tensor only because that has gaps, and the tensor is read again.
 
     An observer's result has no gaps, so behind one the copy would be a view.
@@ -62,7 +67,7 @@ def _is_fragile(storage: Storage) -> bool:
 
 
 def _is_due(storage: Storage) -> bool:
-    return not storage.is_state and bool(storage.late_reads or _is_fragile(storage))
+    return not storage.is_state and bool(storage.late_reads or is_fragile(storage))
 
 
 def _root(storage: Storage) -> Node:
@@ -72,13 +77,9 @@ def _root(storage: Storage) -> Node:
         children[parent].append(view)
     root, stale = storage.base, {tensor for tensor, _ in storage.late_reads}
     written = {tensor: op for tensor, op in storage.writes}
-    while root not in stale and len(children[root]) == 1 and not _is_fragile(storage):
+    while root not in stale and len(children[root]) == 1 and not is_fragile(storage):
         (child,) = children[root]
-        value = child.meta["val"]
-        may_overlap = 0 in map(_compat.example_size, value.stride()) or "unfold" in str(
-            child.target
-        )
-        if may_overlap or written.get(root, child) is not child:
+        if ops.may_overlap(child) or written.get(root, child) is not child:
             break
         root = child
     return root
@@ -109,6 +110,11 @@ class _Family:
                 return False
             if ops.reshapes_in_place(op.target):
                 return False
+        depth = {self.root: 0}
+        for view in filter(lambda view: self.same[view] is view, self.edges):
+            depth[view] = depth[self._parent(view)] + 1
+        if sum(depth[self.same[x]] for x in self.writes.values()) > _MOST_VIEWS * len(self.same):
+            return False
         checked = {self.root}
         for op, tensor in self.writes.items():
             if not twins.has_twin(op):
@@ -176,6 +182,7 @@ class _Rewriter:
         self.graph = model.graph
         self.origin: Node = model.graph.output_node()  # whose line new nodes get
         self.made: list[Node] = []
+        self.computing: set[Node] = set()  # those of them that do what a write did
         self.storage_of = {x: storage for storage in storages for x in storage.tensors}
         families = [_Family(s, self) for s in storages if _is_due(s) and _can_be_traced(s)]
         self.families = [family for family in families if family.can_be_rewritten()]
@@ -247,19 +254,42 @@ class _Rewriter:
             if self._will_change(source, after=op):
                 value = self.emit(aten.clone.default, value)
         else:
-            args, kwargs = map_arg((op.args, op.kwargs), self._read)
+            args, kwargs = map_arg((twins.twin_arguments(op), op.kwargs), self._read)
             value = self.emit(twins.twin_of(op.target), *args, **kwargs)
             value.meta = {**op.meta, **value.meta}
+            if op.target not in twins.FILLS:
+                self.computing.add(value)
         value = twins.fitted(value, tensor.meta["val"], lambda: family.read(tensor), self.emit)
         family.write(tensor, value)
 
 
-def write_out_of_place(model: GraphModule, storages: list[Storage]) -> bool:
-    """Tell whether the graph changed."""
+def _assign_results(model: GraphModule) -> None:
+    """Spell each write that is still there as `v.copy_(op(v))`, which no known pass loses."""
+    for storage in filter(_is_due, find_storages(model)):
+        for _, op in storage.writes if _can_be_traced(storage) else ():
+            if twins.has_twin(op) and op.target not in twins.ASSIGNMENTS:
+                with model.graph.inserting_before(op):
+                    twin, args = twins.twin_of(op.target), twins.twin_arguments(op)
+                    value = add_op(op, twin, *args, **op.kwargs)
+                op.target, op.args, op.kwargs = aten.copy_.default, (op.args[0], value), {}
+
+
+def write_out_of_place(model: GraphModule, storages: list[Storage], joins_in_float: bool) -> None:
+    """With `joins_in_float`, the ops that only cut and join the pieces are marked for that."""
     if not any(map(_is_due, storages)):
-        return False
+        return
     rewriter = _Rewriter(model, storages)
-    if rewriter.families:
-        rewriter.run()
-        model.recompile()
-    return bool(rewriter.families)
+    rewriter.run()
+    if joins_in_float:
+        for node in set(rewriter.made) - rewriter.computing:
+            node.meta["custom"] = {**node.meta.get("custom", {}), _JOIN: True}
+        _assign_results(model)
+    model.recompile()
+
+
+def take_joins(model: GraphModule) -> list[Node]:
+    """The ops that are marked as joins. They lose the mark."""
+    joins = [node for node in model.graph.nodes if _JOIN in node.meta.get("custom", ())]
+    for node in joins:
+        node.meta["custom"] = {k: v for k, v in node.meta["custom"].items() if k != _JOIN}
+    return joins

@@ -22,7 +22,7 @@ _ZEROS = {
 }
 
 ASSIGNMENTS = (aten.copy_.default, aten.fill_.Tensor)  # They take the value from a tensor.
-_FILLS = {aten.fill_.Scalar: aten.full_like.default, aten.zero_.default: aten.zeros_like.default}
+FILLS = {aten.fill_.Scalar: aten.full_like.default, aten.zero_.default: aten.zeros_like.default}
 
 
 def _signature(target: Any) -> list[tuple[str, str]]:
@@ -32,8 +32,8 @@ def _signature(target: Any) -> list[tuple[str, str]]:
 @functools.cache
 def twin_of(target: Any) -> Any:
     """The op that takes the same arguments and writes to none of them, or None."""
-    if target in _FILLS:
-        return _FILLS[target]
+    if target in FILLS:
+        return FILLS[target]
     if getattr(target, "namespace", None) != "aten" or ops.reshapes_in_place(target):
         return None
     name = target.overloadpacket.__name__
@@ -45,6 +45,13 @@ def twin_of(target: Any) -> Any:
         if _signature(twin) == _signature(target) and not _compat.schema_of(twin).is_mutable:
             return twin
     return None
+
+
+def twin_arguments(write: Node) -> tuple[Any, ...]:
+    """The write's positional arguments, and any defaults that its twin lacks, like `bernoulli`."""
+    given, needed = ops.arguments(write), _compat.schema_of(twin_of(write.target)).arguments
+    missing = [x.name for x in needed[len(write.args) :] if not x.has_default_value()]
+    return (*write.args, *(given[name] for name in missing if name not in write.kwargs))
 
 
 def has_twin(write: Node) -> bool:

@@ -1,7 +1,8 @@
 """Keep a model that we prepared right when torchao's own switch or convert gets it.
 
-Neither can be replaced without `install()`. But both replace nodes, and torch.fx tells a model's
-hooks about that. The hooks are no part of the graph or the `state_dict`, and a deep copy has them.
+Neither can be replaced without `install()`. But both edit the graph, and torch.fx tells a model's
+hooks about that. The hooks are no part of the graph or the `state_dict`, and a copy has them.
+They do nothing unless torchao's switch or convert is running.
 """
 
 from __future__ import annotations
@@ -16,12 +17,14 @@ from .. import _compat
 from ..aliasing import ops
 from ..aliasing.ops import attribute
 from ..errors import warn
+from ..observing.keep_float import KEPT_FLOAT
 from ..sharing.sites import Site
+from .barriers import fence_float_ops
 from .constants import hide_written_tensors, misfolded
 from .editing import Attributes
 from .fold_qat import drop_batch_counters
 from .fused import Fused, find_fused
-from .modes import in_mode, is_dropout, is_norm
+from .modes import carry_settings, is_dropout, is_norm
 from .norms import BATCH_NORM
 
 STOCK_EPS = 1e-5
@@ -30,12 +33,11 @@ STOCK_EPS = 1e-5
 def _keep_settings(old: Node, new: str, user: Node) -> None:
     """torchao's switch puts a norm or dropout with default settings in the place of `old`."""
     if old.target is BATCH_NORM or is_dropout(old):
-        for twin in list(old.all_input_nodes[0].users):
-            if twin.name == new and twin.target is old.target and not twin.users:
-                given = ops.arguments(twin)
-                args = in_mode(old, bool(given.get("training") or given.get("train")))
-                if args != twin.args:
-                    twin.args = args
+        if _compat.running_frame("_replace_dropout", "_replace_batchnorm"):
+            for twin in list(old.all_input_nodes[0].users):
+                if twin.name == new and twin.target is old.target and not twin.users:
+                    given = ops.arguments(twin)
+                    carry_settings(old, twin, bool(given.get("training") or given.get("train")))
 
 
 def _suit_stocks_fold(fused: Fused, attributes: Attributes, readers: Counter[Any]) -> None:
@@ -63,20 +65,12 @@ def _suit_stocks_fold(fused: Fused, attributes: Attributes, readers: Counter[Any
                 user.replace_input_with(old, own)
 
 
-def _is_conversion(old: Node, new: str) -> bool:
-    """Whether an observer's node is giving way to the dequantize op that stands before it."""
-    if old.op != "call_module" or new not in (old.prev.name, old.next.name):
-        return False
-    replacement = old.prev if new == old.prev.name else old.next
-    return getattr(replacement.target, "namespace", "aten") != "aten"
-
-
-def _before_stocks_convert(old: Node, new: str, user: Node) -> None:
-    model: Any = old.graph.owning_module
-    if not _is_conversion(old, new) or not _compat.remove_replace_hook(
-        model, _before_stocks_convert
-    ):
+def _before_stocks_convert(erased: Node) -> None:
+    """The first node that torchao's convert erases is an observer that it has just replaced."""
+    if not _compat.running_frame("_convert_to_reference_decomposed_fx"):
         return
+    model: Any = erased.graph.owning_module
+    release(model)
     fused = find_fused(model)
     norms = model.graph.find_nodes(op="call_function", target=BATCH_NORM)
     left = set(norms) - {item.norm for item in fused}
@@ -97,18 +91,21 @@ def _before_stocks_convert(old: Node, new: str, user: Node) -> None:
     if norms:
         drop_batch_counters(model)  # Stock's way fails if a norm is called twice.
     hide_written_tensors(model)
+    fence_float_ops(model)
 
 
 def guard_settings(model: GraphModule) -> None:
     """Let torchao's switch change nothing but the mode."""
     if any(is_norm(node) or is_dropout(node) for node in model.graph.nodes):
         _compat.add_replace_hook(model, _keep_settings)
+        _compat.keep_hooks_in_copies(model)
 
 
 def guard_prepared(model: GraphModule, has_writes: bool) -> None:
     guard_settings(model)
-    if has_writes or model.graph.find_nodes(op="call_function", target=BATCH_NORM):
-        _compat.add_replace_hook(model, _before_stocks_convert)
+    if has_writes or any(x.target is BATCH_NORM or KEPT_FLOAT in x.meta for x in model.graph.nodes):
+        _compat.add_erase_hook(model, _before_stocks_convert)
+        _compat.keep_hooks_in_copies(model)
     is_observed = any(map(_compat.is_observer, model.children()))
     if has_writes and not is_observed and (storages := misfolded(model)):
         # With no observer to replace, convert calls no hook.
@@ -121,4 +118,4 @@ def guard_prepared(model: GraphModule, has_writes: bool) -> None:
 
 def release(model: GraphModule) -> None:
     """Our own convert has the model, and needs no help."""
-    _compat.remove_replace_hook(model, _before_stocks_convert)
+    _compat.remove_erase_hook(model, _before_stocks_convert)

@@ -1,0 +1,156 @@
+"""Put one random program through a shipped quantizer at int8, and judge ours against stock."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .lowering import as_pte
+from .quantizers import BACKENDS
+from .random_programs import SHAPE, Program, build, parts_of, random_program
+from .sides import Flow
+
+SETTINGS = list(itertools.product(["xnnpack", "ethos-u", "qualcomm-8a8w"], [False, True]))
+RIGHT = 20.0  # Stock gets a part right if it has so many dB.
+MARGIN = 3.0
+EXACT = 60.0  # More dB than this count as this, since int8 gives them only by luck.
+
+
+class Case(NamedTuple):
+    program: Program
+    backend: str
+    is_qat: bool
+    lowers: bool
+    in_place: bool = True
+
+    @classmethod
+    def of(cls, seed: int) -> Case:
+        """The seeds take turns among the settings. Half of XNNPACK's are lowered."""
+        turn, at = divmod(seed, len(SETTINGS))
+        backend, is_qat = SETTINGS[at]
+        return cls(random_program(seed), backend, is_qat, backend == "xnnpack" and turn % 2 == 0)
+
+
+@dataclass
+class Result:
+    """What one side made of a case."""
+
+    decibels: dict[str, float] = field(default_factory=dict)  # by "tensor/part"
+    error: str = ""
+    lowering_error: str | None = None  # "" if the .pte loads and runs; None if it was not tried
+
+
+def _batch(seed: int, dtype: torch.dtype) -> Tensor:
+    return torch.randn(SHAPE, generator=torch.Generator().manual_seed(seed)).to(dtype)
+
+
+@torch.no_grad()
+def _call(model: Any, program: Program, state: Tensor, seed: int) -> list[Tensor]:
+    """The outputs, and the input and the buffer if the program writes to them."""
+    x, buffer = _batch(seed, program.dtype), getattr(model, "state", state.clone())
+    buffer.copy_(state)
+    torch.manual_seed(seed)
+    outputs = model(x)
+    written = [
+        (x, buffer)[at] for at in program.written_state[len(outputs) - len(program.results) :]
+    ]
+    return [tensor.double().clone() for tensor in (*outputs, *written)]
+
+
+def _scores(program: Program, expected: list[Tensor], given: list[Tensor]) -> dict[str, float]:
+    scores = {}
+    for number, (x, y) in enumerate(zip(expected, given, strict=True)):
+        for part, mask in enumerate(parts_of(program)):
+            if x[mask].isfinite().all():
+                # A part that is all zeros is judged on the scale of the inputs.
+                signal = x[mask].norm() if x[mask].any() else mask.sum().sqrt()
+                ratio = (signal / (x - y)[mask].norm()).log10() * 20
+                scores[f"{number}/{part}"] = float(ratio.nan_to_num(-EXACT).clamp(-EXACT, EXACT))
+    return scores
+
+
+def _quantized(case: Case, flow: Flow) -> tuple[nn.Module, dict[str, float]]:
+    program, backend = case.program, BACKENDS[case.backend]
+    net = build(program, case.in_place).train(case.is_qat)
+    state, quantizer = net.get_buffer("state").clone(), backend.quantizer(is_qat=case.is_qat)
+    model = flow.prepare(backend.export(net, (_batch(0, program.dtype),)), quantizer, case.is_qat)
+    for seed, each in itertools.product(range(2), (net, model)):
+        _call(each, program, state, seed)
+    if case.is_qat and program.has_norms:
+        flow.to_eval(model)
+    converted = flow.convert(model)
+    # The range has seen this batch, so that rounding is scored and no chance clipping.
+    expected, given = (_call(each, program, state, 0) for each in (net.eval(), converted))
+    return converted, _scores(program, expected, given)
+
+
+def _lowering_error(model: nn.Module, case: Case) -> str:
+    x = _batch(0, case.program.dtype)
+    try:
+        as_pte(copy.deepcopy(model), (x,))(x)
+    except Exception as error:
+        return repr(error)[:300]
+    return ""
+
+
+def attempt(case: Case, flow: Flow) -> Result:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            converted, decibels = _quantized(case, flow)
+        except Exception as error:
+            return Result(error=repr(error)[:300])
+        if not case.lowers:
+            return Result(decibels)
+        return Result(decibels, lowering_error=_lowering_error(converted, case))
+
+
+def lower_parts(stock: Result, ours: Result) -> list[str]:
+    """The parts that stock gets right, and on which ours is too far below it."""
+    right = {part: theirs for part, theirs in stock.decibels.items() if theirs >= RIGHT}
+    return [part for part, theirs in right.items() if ours.decibels[part] < theirs - MARGIN]
+
+
+@dataclass
+class Verdict:
+    stock_ran: bool
+    lowered: bool = False  # ours, to a .pte that loads and runs
+    parts: int = 0  # that stock gets right
+    pays_for_a_write: bool = False
+    faults: list[str] = field(default_factory=list)
+
+
+def judge(case: Case, ours: Flow, run_stock: Callable[[Case], Result]) -> Verdict:
+    """Stock can be too good on one part because it lost a write to another, and so needed less
+    range for the ops that follow. No right result can match that. Such a part is held to what stock
+    makes of the same program with its writes out of place, and the case `pays_for_a_write`. So does
+    one whose float model cannot be lowered, if stock's can only because it lost the write.
+    """
+    theirs = run_stock(case._replace(lowers=False))
+    if theirs.error:
+        return Verdict(stock_ran=False)
+    result = attempt(case, ours)
+    if result.error:
+        return Verdict(True, faults=[f"raises {result.error}"])
+    right = sum(decibels >= RIGHT for decibels in theirs.decibels.values())
+    verdict, parts = Verdict(True, result.lowering_error == "", right), lower_parts(theirs, result)
+    if parts and right < len(theirs.decibels):
+        fair = run_stock(case._replace(lowers=False, in_place=False)).decibels
+        parts = [x for x in parts if result.decibels[x] < fair.get(x, EXACT) - MARGIN]
+        verdict.pays_for_a_write = not parts
+    for part in parts:
+        found = f"{result.decibels[part]:.0f} dB, and {theirs.decibels[part]:.0f} with stock"
+        verdict.faults.append(f"part {part} has {found}")
+    if result.lowering_error and run_stock(case).lowering_error == "":
+        if right < len(theirs.decibels) and _lowering_error(build(case.program).eval(), case):
+            verdict.pays_for_a_write = True
+        else:
+            verdict.faults.append(f"its .pte fails with {result.lowering_error}")
+    return verdict

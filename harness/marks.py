@@ -1,0 +1,10 @@
+"""pytest marks that several test files use."""
+
+import pytest
+
+from torchao_pt2e_fix import _compat
+
+NEEDS_STOCKS_NORM_STEPS = pytest.mark.skipif(
+    _compat.torchao_version().startswith("0.14."),
+    reason="torchao 0.14's own fusing and switching fail on torch 2.9",
+)
