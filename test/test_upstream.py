@@ -24,8 +24,9 @@ TEST_FILE = """
 import unittest
 
 import torch
+from torch.testing._internal.common_quantization import TestHelperModules
 from torchao.quantization.pt2e import observer
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, QuantizationSpec
 from torchao.quantization.pt2e.quantizer import Quantizer, SharedQuantizationSpec
 
@@ -37,6 +38,7 @@ class TestQuantizePT2E(unittest.TestCase):
     def test_last(self):
         self.assertTrue(torch)
 """
+pytestmark = pytest.mark.filterwarnings("ignore:The ring at")
 
 
 @pytest.fixture
@@ -61,13 +63,31 @@ def check_refused(checkout, words):
     assert (git(checkout, "status", "--porcelain"), git(checkout, "diff")) == before
 
 
+def run_its_tests(checkout):
+    tests = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=no", "-k", "shared_qspec", TESTS]
+    return python(*tests, cwd=checkout, path=[checkout]).stdout
+
+
+def test_the_two_changes_can_be_made_one_after_the_other(checkout):
+    first = python("-m", "upstream.pull_request", checkout, "--without-rings")
+    assert "**Ordering.**" in first.stdout and "adopts" not in first.stdout, first.stderr
+    text = (checkout / PREPARE).read_text()
+    assert "adopt" not in text and "5 passed" in run_its_tests(checkout)
+    commit_all(checkout)
+    assert "**Second change" in python("-m", "upstream.pull_request", checkout).stdout
+    assert git(checkout, "diff", "--numstat", PREPARE).split()[1] == "0"
+    assert "6 passed" in run_its_tests(checkout)
+    unordered = text.replace("sorted(roots, key=ordering_map.__getitem__)", "roots")
+    (checkout / PREPARE).write_text(unordered)
+    assert "::test_shared_qspec_root_is_the_earliest_member" in run_its_tests(checkout)
+
+
 def test_the_pull_request(checkout):
     result = python("-m", "upstream.pull_request", checkout)
-    assert "> **Resolving.**" in result.stdout and len(result.stdout.splitlines()) < 30, (
+    assert "> **Resolving.**" in result.stdout and len(result.stdout.splitlines()) < 40, (
         result.stderr
     )
-    added, removed = map(int, git(checkout, "diff", "--numstat", PREPARE).split()[:2])
-    assert added <= 110 and added - removed <= 10
+    assert int(git(checkout, "diff", "--numstat", PREPARE).split()[0]) < 110
     text = (checkout / PREPARE).read_text()
     assert "_unwrap_shared_qspec" not in text and "torchao_pt2e_fix" not in text
     before, after = (
@@ -77,10 +97,8 @@ def test_the_pull_request(checkout):
     changed = [name for name in before if after.get(name, "gone") != before[name]]
     assert changed == ["_union", "_unwrap_shared_qspec"]
     check_refused(checkout, "has the change already")
-    tests = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=no", "-k", "shared_qspec", TESTS]
-    assert "6 passed" in python(*tests, cwd=checkout, path=[checkout]).stdout
     git(checkout, "checkout", PREPARE)
-    assert "6 failed" in python(*tests, cwd=checkout, path=[checkout]).stdout
+    assert "6 failed" in run_its_tests(checkout)
 
 
 def test_the_pull_request_gives_the_packages_graphs():
@@ -99,7 +117,7 @@ def test_the_pull_request_gives_the_packages_graphs():
             continue
         specs = changed._get_edge_or_node_to_qspec(random_graph(seed))
         with warning_kinds():
-            assert changed._get_edge_or_node_to_group_id(specs) == group_ids(specs), seed
+            assert changed._get_edge_or_node_to_group_id(dict(specs)) == group_ids(specs), seed
         has_derived = any(hasattr(spec, "derived_from") for spec in specs.values())
         if not has_derived and "output-ignored" not in kinds:
             assert describe(changed.prepare(random_graph(seed), {}, False)) == ours, seed

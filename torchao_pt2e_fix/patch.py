@@ -281,12 +281,9 @@ def prepare_qat_pt2e(
     return _prepare("prepare_qat_pt2e", model, quantizer, options)
 
 
-def convert_pt2e(
-    model: GraphModule, use_reference_representation: bool = False, fold_quantize: bool = True
-) -> GraphModule:
-    """torchao's `convert_pt2e` with our steps. It patches nothing."""
-    run = _entry_point(_FLOW, "convert_pt2e", model)
-    return run(model, use_reference_representation, fold_quantize)
+def convert_pt2e(model: GraphModule, *args: Any, **kwargs: Any) -> GraphModule:
+    """torchao's `convert_pt2e` with our steps, and with its arguments. It patches nothing."""
+    return _entry_point(_FLOW, "convert_pt2e", model)(model, *args, **kwargs)
 
 
 def move_exported_model_to_eval(model: GraphModule) -> GraphModule:

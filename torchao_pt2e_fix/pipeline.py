@@ -18,7 +18,7 @@ from .prepare import PATTERNS_CHECKED, prepare
 from .sharing.sites import Site
 from .steps import lost_writes, without_install
 from .steps.barriers import fence_float_ops
-from .steps.clearing import IN_FLOAT, clear_the_way
+from .steps.clearing import IN_FLOAT, Cleared, clear_the_way
 from .steps.notes import Scopes, notes_of, take_notes
 from .steps.older_layouts import Layout
 from .steps.out_of_place import is_fragile, write_out_of_place
@@ -45,7 +45,7 @@ def begin(
 ) -> Scopes:
     """Before the quantizer sees the model, make its in-place writes safe and count them."""
     if storages := find_storages(model):
-        if any(x.base.op != "get_attr" and (x.matters or is_fragile(x)) for x in storages):
+        if any(x.late_reads or x.base.op == "placeholder" or is_fragile(x) for x in storages):
             notes_of(model).source = GraphModule(model, _compat.copy_graph(model.graph, {}))
         if options.writes == "rewrite":
             write_out_of_place(model, storages, joins_in_float=False)
@@ -79,16 +79,18 @@ def observe(
             notes.remarks += lost
     for watcher in watchers:
         options = watcher.preparing(model, options)
-    cleared = []
+    cleared = Cleared()
     if notes.writes is not None and options.writes == "in-place":
         cleared = clear_the_way(model, options.fallback_spec)
-        notes.remarks += [Remark("write-in-float", IN_FLOAT, Site.of(op)) for op in cleared]
+        notes.remarks += [
+            Remark("write-in-float", IN_FLOAT, Site.of(op)) for op in cleared.writes_in_float
+        ]
     prepared = prepare(model, dict(node_name_to_scope), is_qat, obs_or_fq_callback, options=options)
     record_remarks(prepared, notes.remarks)
     if notes.source is not None:
         has_written_input = any(isinstance(tally.keys[0], int) for tally in notes.writes or ())
         afresh = functools.partial(again, notes.source, options)
-        Layout(options.writes, not cleared and not has_written_input, afresh).attach(prepared)
+        Layout(options.writes, cleared.is_stocks and not has_written_input, afresh).attach(prepared)
     without_install.guard_prepared(prepared, has_writes=bool(notes.writes))
     for watcher in watchers:
         watcher.prepared(prepared)

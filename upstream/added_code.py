@@ -1,4 +1,4 @@
-"""The code that the pull request adds to torchao's prepare.py. `transplant.py` applies it by name.
+"""The first change to torchao's prepare.py. `transplant.py` applies it by name.
 
 A function that torchao lacks goes in whole. Of one that it has, only the body is used: torchao's
 signature stays, and so does its docstring unless there is one here. A body that ends in `...`
@@ -7,9 +7,7 @@ only opens torchao's.
 
 from typing import Any
 
-from torch.fx import Node
 from torchao.quantization.pt2e.quantizer import (
-    DerivedQuantizationSpec,
     EdgeOrNode,
     QuantizationSpecBase,
     SharedQuantizationSpec,
@@ -35,38 +33,13 @@ def _resolve_shared_qspecs(
                 key = qspecs[key].edge_or_node
         ends.update(dict.fromkeys(path, ends[key]))
     resolved = {key: qspecs[ends[key]] for key in qspecs}
-
-    in_rings = [k for k in qspecs if isinstance(resolved[k], SharedQuantizationSpec)]
-    while in_rings:
-        member, qspec = _find_qspec_to_adopt(in_rings, resolved)
-        resolved.update({k: qspec for k in in_rings if ends[k] == ends[member]})
-        in_rings = [k for k in in_rings if ends[k] != ends[member]]
+    for key, qspec in resolved.items():
+        if isinstance(qspec, SharedQuantizationSpec):
+            raise ValueError(
+                f"The shared qspec of {ends[key]} leads round a ring, back to itself. "
+                "Give it a QuantizationSpec of its own."
+            )
     return resolved
-
-
-def _find_qspec_to_adopt(
-    in_rings: list[EdgeOrNode], resolved: dict[EdgeOrNode, QuantizationSpecBase]
-) -> tuple[EdgeOrNode, QuantizationSpecBase]:
-    """Find a qspec for a ring of shared qspecs, such as quantizers write for cat([x, x]).
-    It is the earliest one on a tensor of the ring, or else on the output of an op of it.
-    """
-
-    def tensor(key: EdgeOrNode) -> Node:
-        return key if isinstance(key, Node) else key[0]
-
-    by_tensor = {tensor(k): k for k in reversed(in_rings)}
-    by_op = {k[1]: k for k in reversed(in_rings) if not isinstance(k, Node)}
-    borrowed = (SharedQuantizationSpec, DerivedQuantizationSpec, type(None))
-    donors = [k for k in resolved if not isinstance(resolved[k], borrowed)]
-    offers = [(by_tensor[tensor(k)], k) for k in donors if tensor(k) in by_tensor]
-    offers += [(by_op[k], k) for k in donors if k in by_op]
-    if not offers:
-        raise ValueError(
-            f"The shared qspecs of {in_rings} lead to a ring with no qspec nearby. "
-            "Give one of them a QuantizationSpec of its own."
-        )
-    member, donor = offers[0]
-    return member, resolved[donor]
 
 
 def _find_root_edge_or_node(edge_or_node: Any, shared_with_map: Any) -> Any:
@@ -78,7 +51,9 @@ def _find_root_edge_or_node(edge_or_node: Any, shared_with_map: Any) -> Any:
 
 
 def _union(parent: Any, child: Any, shared_with_map: Any, ordering_map: Any) -> None:
-    """Point the later root at the earlier one, so that no cycle can form"""
+    """Point the later root at the earlier one. No parent comes after its child, so
+    a group's root is its earliest member, in whatever order the unions come.
+    """
     roots = [_find_root_edge_or_node(key, shared_with_map) for key in (parent, child)]
     earlier, later = sorted(roots, key=ordering_map.__getitem__)
     shared_with_map[later] = earlier
@@ -96,11 +71,9 @@ def _get_edge_or_node_to_group_id(edge_or_node_to_qspec: Any) -> None:
 
 
 def _get_obs_or_fq_map(edge_or_node_to_group_id: Any, edge_or_node_to_qspec: Any) -> None:
-    # each group uses its first qspec that is not shared, or else what its ring adopted
-    resolved = _resolve_shared_qspecs(edge_or_node_to_qspec)
-    owned = [k for k in resolved if resolved[k] is edge_or_node_to_qspec[k]]
-    by_group: dict[int, QuantizationSpecBase] = {}
-    for key in [*owned, *resolved]:
-        by_group.setdefault(edge_or_node_to_group_id[key], resolved[key])
-    edge_or_node_to_qspec = {k: by_group[edge_or_node_to_group_id[k]] for k in resolved}
+    # each group uses its first qspec that is not shared
+    group_id_to_qspec: dict[int, QuantizationSpecBase] = {}
+    for key, qspec in edge_or_node_to_qspec.items():
+        if not isinstance(qspec, SharedQuantizationSpec):
+            group_id_to_qspec.setdefault(edge_or_node_to_group_id[key], qspec)
     ...

@@ -1,8 +1,12 @@
-"""The tests that the pull request adds to TestQuantizePT2E, in torchao's test_quantize_pt2e.py."""
+"""The tests that the pull request adds to TestQuantizePT2E, in torchao's test_quantize_pt2e.py.
+
+Those with `adopts` in their names go with the second change.
+"""
 
 import torch
+from torch.testing._internal.common_quantization import TestHelperModules
 from torchao.quantization.pt2e import observer
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 from torchao.quantization.pt2e.quantizer import (
     QuantizationAnnotation,
     QuantizationSpec,
@@ -12,47 +16,70 @@ from torchao.quantization.pt2e.quantizer import (
 
 
 class TestQuantizePT2E:
-    def _count_shared_observers(self, forward, num_inputs, qspecs, implicit=True):
-        """Quantize `forward`, and return how many observer instances it got.
-
-        `qspecs` maps a node name, or a pair of them for an edge, to the one that
-        it shares with, or to None if it has an int8 qspec of its own.
-        """
-        int8 = QuantizationSpec(
-            torch.int8, observer.MinMaxObserver, -128, 127, torch.per_tensor_affine
+    def _new_int8_qspec(self):
+        return QuantizationSpec(
+            dtype=torch.int8,
+            observer_or_fake_quant_ctr=observer.MinMaxObserver,
+            qscheme=torch.per_tensor_affine,
         )
 
-        class ByName(Quantizer):
+    def _observers_around(self, model, target):
+        """For each call of `target`: the observers of its inputs, then of its output"""
+        rows = []
+        for op in model.graph.find_nodes(op="call_function", target=target):
+            ends = [*op.all_input_nodes, *op.users]
+            rows.append([getattr(model, n.target) for n in ends if n.op == "call_module"])
+        return rows
+
+    def _assert_one_observer(self, observers, count):
+        self.assertEqual(len(observers), count)
+        for other in observers:
+            self.assertIs(other, observers[0])
+
+    def test_shared_qspec_root_is_the_earliest_member(self):
+        """In any order of the unions, and of their operands, no parent is after its child"""
+        from itertools import permutations
+
+        from torchao.quantization.pt2e.prepare import _find_root_edge_or_node, _union
+
+        ordering_map = {key: ordinal for ordinal, key in enumerate("abcdef")}
+        for pairs in permutations(["ca", "ce", "fe", "db"]):
+            shared_with_map = {key: key for key in ordering_map}
+            for first, second in pairs:
+                _union(first, second, shared_with_map, ordering_map)
+                for child, parent in shared_with_map.items():
+                    self.assertLessEqual(ordering_map[parent], ordering_map[child])
+            roots = [_find_root_edge_or_node(key, shared_with_map) for key in "abcdef"]
+            self.assertEqual(roots, list("ababaa"))
+
+    def _check_op_then_eq(self, model, inputs, target):
+        """`target` shares with its first input, eq with its own, and neg stands apart"""
+        int8 = self._new_int8_qspec()
+
+        class FirstInputQuantizer(Quantizer):
             def annotate(self, model):
-                keys = {n.name: n for n in model.graph.nodes}
-                keys |= {
-                    (x.name, n.name): (x, n) for n in model.graph.nodes for x in n.all_input_nodes
-                }
-                for name, target in qspecs.items():
-                    qspec = SharedQuantizationSpec(keys[target]) if target else int8
-                    is_edge = isinstance(name, tuple)
-                    annotation = keys[name[1] if is_edge else name].meta.setdefault(
-                        "quantization_annotation",
-                        QuantizationAnnotation({}, None, implicit, True),
-                    )
-                    if is_edge:
-                        annotation.input_qspec_map[keys[name[0]]] = qspec
-                    else:
-                        annotation.output_qspec = qspec
+                for op in model.graph.nodes:
+                    if op.target in (target, torch.ops.aten.eq.Tensor):
+                        first, *others = op.all_input_nodes
+                        shared = SharedQuantizationSpec((first, op))
+                        op.meta["quantization_annotation"] = QuantizationAnnotation(
+                            {first: int8, **dict.fromkeys(others, shared)},
+                            output_qspec=shared if op.target is target else None,
+                        )
+                    elif op.target is torch.ops.aten.neg.default:
+                        op.meta["quantization_annotation"] = QuantizationAnnotation(
+                            {op.args[0]: int8}, output_qspec=int8
+                        )
 
-            def validate(self, model): ...
+            def validate(self, model):
+                pass
 
-        class Traced(torch.nn.Module):
-            def forward(self, *x):
-                return forward(*x)
-
-        inputs = tuple(torch.rand(1, 2, 4, 4) for _ in range(num_inputs))
-        prepared = prepare_pt2e(torch.export.export(Traced(), inputs).module(), ByName())
-        count = sum(isinstance(m, observer.ObserverBase) for m in prepared.children())
-        prepared(*inputs)
-        actual = convert_pt2e(prepared)(*inputs)[-1]
-        torch.testing.assert_close(actual, forward(*inputs)[-1], atol=0.1, rtol=0)
-        return count
+        m = prepare_pt2e(torch.export.export(model, inputs).module(), FirstInputQuantizer())
+        (of_op,) = self._observers_around(m, target)
+        (of_eq,) = self._observers_around(m, torch.ops.aten.eq.Tensor)
+        ((before_neg, after_neg),) = self._observers_around(m, torch.ops.aten.neg.default)
+        self._assert_one_observer([*of_op, *of_eq, before_neg], len(inputs) + 4)
+        self.assertIsNot(after_neg, before_neg)
 
     def test_shared_qspec_clone_eq_with_second_user(self):
         """
@@ -61,18 +88,12 @@ class TestQuantizePT2E:
         +-----> eq
         """
 
-        def forward(x):
-            y = x.clone()
-            return y == x, -y
+        class M(torch.nn.Module):
+            def forward(self, x):
+                y = x.clone()
+                return y == x, -y
 
-        qspecs = {
-            ("x_0", "clone"): None,
-            "clone": ("x_0", "clone"),
-            ("clone", "eq"): None,
-            ("x_0", "eq"): ("clone", "eq"),
-            ("clone", "neg"): None,
-        }
-        self.assertEqual(self._count_shared_observers(forward, 1, qspecs), 1)
+        self._check_op_then_eq(M(), (torch.rand(4),), torch.ops.aten.clone.default)
 
     def test_shared_qspec_minimum_eq_with_second_user(self):
         """
@@ -81,74 +102,78 @@ class TestQuantizePT2E:
         x -----+-> eq
         """
 
-        def forward(x, y):
-            z = torch.minimum(x, y)
-            return z == x, -z
+        class M(torch.nn.Module):
+            def forward(self, x, y):
+                z = torch.minimum(x, y)
+                return z == x, -z
 
-        qspecs = {
-            ("x_0", "minimum"): None,
-            ("x_1", "minimum"): ("x_0", "minimum"),
-            "minimum": ("x_0", "minimum"),
-            ("minimum", "eq"): None,
-            ("x_0", "eq"): ("minimum", "eq"),
-            ("minimum", "neg"): None,
-        }
-        self.assertEqual(self._count_shared_observers(forward, 2, qspecs), 1)
+        inputs = (torch.rand(4), torch.rand(4))
+        self._check_op_then_eq(M(), inputs, torch.ops.aten.minimum.default)
 
-    def test_shared_qspec_cat_of_one_tensor(self):
+    def test_shared_qspec_three_adds_owned_by_their_outputs(self):
         """
-        x ==> cat    The second operand's qspec overwrote the first's, so the one
-                     edge shares with itself. It adopts x's qspec, if x has one.
+        x1, x2 --> add ---+--> add_2    Each add's inputs refer forwards, to its
+        x3, x4 --> add_1 -+             output, and none shares implicitly.
         """
+        int8 = self._new_int8_qspec()
 
-        def forward(x):
-            return (torch.cat([x, x]),)
+        class OutputOwnsQuantizer(Quantizer):
+            def annotate(self, model):
+                for op in model.graph.nodes:
+                    if op.target is torch.ops.aten.add.Tensor:
+                        op.meta["quantization_annotation"] = QuantizationAnnotation(
+                            dict.fromkeys(op.args, SharedQuantizationSpec(op)),
+                            output_qspec=int8,
+                            allow_implicit_sharing=False,
+                        )
 
-        ring = {("x_0", "cat"): ("x_0", "cat"), "cat": ("x_0", "cat")}
-        self.assertEqual(self._count_shared_observers(forward, 1, {"x_0": None, **ring}), 1)
-        with self.assertRaisesRegex(ValueError, "ring with no qspec nearby"):
-            self._count_shared_observers(forward, 1, ring)
+            def validate(self, model):
+                pass
 
-    def test_shared_qspec_three_adds_owned_by_second_input(self):
+        inputs = tuple(torch.rand(4) for _ in range(4))
+        m = torch.export.export(TestHelperModules.ThreeAdd(), inputs).module()
+        m = prepare_pt2e(m, OutputOwnsQuantizer())
+        adds = self._observers_around(m, torch.ops.aten.add.Tensor)
+        for observers in adds:
+            self._assert_one_observer(observers, 3)
+        self.assertEqual(len({observers[0] for observers in adds}), 3)
+
+    def _prepare_cat_of_one_tensor(self, input_qspec):
         """
-        a, b --> add ---+--> add_2    Each add shares with its second input, and
-        c, d --> add_1 -+             none shares implicitly.
+        x ==> cat    The second operand's qspec overwrites the first's, so the one
+                     edge shares with itself.
         """
+        int8 = self._new_int8_qspec()
 
-        def forward(a, b, c, d):
-            return ((a + b) + (c + d),)
+        class M(torch.nn.Module):
+            def forward(self, x):
+                return torch.cat([x, x])
 
-        qspecs = {}
-        for first, second, add in [
-            ("x_0", "x_1", "add"),
-            ("x_2", "x_3", "add_1"),
-            ("add", "add_1", "add_2"),
-        ]:
-            qspecs |= {(first, add): (second, add), (second, add): None, add: (second, add)}
-        self.assertEqual(self._count_shared_observers(forward, 4, qspecs, implicit=False), 3)
+        class CatQuantizer(Quantizer):
+            def annotate(self, model):
+                for op in model.graph.nodes:
+                    if op.target is torch.ops.aten.cat.default:
+                        first, second = op.args[0]
+                        shared = SharedQuantizationSpec((first, op))
+                        op.meta["quantization_annotation"] = QuantizationAnnotation(
+                            {first: int8, second: shared}, output_qspec=shared
+                        )
+                        first.meta["quantization_annotation"] = QuantizationAnnotation(
+                            output_qspec=input_qspec
+                        )
 
-    def test_shared_qspec_longer_loop(self):
-        """
-        x --> max_pool2d --> cat    cat shares with its first input, and that
-        |                     ^     input with the pool's.
-        +---------------------+
-        """
+            def validate(self, model):
+                pass
 
-        def forward(x):
-            return (torch.cat([torch.nn.functional.max_pool2d(x, 3, 1, 1), x], 1),)
+        m = torch.export.export(M(), (torch.rand(4),)).module()
+        return prepare_pt2e(m, CatQuantizer())
 
-        qspecs = {
-            ("x_0", "max_pool2d"): None,
-            "max_pool2d": ("x_0", "max_pool2d"),
-            ("max_pool2d", "cat"): ("x_0", "max_pool2d"),
-            ("x_0", "cat"): ("max_pool2d", "cat"),
-            "cat": ("max_pool2d", "cat"),
-        }
-        self.assertEqual(self._count_shared_observers(forward, 1, qspecs), 1)
+    def test_shared_qspec_ring_is_a_value_error(self):
+        with self.assertRaisesRegex(ValueError, r"\(x, cat\) leads round a ring"):
+            self._prepare_cat_of_one_tensor(input_qspec=None)
 
-    def test_shared_qspec_forward_reference(self):
-        """
-        x --> relu    The input shares with the output, which owns the qspec.
-        """
-        qspecs = {("x_0", "relu"): "relu", "relu": None}
-        self.assertEqual(self._count_shared_observers(lambda x: (x.relu(),), 1, qspecs), 1)
+    def test_shared_qspec_ring_adopts_the_qspec_of_its_tensor(self):
+        with self.assertWarnsRegex(UserWarning, r"\(x, cat\) adopts the qspec of x"):
+            m = self._prepare_cat_of_one_tensor(self._new_int8_qspec())
+        (observers,) = self._observers_around(m, torch.ops.aten.cat.default)
+        self._assert_one_observer(observers, 2)

@@ -1,6 +1,6 @@
 """Leave the upstream change in a clean pytorch/ao checkout, and print its description.
 
-python -m upstream.pull_request CHECKOUT
+python -m upstream.pull_request CHECKOUT [--without-rings]
 
 It commits nothing and submits nothing. CONTRIBUTING.md has the remaining steps.
 """
@@ -39,14 +39,16 @@ def _formatted(checkout: Path, ruff: list[str], path: str, text: str) -> str:
     return text
 
 
-def change(checkout: Path, ruff: list[str]) -> dict[str, str]:
+def change(checkout: Path, ruff: list[str], rings: bool) -> dict[str, str]:
     """The new text of each file. It writes nothing."""
     edits = {PREPARE: new_prepare, TESTS: new_tests}
     if missing := [path for path in (*edits, "ruff.toml") if not (checkout / path).is_file()]:
         raise Refusal(
             f"Unknown layout: {checkout} needs {' and '.join(missing)}, as pytorch/ao has."
         )
-    files = {path: edit((checkout / path).read_text("utf-8")) for path, edit in edits.items()}
+    files = {
+        path: edit((checkout / path).read_text("utf-8"), rings) for path, edit in edits.items()
+    }
     status = _run(checkout, "git", "status", "--porcelain")
     if status.returncode:
         raise Refusal(f"{checkout} is not a git checkout. Clone pytorch/ao.")
@@ -62,16 +64,23 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m upstream.pull_request", description=__doc__)
     parser.add_argument("checkout", type=Path)
     parser.add_argument("--ruff", help="the ruff to format with (default: this environment's)")
+    parser.add_argument(
+        "--without-rings",
+        action="store_true",
+        help="make only the first change. Commit it and run again, to get the second on its own",
+    )
     args = parser.parse_args()
+    ruff = [args.ruff] if args.ruff else [sys.executable, "-m", "ruff"]
     try:
-        files = change(args.checkout, [args.ruff] if args.ruff else [sys.executable, "-m", "ruff"])
+        files = change(args.checkout, ruff, rings=not args.without_rings)
     except Refusal as refusal:
         print(f"{refusal}\nNothing was changed.", file=sys.stderr)
         return 1
     for path, text in files.items():
         (args.checkout / path).write_text(text, encoding="utf-8")
         print(f"Wrote {args.checkout / path}", file=sys.stderr)
-    print(Path(__file__).with_name("description.md").read_text(encoding="utf-8"), end="")
+    for name in ["description.md", *["description_rings.md"] * (not args.without_rings)]:
+        print(Path(__file__).with_name(name).read_text(encoding="utf-8"), end="")
     return 0
 
 

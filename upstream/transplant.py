@@ -1,4 +1,4 @@
-"""Apply `added_code.py` and `added_tests.py` to torchao's files. Places are found by name."""
+"""Apply the `added_*.py` files to torchao's files. Places are found by name."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from pathlib import Path
 
 REMOVED = ["_unwrap_shared_qspec"]
 TEST_CLASS = "TestQuantizePT2E"
+_RINGS = "_give_rings_a_qspec"
 _GROUPING, _IMPLICIT = "_get_edge_or_node_to_group_id", "_union_input_edge_with"
 # These took the qspecs only to orient a union. They take the ordering map in their place.
 _REORIENTED = ("_union", "_update_shared_with")
@@ -108,15 +109,20 @@ def _pass_ordering(prepare: _Source, functions: dict[str, ast.FunctionDef]) -> N
         prepare.replace(call, "resolved[input_edge]")
 
 
-def new_prepare(text: str) -> str:
-    """torchao's prepare.py with the change. It still needs formatting."""
+def _use_the_groups_qspec(prepare: _Source, function: ast.FunctionDef) -> None:
+    (loop,) = (statement for statement in function.body if isinstance(statement, ast.For))
+    (call,) = _calls(loop, "_create_obs_or_fq_from_qspec")
+    prepare.replace(loop.target, "edge_or_node")
+    prepare.replace(loop.iter, "edge_or_node_to_qspec")
+    prepare.replace(call.args[0], "group_id_to_qspec[group_id]")
+
+
+def _with_ordering(text: str) -> str:
     prepare, code = _Source(text, "prepare.py"), _Source.ours("added_code.py")
     theirs, ours = (
         {name: x for name, x in source.defined().items() if isinstance(x, ast.FunctionDef)}
         for source in (prepare, code)
     )
-    if "_get_ordering_map" in theirs:
-        raise Refusal("This checkout has the change already.")
     new = list(ours)[: list(ours).index("_find_root_edge_or_node")]
     prepare.require({*REMOVED, *_REORIENTED, *ours, *code.imported()} - {*new})
     if clashes := sorted(theirs.keys() & new):
@@ -124,17 +130,51 @@ def new_prepare(text: str) -> str:
     for name in ours.keys() - new:
         _graft(theirs[name], prepare, ours[name], code)
     _pass_ordering(prepare, theirs)
+    _use_the_groups_qspec(prepare, theirs["_get_obs_or_fq_map"])
     added = "\n\n".join(code.lines(ours[name].lineno, ours[name].end_lineno) for name in new)
     prepare.replace_lines(theirs[REMOVED[0]].lineno, theirs[REMOVED[0]].end_lineno, added)
     return _OUTDATED.sub("", prepare.edited())
 
 
-def new_tests(text: str) -> str:
-    """torchao's test_quantize_pt2e.py with our tests after its last one on sharing."""
+def _with_rings(text: str) -> str:
+    prepare, code = _Source(text, "prepare.py"), _Source.ours("added_rings.py")
+    resolver, grouping = map(prepare.defined().__getitem__, ("_resolve_shared_qspecs", _GROUPING))
+    added = code.lines(code.defined()[_RINGS].lineno, code.tree.body[-1].end_lineno)
+    owning = (
+        "_let_rings_own_their_groups(edge_or_node_to_qspec, resolved, edge_or_node_to_group_id)"
+    )
+    for line, text in {
+        resolver.lineno: f"{added}\n\n",
+        resolver.body[-2].lineno: f"    {_RINGS}(qspecs, resolved, ends)\n",  # before it raises
+        grouping.body[-1].lineno: f"    {owning}\n",
+    }.items():
+        prepare.replace_lines(line, line - 1, text)
+    first = next(x.lineno for x in prepare.tree.body if isinstance(x, ast.Import | ast.ImportFrom))
+    missing = sorted(code.imported() - prepare.imported())
+    prepare.replace_lines(first + 1, first, "".join(f"import {name}\n" for name in missing))
+    return prepare.edited()
+
+
+def new_prepare(text: str, rings: bool = True) -> str:
+    """torchao's prepare.py with the changes that it lacks. It still needs formatting."""
+    defined = _Source(text, "prepare.py").defined()
+    if (_RINGS if rings else "_get_ordering_map") in defined:
+        raise Refusal("This checkout has the change already.")
+    text = text if "_get_ordering_map" in defined else _with_ordering(text)
+    return _with_rings(text) if rings else text
+
+
+def new_tests(text: str, rings: bool = True) -> str:
+    """torchao's test_quantize_pt2e.py with the tests that it lacks, after its last on sharing."""
     tests, added = _Source(text, "test_quantize_pt2e.py"), _Source.ours("added_tests.py")
     tests.require({TEST_CLASS, *added.imported()})
-    methods, ours = tests.defined()[TEST_CLASS].body, added.defined()[TEST_CLASS].body
-    on_sharing = [x for x in methods if re.match("test_.*shar", getattr(x, "name", ""))]
-    after = (on_sharing or methods)[-1].end_lineno or 0
-    tests.replace_lines(after + 1, after, "\n" + added.lines(ours[0].lineno, ours[-1].end_lineno))
+    theirs, ours = (
+        {x.name: x for x in source.defined()[TEST_CLASS].body if isinstance(x, ast.FunctionDef)}
+        for source in (tests, added)
+    )
+    on_sharing = [x for name, x in theirs.items() if re.match("test_.*shar", name)]
+    after = (on_sharing or list(theirs.values()))[-1].end_lineno or 0
+    due = [x for name, x in ours.items() if name not in theirs and (rings or "adopts" not in name)]
+    lines = "".join("\n" + added.lines(x.lineno, x.end_lineno) for x in due)
+    tests.replace_lines(after + 1, after, lines)
     return tests.edited()

@@ -66,6 +66,7 @@ def test_a_stale_edge_may_ask_for_a_link_but_is_not_offered(stale_asks):
 
 
 def test_the_order_of_unions_does_not_matter():
+    """No parent comes after its child, so each root is its group's earliest member."""
     rng = random.Random(0)
     ordering = {site: site for site in range(40)}
     pairs = [(rng.randrange(40), rng.randrange(40)) for _ in range(25)]
@@ -76,7 +77,8 @@ def test_the_order_of_unions_does_not_matter():
             _union(*rng.sample(pair, 2), parents, ordering)
             assert all(parent <= site for site, parent in parents.items())
         results.add(tuple(find_root(site, parents) for site in ordering))
-    assert len(results) == 1 and len(set(*results)) < 40
+    earliest = {x: min(group) for group in nx.connected_components(nx.Graph(pairs)) for x in group}
+    assert results == {tuple(earliest.get(site, site) for site in ordering)}
 
 
 def test_each_root_is_its_trees_first_site_in_the_graph():

@@ -56,7 +56,8 @@ def test_a_prepared_model_with_writes_goes_on_as_it_was_saved(name, commit, bare
     weight = model.conv.weight
     model.load_state_dict(dict(state) if bare else state, strict=True)
     torch.testing.assert_close(model(X * 2), output)
-    torch.testing.assert_close(model.state_dict(), next_state)
+    if not bare:  # Without torch's metadata, a state that fits is taken for a present one.
+        torch.testing.assert_close(model.state_dict(), next_state)
     assert model.conv.weight is weight  # An optimizer may hold it.
     again = saved_models.PREPARED[name]()
     again.load_state_dict(model.state_dict(), strict=True)

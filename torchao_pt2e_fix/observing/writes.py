@@ -71,5 +71,7 @@ def find_write_edges(
         # What is written, or read after a write, must be the memory itself all the way back.
         tensors = [tensor for tensor, _ in (*storage.writes, *storage.late_reads)]
         edges.direct |= dict.fromkeys(storage.views_behind(tensors))
+        if writes == "in-place":  # The reader behind such an alias has its own observer.
+            edges.direct |= {e: None for e in storage.late_reads if ops.name_of(e[1]) == "alias"}
         edges.late |= {e: op for e, op in storage.late_reads.items() if e not in edges.direct}
     return edges

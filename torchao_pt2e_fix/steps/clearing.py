@@ -16,7 +16,8 @@ observer is in the way of stays as it is.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
+from typing import NamedTuple
 
 import networkx as nx
 import torch
@@ -55,6 +56,9 @@ class _Clearing:
         return self.resolution.specs.get(site) is not None
 
     def run(self, model: GraphModule, storages: list[Storage]) -> None:
+        for state in (storage for storage in storages if storage.is_state):
+            self._part_before_from_after(state)
+        storages = [storage for storage in storages if not storage.is_state]
         exposed = [x for x in storages if x.late_reads and is_exposed(x, self.has_spec)]
         for storage in exposed:
             self.floated.update(_ops_on_the_way(storage))
@@ -65,7 +69,28 @@ class _Clearing:
         self._spread(model, late_reads)
         for storage in filter(is_fragile, storages):
             self._keep_it_a_copy(storage.base)
-        self._read_after_the_writes(late_reads)
+        self._read_after_the_writes(
+            {
+                (tensor, user): write
+                for (tensor, user), write in late_reads.items()
+                if user not in self.floated and is_quantized(user, self.has_spec)
+            }
+        )
+
+    def _part_before_from_after(self, state: Storage) -> None:
+        """`prepare` keeps observers off the way to an input or a buffer, but would let a read
+        after a write share one with a read before it."""
+        ways = {
+            *state.writes,
+            *state.views_behind(x for x, _ in (*state.writes, *state.late_reads)),
+        }
+        self._read_after_the_writes(
+            {
+                edge: write
+                for edge, write in state.late_reads.items()
+                if edge not in ways and (self.has_spec(edge) or self.has_spec(edge[0]))
+            }
+        )
 
     def _spread(self, model: GraphModule, late_reads: Container[Edge]) -> None:
         """An op that only passes on the scale of a tensor that is now in float has none to use."""
@@ -81,8 +106,7 @@ class _Clearing:
     def _read_after_the_writes(self, late_reads: dict[Edge, Node]) -> None:
         readers = defaultdict(list)
         for (tensor, user), write in late_reads.items():
-            if user not in self.floated and is_quantized(user, self.has_spec):
-                readers[tensor, write].append(user)
+            readers[tensor, write].append(user)
         for (tensor, write), users in readers.items():
             with tensor.graph.inserting_before(write.next):
                 alias = add_op(write, aten.alias.default, tensor)
@@ -147,20 +171,25 @@ def _without_links_across(resolution: Resolution, clearing: _Clearing) -> SpecBy
     return written | dict.fromkeys(map(moved, clearing.unobserved))
 
 
-def clear_the_way(model: GraphModule, fallback: Spec) -> list[Node]:
-    """Returns the writes that had an observer in their way."""
-    storages = [storage for storage in find_storages(model) if not storage.is_state]
-    storages = [x for x in storages if x.late_reads or is_fragile(x) or is_unset(x.base)]
+class Cleared(NamedTuple):
+    is_stocks: bool = True  # The graph and its annotations are as they were.
+    writes_in_float: Sequence[Node] = ()
+
+
+def clear_the_way(model: GraphModule, fallback: Spec) -> Cleared:
+    storages = [
+        x for x in find_storages(model) if x.late_reads or is_fragile(x) or is_unset(x.base)
+    ]
     joins = take_joins(model)
     if not storages and not joins:
-        return []
+        return Cleared()
     resolution = resolve(checked_specs(model), fallback)
     clearing = _Clearing(resolution, set(joins))
     clearing.run(model, storages)
     if not clearing.floated and not clearing.moved:
-        return []
+        return Cleared()
     apart = resolve(_without_links_across(resolution, clearing), fallback)
     nodes, floated = list(model.graph.nodes), clearing.floated
     write_annotations(nodes, floating.without_ops(apart, floated), floated)
     model.recompile()
-    return [node for node in nodes if node in floated and ops.written_operands(node)] + joins
+    return Cleared(False, [x for x in nodes if x in floated and ops.written_operands(x)] + joins)
