@@ -27,7 +27,7 @@ from cosmic_ray.mutating import mutate_code
 from harness.processes import ROOT
 
 FILES = ["forest.py", "resolution.py", "implicit.py", "specs.py", "groups.py", "derived.py"]
-TESTS = ["torchao_pt2e_fix/sharing", "test/core/test_grouping.py"]
+TESTS = ["torchao_pt2e_fix/sharing", "test/sharing/test_grouping.py"]
 SECONDS = 12  # of CPU time, several times what the tests need. An endless loop counts as caught.
 
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from torchao_pt2e_fix import _compat
+from torchao_pt2e_fix.hosting.compat.releases import torchao_version
 
 NEEDS_STOCKS_NORM_STEPS = pytest.mark.skipif(
-    _compat.torchao_version().startswith("0.14."),
+    torchao_version().startswith("0.14."),
     reason="torchao 0.14's own fusing and switching fail on torch 2.9",
 )

@@ -15,7 +15,9 @@ from torchao.quantization import pt2e
 from torchao.quantization.pt2e import quantize_pt2e
 
 import torchao_pt2e_fix as fix
-from torchao_pt2e_fix import AnnotationWarning, _compat
+from torchao_pt2e_fix import AnnotationWarning
+from torchao_pt2e_fix.hosting.compat.flow import with_steps
+from torchao_pt2e_fix.hosting.compat.names import torchaos_flow
 from torchao_pt2e_fix.prepare import prepare as our_prepare
 
 from .fingerprint import describe
@@ -59,7 +61,7 @@ FLOWS = {"stock": STOCK, "ours": OURS}
 def pipeline(prepare: Callable[..., Any], is_qat: bool = False) -> Callable[..., GraphModule]:
     """torchao's `prepare_pt2e` or `prepare_qat_pt2e` around the given `prepare`."""
     name = "prepare_qat_pt2e" if is_qat else "prepare_pt2e"
-    return _compat.with_steps(_compat.pipeline, name, {"prepare": prepare})
+    return with_steps(torchaos_flow, name, {"prepare": prepare})
 
 
 def export(model: torch.nn.Module, *inputs: Any, **settings: Any) -> GraphModule:

@@ -5,6 +5,14 @@ import pytest
 import torchao_pt2e_fix
 
 
+SLOW = {"backends", "project", "runner", "test_page.py"}  # They need ExecuTorch or new processes.
+
+
+def pytest_itemcollected(item):
+    if not SLOW.isdisjoint(item.path.parts[-2:]):
+        item.add_marker(pytest.mark.slow)
+
+
 def pytest_collection_finish():
     gc.freeze()  # Otherwise each full collection goes through all of torch.
 

@@ -1,18 +1,16 @@
 """torchao's PT2E quantization, with rounding as the only thing that it changes."""
 
 from . import _affinity  # noqa: F401  (It must come before torch.)
-from .errors import AnnotationError, AnnotationWarning
-from .options import Options
-from .patch import (
+from .api import (
     convert_pt2e,
-    install,
-    is_installed,
     move_exported_model_to_eval,
     move_exported_model_to_train,
     prepare_pt2e,
     prepare_qat_pt2e,
-    uninstall,
 )
+from .hosting.install import install, is_installed, uninstall
+from .options import Options
+from .problems import AnnotationError, AnnotationWarning
 from .report import explain
 
 __version__ = "0.2.0"

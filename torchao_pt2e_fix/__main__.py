@@ -12,7 +12,9 @@ import tempfile
 from pathlib import Path
 from typing import NoReturn
 
-from . import __version__, _affinity, _compat
+from . import __version__, _affinity  # noqa: I001
+from .hosting.compat.flow import check_torchao
+from .hosting.compat.releases import CompatibilityError
 
 _NAME = "torchao-pt2e-fix"
 _STARTUP = Path(__file__).resolve().parent / "runner" / "startup"
@@ -101,8 +103,8 @@ def main() -> None:
     args = parser.parse_args(ours)
     _check(parser, args.report, command)
     try:
-        _compat.check()
-    except _compat.CompatibilityError as error:
+        check_torchao()
+    except CompatibilityError as error:
         sys.exit(f"{_NAME}: {error}")
     ledger = None
     if args.report or args.isolate or args.keep_float:

@@ -1,120 +1,243 @@
-"""Our steps at the start and the end of torchao's prepare and convert. `patch.py` puts them in."""
+"""Every step of prepare, convert and the switch, in the order in which they run.
+
+A function here is a step of ours. A `Torchaos` is one that torchao runs as it always does. The
+sequences at the end of each part are what `hosting/install.py` hangs into torchao's own functions.
+"""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
 
 from torch.fx import GraphModule
 
-from . import _compat
-from ._compat import is_legacy_observer
-from .aliasing.storages import find_storages
-from .errors import warn
-from .observing.records import Remark, record_remarks
+from . import norms
+from .converting import Conversion
+from .converting.dropped import drop
+from .graph.collector import collector_paused
+from .hosting.compat.names import Quantizer
+from .norms.pairs import CONVS
+from .observing.records import record_problems
 from .options import Options
-from .prepare import PATTERNS_CHECKED, prepare
-from .sharing.sites import Site
-from .steps import lost_writes, without_install
-from .steps.barriers import fence_float_ops
-from .steps.clearing import IN_FLOAT, Cleared, clear_the_way
-from .steps.notes import Scopes, notes_of, take_notes
-from .steps.older_layouts import Layout
-from .steps.out_of_place import is_fragile, write_out_of_place
-from .steps.regions import keep_writing_regions
-from .steps.rehearsal import would_lose_writes
+from .prepare import Callback, prepare
+from .problems import Problem
+from .sharing.patterns import OpIndex
+from .writes import Writes
+
+
+class Torchaos(NamedTuple):
+    """A step of torchao's own, or of the quantizer's."""
+
+    name: str
+    why: str
 
 
 class Watcher:
-    """Follows the models that go through the pipeline, as the runner and the pytest plugin do."""
+    """Follows the models that go through the pipeline, as the runner and our hooks do."""
 
-    def preparing(self, model: GraphModule, options: Options) -> Options:
-        """Return the options to use for this model."""
-        return options
+    def preparing(self, call: Call) -> None:
+        """It may change `call.options`."""
 
-    def prepared(self, model: GraphModule) -> None:
-        pass
+    def prepared(self, call: Call) -> None: ...
 
-    def converting(self, model: GraphModule) -> None:
-        pass
+    def converting(self, call: Call) -> None: ...
 
-
-def begin(
-    find_scopes: Callable[[GraphModule], Any], model: GraphModule, options: Options, quantizer: Any
-) -> Scopes:
-    """Before the quantizer sees the model, make its in-place writes safe and count them."""
-    if storages := find_storages(model):
-        if any(x.late_reads or x.base.op == "placeholder" or is_fragile(x) for x in storages):
-            notes_of(model).source = GraphModule(model, _compat.copy_graph(model.graph, {}))
-        if options.writes == "rewrite":
-            write_out_of_place(model, storages, joins_in_float=False)
-        elif options.writes == "in-place" and would_lose_writes(model, storages, quantizer):
-            write_out_of_place(model, storages, joins_in_float=True)
-        keep_writing_regions(model)
-        notes_of(model).writes = lost_writes.tally_writes(model)
-    scopes = Scopes(find_scopes(model))
-    scopes.original_meta = model.meta
-    return scopes
+    def converted(self, call: Call) -> None: ...
 
 
-def observe(
-    model: GraphModule,
-    node_name_to_scope: dict[str, tuple[str, type]],
-    is_qat: bool,
-    obs_or_fq_callback: Any = None,
-    *,
-    options: Options,
-    watchers: Sequence[Watcher],
-    again: Callable[..., GraphModule],
-) -> GraphModule:
-    """`prepare`, with what the earlier steps noted."""
-    notes = take_notes(model, node_name_to_scope)
-    if isinstance(node_name_to_scope, Scopes):
-        if node_name_to_scope.original_meta.pop(PATTERNS_CHECKED, False):
-            model.meta[PATTERNS_CHECKED] = True
-    if notes.writes is not None:
-        if lost := list(lost_writes.find_lost_writes(notes.writes, model)):
-            warn(lost[0].kind, lost[0].message, [remark.site for remark in lost])
-            notes.remarks += lost
-    for watcher in watchers:
-        options = watcher.preparing(model, options)
-    cleared = Cleared()
-    if notes.writes is not None and options.writes == "in-place":
-        cleared = clear_the_way(model, options.fallback_spec)
-        notes.remarks += [
-            Remark("write-in-float", IN_FLOAT, Site.of(op)) for op in cleared.writes_in_float
-        ]
-    prepared = prepare(model, dict(node_name_to_scope), is_qat, obs_or_fq_callback, options=options)
-    record_remarks(prepared, notes.remarks)
-    if notes.source is not None:
-        has_written_input = any(isinstance(tally.keys[0], int) for tally in notes.writes or ())
-        afresh = functools.partial(again, notes.source, options)
-        Layout(options.writes, cleared.is_stocks and not has_written_input, afresh).attach(prepared)
-    without_install.guard_prepared(prepared, has_writes=bool(notes.writes))
-    for watcher in watchers:
-        watcher.prepared(prepared)
-    return prepared
+@dataclass
+class Call:
+    """The state of one call of prepare, convert or the switch. Every step gets it."""
+
+    model: GraphModule
+    options: Options
+    watchers: Sequence[Watcher]
+    quantizer: Quantizer
+    is_loop_body: bool
+    # What torchao passes to its steps, under its names.
+    node_name_to_scope: dict[str, tuple[str, type]] = field(default_factory=dict)
+    is_qat: bool = False
+    obs_or_fq_callback: Callback | None = None
+    train_to_eval: bool = False
+    # What our steps note for later ones.
+    problems: list[Problem] = field(default_factory=list)
+    writes: Writes = field(default_factory=Writes)
+    conversion: Conversion = field(default_factory=Conversion)
+    has_observers: bool = False
 
 
-def stays_with_torchao(stock: Callable[[GraphModule], bool], model: GraphModule) -> bool:
-    """Before 0.16, torchao hands a model with no observer to torch's older convert. Keep it."""
-    return stock(model) or not any(map(is_legacy_observer, model.modules()))
+Step: TypeAlias = Callable[[Call], None] | Torchaos
+
+# ---- prepare_pt2e and prepare_qat_pt2e
 
 
-def replace_observers(
-    stock: Callable[..., GraphModule], model: GraphModule, *, watchers: Sequence[Watcher]
-) -> GraphModule:
-    """Run `stock`, which is torchao's step from observers to quantize ops."""
-    for watcher in watchers:
-        watcher.converting(model)
-    without_install.release(model)
-    fence_float_ops(model)
-    # torchao takes a subgraph inside another for unused, and deletes it.
-    subgraphs = {x for x in model.modules() if isinstance(x, GraphModule) and x is not model}
-    nested = [(x, *item) for x in subgraphs for item in x.named_children() if item[1] in subgraphs]
-    converted = stock(model)
-    for parent, name, child in nested:
-        setattr(parent, name, child)
-    without_install.guard_settings(converted)
-    return converted
+def protect_writes(call: Call) -> None:
+    """The quantizer's own passes, and any that removes dead code, could lose an in-place write."""
+    call.writes.protect(call.model, call.quantizer, call.options.writes)
+
+
+FIND_SCOPES = Torchaos("find_scopes", "Convert looks up each node's module.")
+
+
+@collector_paused()
+def fold_norms_into_convs(call: Call) -> None:
+    """A folded norm costs nothing at run time, and the quantizer need not know it."""
+    call.problems += norms.fold_norms(call.model, CONVS)
+
+
+@collector_paused()
+def fold_norms_into_linears(call: Call) -> None:
+    """The same, from torchao 0.17 on."""
+    call.problems += norms.fold_norms(call.model, {"linear"})
+
+
+QUANTIZER = (
+    Torchaos("transform_for_annotation", "The backend may need other ops than export gave."),
+    Torchaos("annotate", "The quantizer says which tensors are rounded, and how."),
+    Torchaos("validate", "It may refuse what its backend cannot run."),
+)
+
+
+@collector_paused()
+def fuse_norms_with_convs(call: Call) -> None:
+    """Training must round the weight that a conv will have once its norm is folded in."""
+    call.problems += norms.fuse_norms(call.model)
+
+
+def check_writes(call: Call) -> None:
+    """If the quantizer's passes lost a write all the same, the user must know."""
+    call.problems += call.writes.check(call.model)
+
+
+def settle_options(call: Call) -> None:
+    """A pattern need not match in a loop body, nor in each of the runner's models."""
+    for watcher in call.watchers:
+        watcher.preparing(call)
+    if call.is_loop_body:
+        call.options = OpIndex(call.model).with_matching_patterns(call.options)
+
+
+def clear_observers_from_writes(call: Call) -> None:
+    """Only now is it known which writes have an observer in their way."""
+    call.problems += call.writes.clear(call.model, call.options)
+
+
+def insert_observers(call: Call) -> None:
+    """Each group of tensors that must share a scale gets one observer. See `prepare.py`."""
+    arguments = call.node_name_to_scope, call.is_qat, call.obs_or_fq_callback
+    call.model, call.has_observers = prepare(call.model, *arguments, options=call.options), True
+
+
+def announce_prepared(call: Call) -> None:
+    """`explain` needs what the steps saw, and torchao's own convert needs our hooks."""
+    record_problems(call.model, call.problems)
+    for watcher in call.watchers:
+        watcher.prepared(call)
+
+
+START = (protect_writes, FIND_SCOPES)
+OBSERVE = (
+    check_writes,
+    settle_options,
+    clear_observers_from_writes,
+    insert_observers,
+    announce_prepared,
+)
+LOOP_BODIES = Torchaos("loop_bodies", "Each scan and while_loop body is a call of its own.")
+
+PREPARE = (
+    *START,
+    fold_norms_into_convs,
+    fold_norms_into_linears,
+    *QUANTIZER,
+    *OBSERVE,
+    LOOP_BODIES,
+)
+PREPARE_QAT = (*START, *QUANTIZER, fuse_norms_with_convs, *OBSERVE)
+
+# ---- convert_pt2e
+
+
+def announce_converting(call: Call) -> None:
+    """This is the last chance to look at the observers."""
+    for watcher in call.watchers:
+        watcher.converting(call)
+
+
+def fence_float_ops_and_save_subgraphs(call: Call) -> None:
+    """A backend would take those ops for int8 ones, and the next step deletes nested subgraphs."""
+    call.conversion.before_observers(call.model)
+
+
+REPLACE_OBSERVERS = Torchaos("replace_observers", "Each becomes a quantize and a dequantize op.")
+
+
+def restore_subgraphs(call: Call) -> None:
+    """The graph still calls them."""
+    call.conversion.after_observers()
+
+
+def announce_converted(call: Call) -> None:
+    """The model is a new object, which torchao's own switch may get next."""
+    for watcher in call.watchers:
+        watcher.converted(call)
+
+
+@collector_paused()
+def fold_fused_norms(call: Call) -> None:
+    """Training is over, so the statistics are final."""
+    norms.fold_fused_norms(call.model)
+
+
+TIDY = (
+    Torchaos("duplicate_dequantize_ops", "Each quantized op must have its own, to be a pattern."),
+    Torchaos("port_metadata", "The new ops need the tags of the ops that they serve."),
+)
+
+
+def hide_written_buffers(call: Call) -> None:
+    """The folder would freeze them, and even run their writes."""
+    call.conversion.before_folding(call.model)
+
+
+FOLD_CONSTANTS = Torchaos("fold_constants", "A weight is rounded once, and stored as integers.")
+
+
+def reveal_written_buffers(call: Call) -> None:
+    """The views that hid them are of no further use."""
+    call.conversion.after_folding(call.model)
+
+
+TO_OPS = (
+    announce_converting,
+    fence_float_ops_and_save_subgraphs,
+    REPLACE_OBSERVERS,
+    restore_subgraphs,
+    announce_converted,
+)
+FREEZE = (hide_written_buffers, FOLD_CONSTANTS, reveal_written_buffers)
+
+CONVERT = (LOOP_BODIES, *TO_OPS, fold_fused_norms, *TIDY, *FREEZE)
+
+# ---- move_exported_model_to_eval and move_exported_model_to_train
+
+
+@collector_paused()
+def switch_dropouts(call: Call) -> None:
+    """Export fixed the mode of each, as an argument."""
+    norms.switch_dropouts(call.model, training=not call.train_to_eval)
+
+
+@collector_paused()
+def switch_norms(call: Call) -> None:
+    """The same goes for norms."""
+    norms.switch_norms(call.model, training=not call.train_to_eval)
+
+
+def drop_unused_modules(call: Call) -> None:
+    """Stock's switch does, so its checkpoints lack their keys."""
+    drop(call.model, GraphModule.delete_all_unused_submodules)
+
+
+SWITCH = (switch_dropouts, switch_norms, drop_unused_modules)

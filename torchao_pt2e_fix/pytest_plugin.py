@@ -6,11 +6,9 @@ from contextlib import ExitStack
 from typing import Any
 
 import pytest
-from torch.fx import GraphModule
 
-from .options import Options
-from .patch import install, is_installed, uninstall, watched_by
-from .pipeline import Watcher
+from .hosting.install import install, is_installed, uninstall, watched_by
+from .pipeline import Call, Watcher
 
 _KEY = "torchao_pt2e_fix_calls"
 
@@ -19,9 +17,8 @@ class _CallCounter(Watcher):
     def __init__(self) -> None:
         self.calls = 0
 
-    def preparing(self, model: GraphModule, options: Options) -> Options:
+    def preparing(self, call: Call) -> None:
         self.calls += 1
-        return options
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if hasattr(session.config, "workeroutput"):  # a worker of pytest-xdist

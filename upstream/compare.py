@@ -27,7 +27,8 @@ from harness.quantizers import BACKENDS
 from harness.random_models import build, random_steps
 from harness.sides import our_prepare, pipeline, stock_prepare
 from harness.table import table
-from torchao_pt2e_fix import AnnotationError, _compat
+from torchao_pt2e_fix import AnnotationError
+from torchao_pt2e_fix.hosting.compat.names import torchaos_prepare
 
 from .pull_request import PREPARE
 from .transplant import new_prepare
@@ -37,7 +38,7 @@ FAULTS = ["pull request recursed", "unlike the package", "unlike stock"]
 COLUMNS = ["stock recursed", "same as the package", "both refuse", *FAULTS]
 
 
-def changed_prepare(path: Path = Path(_compat.stock.__file__)) -> Any:
+def changed_prepare(path: Path = Path(torchaos_prepare.__file__)) -> Any:
     """torchao's `prepare` module with the pull request applied."""
     module = types.ModuleType("changed_prepare")
     exec(new_prepare(path.read_text(encoding="utf-8")), vars(module))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import importlib
 import sys
@@ -13,6 +14,7 @@ from typing import Any
 import pytest
 
 from harness.fingerprint import describe, fingerprint, outline
+from harness.pattern_cache import patterns_cached
 from upstream.journal import Journal
 
 _SEVERITY = ["passed", "skipped", "failed"]
@@ -27,6 +29,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(Recorder(config))
+    undo = contextlib.ExitStack()
+    undo.enter_context(patterns_cached())
+    config.add_cleanup(undo.close)
 
 
 class Recorder:

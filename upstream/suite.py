@@ -25,13 +25,14 @@ from .verdict import COLUMNS, Verdict, judge
 
 ROOT = Path(__file__).resolve().parent.parent
 SUITE = Path("test/quantization")
+_NO_STEPS = {"report", "runner", "calibrating", "mixing.py", "__main__.py", "pytest_plugin.py"}
 
 
 def _code_digest() -> str:
     """Changes with the code of our steps, but not with its comments or docstrings."""
     digest = hashlib.sha256()
     for path in sorted((ROOT / "torchao_pt2e_fix").rglob("*.py")):
-        if {"report", "runner", "__main__.py", "pytest_plugin.py"}.isdisjoint(path.parts[-2:]):
+        if _NO_STEPS.isdisjoint(path.relative_to(ROOT).parts):
             tree = ast.parse(path.read_text(encoding="utf-8"))
             for node in ast.walk(tree):
                 if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):

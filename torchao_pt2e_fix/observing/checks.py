@@ -7,19 +7,19 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from .. import _compat
-from .._compat import DerivedObserverOrFakeQuantize, FixedQParamsQuantizationSpec
-from ..aliasing.ops import nodes_in
-from ..errors import RefusedError
+from ..graph.index import GraphIndex
+from ..graph.ops import nodes_in
+from ..hosting.compat.names import DerivedObserverOrFakeQuantize, FixedQParamsQuantizationSpec
+from ..hosting.compat.observers import behaves_as_torchaos, integer_limits
+from ..problems import Problem, RefusedError
 from ..sharing.annotations import Spec, is_annotated
 from ..sharing.groups import Grouping
-from ..sharing.sites import EdgeOrNode, describe, site_name, tensor_of
-from .graph_index import GraphIndex
+from ..sites import EdgeOrNode, describe, site_name, tensor_of
 from .observers import PER_CHANNEL, ObserverBySite
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -57,20 +57,14 @@ def check_keywords(nodes: list[Node], kept_float: set[Node]) -> None:
                     )
 
 
-class Doubt(NamedTuple):
-    """Something wrong with the spec of a site."""
-
-    site: EdgeOrNode
-    problem: str
-    is_fatal: bool  # calibration, convert or the converted model is certain to fail
-
-    def __str__(self) -> str:
-        return f"The spec of {describe(self.site)} {self.problem}"
+def _doubt(site: EdgeOrNode, problem: str, is_fatal: bool) -> Problem:
+    """It is fatal if calibration, convert or the converted model is certain to fail."""
+    return Problem.at("doubtful-spec", f"This spec {problem}", site, is_fatal=is_fatal)
 
 
 def _range_problem(holder: Any) -> str | None:
     low, high = (getattr(holder, name, None) for name in ("quant_min", "quant_max"))
-    limits = _compat.integer_limits(getattr(holder, "dtype", None))
+    limits = integer_limits(getattr(holder, "dtype", None))
     if limits and isinstance(low, int) and isinstance(high, int):
         if low < limits[0] or high > limits[1]:
             return (
@@ -87,7 +81,7 @@ def _shape(site: EdgeOrNode) -> torch.Size | None:
 
 class _Examiner:
     def __init__(self, grouping: Grouping, observers: ObserverBySite, index: GraphIndex) -> None:
-        self.grouping, self.observers, self.index = grouping, observers, index
+        self.observers, self.index = observers, index
         self.specs, self.distinct = grouping.resolution.specs, grouping.resolution.distinct_specs
 
     def _in_effect(self, site: EdgeOrNode) -> Any:
@@ -99,7 +93,7 @@ class _Examiner:
         else:
             runs = site in self.index.observable
         observer = self.observers.get(site)
-        if runs and _compat.behaves_as_torchaos(observer):
+        if runs and behaves_as_torchaos(observer):
             return getattr(observer, "activation_post_process", observer)
         return None
 
@@ -109,12 +103,12 @@ class _Examiner:
                 if id(spec) in problems:
                     yield site, spec, problems[id(spec)]
 
-    def ranges(self) -> Iterator[Doubt]:
+    def ranges(self) -> Iterator[Problem]:
         problems = {id(s): text for s in self.distinct if (text := _range_problem(s))}
         for site, _, problem in self._on_sites(problems):
-            yield Doubt(site, problem, bool(_range_problem(self._in_effect(site))))
+            yield _doubt(site, problem, bool(_range_problem(self._in_effect(site))))
 
-    def scales(self) -> Iterator[Doubt]:
+    def scales(self) -> Iterator[Problem]:
         problems = {
             id(spec): f"has the fixed scale {spec.scale}. Give it a scale above 0."
             for spec in self.distinct
@@ -123,9 +117,9 @@ class _Examiner:
         for site, _, problem in self._on_sites(problems):
             # A negative scale mirrors the grid, and runs. Zero is divided by.
             scale = getattr(self._in_effect(site), "scale", None)
-            yield Doubt(site, problem, scale is not None and bool(scale == 0))
+            yield _doubt(site, problem, scale is not None and bool(scale == 0))
 
-    def axes(self) -> Iterator[Doubt]:
+    def axes(self) -> Iterator[Problem]:
         first: dict[int, tuple[EdgeOrNode, int]] = {}  # by observer: a site and its channels
         for site, spec in self.specs.items():
             axis = getattr(spec, "ch_axis", None)
@@ -141,7 +135,7 @@ class _Examiner:
                     f"has ch_axis={axis}, but the tensor has {len(shape)} "
                     f"dimension{'s' * (len(shape) != 1)}. Name one of its axes."
                 )
-                yield Doubt(site, problem, used == axis)
+                yield _doubt(site, problem, used == axis)
             elif used == axis and isinstance(channels := shape[axis], int):
                 other, theirs = first.setdefault(id(observer), (site, channels))
                 if channels != theirs:
@@ -153,9 +147,9 @@ class _Examiner:
                     # One channel broadcasts, and a derived observer looks at no tensor.
                     may_run = 1 in (channels, theirs)
                     may_run |= isinstance(observer, DerivedObserverOrFakeQuantize)
-                    yield Doubt(site, problem, not may_run)
+                    yield _doubt(site, problem, not may_run)
 
 
-def find_doubts(grouping: Grouping, observers: ObserverBySite, index: GraphIndex) -> list[Doubt]:
+def find_doubts(grouping: Grouping, observers: ObserverBySite, index: GraphIndex) -> list[Problem]:
     examiner = _Examiner(grouping, observers, index)
     return [*examiner.ranges(), *examiner.scales(), *examiner.axes()]

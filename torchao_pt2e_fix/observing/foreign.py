@@ -5,33 +5,32 @@ Libraries do that to make observers for spec classes of their own.
 
 from __future__ import annotations
 
-from .. import _compat
-from ..errors import warn
+from ..hosting.compat.flow import replaced_helpers
+from ..problems import Problem
 from ..sharing.groups import Grouping
-from .copies import CopyingCreator
-from .observers import ObserverBySite, make_observers
+from .observers import ObserverBySite, create_observer, make_observers
 
 _MAP, _CREATE = "_get_obs_or_fq_map", "_create_obs_or_fq_from_qspec"
 
 
 def makes_own_observers() -> bool:
-    return not _compat.replaced_helpers().keys().isdisjoint((_MAP, _CREATE))
+    return not replaced_helpers().keys().isdisjoint((_MAP, _CREATE))
 
 
 def observers_one_by_one(grouping: Grouping, is_qat: bool) -> ObserverBySite:
-    create = _compat.replaced_helpers().get(_CREATE, CopyingCreator())
+    create = replaced_helpers().get(_CREATE, create_observer)
     return make_observers(grouping, is_qat, create)
 
 
 def observers_for(grouping: Grouping, is_qat: bool) -> ObserverBySite:
     """Each site's observer, made by the other library if there is one."""
-    replaced = _compat.replaced_helpers()
+    replaced = replaced_helpers()
     if ignored := [f"{name}: {f!r}" for name, f in replaced.items() if name not in (_MAP, _CREATE)]:
         message = (
             "Another library has replaced a helper of torchao's prepare that torchao_pt2e_fix "
             "does not call. Use torchao's own prepare if you need what it does."
         )
-        warn("helper-ignored", message, ignored)
+        Problem("helper-ignored", "\n  ".join([message, *ignored])).warn()
     if _MAP not in replaced:
         return observers_one_by_one(grouping, is_qat)
     # Such a function makes a group's observer from its first site, which need not be the owner.

@@ -17,11 +17,11 @@ from collections.abc import Iterator
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
-from .. import _compat
-from .._compat import FROM_NODE_KEY
+from ..graph.index import GraphIndex
+from ..hosting.compat.fx import has_create_hooks, has_replace_hooks
+from ..hosting.compat.names import FROM_NODE_KEY, is_equalization_observer, is_observer
 from ..sharing.annotations import is_annotated
-from ..sharing.sites import Edge
-from .graph_index import GraphIndex
+from ..sites import Edge
 from .observers import ObserverBySite
 
 WIDE = 32
@@ -44,8 +44,8 @@ class _Inserter:
         self.annotated = set(filter(is_annotated, index.nodes))
         self.postponed: set[Node] = set()  # to rewire at their own turn, annotated or not
         self.writes = index.writes
-        self.hooked = _compat.has_replace_hooks(model)
-        self.creation_is_hooked = _compat.has_create_hooks(model)
+        self.hooked = has_replace_hooks(model)
+        self.creation_is_hooked = has_create_hooks(model)
 
     def run(self) -> None:
         for node in self.index.nodes:
@@ -63,7 +63,7 @@ class _Inserter:
         if self.device is not None and id(observer) not in self.moved:
             self.moved.add(id(observer))
             observer.to(self.device)
-        equalizes = _compat.is_equalization_observer(observer)
+        equalizes = is_equalization_observer(observer)
         prefix = f"{source.name}_equalization_process_" if equalizes else "activation_post_process_"
         while (name := f"{prefix}{next(self.numbers[prefix])}") in self.taken:
             pass
@@ -83,7 +83,7 @@ class _Inserter:
     def _insert(self, source: Node, observer: torch.nn.Module, after: Node) -> Node:
         with self.model.graph.inserting_after(after):
             node = self._call(self._attach(observer, source), source)
-        if _compat.is_observer(observer):
+        if is_observer(observer):
             self.index.observer_at[node] = observer
             self.index.behind[node] = self.index.tensor(source)
         return node

@@ -13,12 +13,13 @@ from typing import Any
 
 from torch.fx import Node
 
-from .._compat import is_erased
+from ..graph.index import GraphIndex
+from ..hosting.compat.fx import is_erased
+from ..problems import Problem
 from ..sharing.annotations import SpecBySite
 from ..sharing.groups import Grouping
 from ..sharing.resolution import Resolution
-from ..sharing.sites import EdgeOrNode, tensor_of
-from .graph_index import GraphIndex
+from ..sites import EdgeOrNode, tensor_of
 from .observers import ObserverBySite, axis_is_ours_to_set, stock_drops_axis
 
 MESSAGES = {
@@ -138,12 +139,7 @@ def _blocked_writes(index: GraphIndex, specs: SpecBySite) -> Iterator[EdgeOrNode
             yield edge
 
 
-def find_notices(
-    grouping: Grouping,
-    observers: ObserverBySite,
-    index: GraphIndex,
-) -> dict[str, list[EdgeOrNode]]:
-    """The sites concerned, for each kind in `MESSAGES` that has any."""
+def find_notices(grouping: Grouping, observers: ObserverBySite, index: GraphIndex) -> list[Problem]:
     resolution, specs = grouping.resolution, grouping.resolution.specs
     found: dict[str, list[EdgeOrNode]] = defaultdict(list)
     found["ring"] += resolution.donors
@@ -154,4 +150,4 @@ def find_notices(
     found["not-float"] += _not_float(specs, index, observers)
     for kind, site in _channel_axes(resolution, observers):
         found[kind].append(site)
-    return {kind: found[kind] for kind in MESSAGES if found[kind]}
+    return [Problem.at(kind, MESSAGES[kind], *found[kind]) for kind in MESSAGES if found[kind]]

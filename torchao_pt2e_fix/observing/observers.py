@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from .._compat import (
+from ..hosting.compat.names import (
     IMMUTABLE,
     DerivedObserverOrFakeQuantize,
     DerivedQuantizationSpec,
@@ -21,11 +21,11 @@ from .._compat import (
     FusedMovingAvgObsFakeQuantize,
     QuantizationSpec,
 )
-from ..errors import AnnotationError
+from ..problems import AnnotationError
 from ..sharing.annotations import Spec, sources
 from ..sharing.groups import Grouping
-from ..sharing.sites import EdgeOrNode, describe, describe_cycle
 from ..sharing.specs import unwrap
+from ..sites import EdgeOrNode, describe, describe_cycle
 
 Observer: TypeAlias = torch.nn.Module | None
 ObserverBySite: TypeAlias = dict[EdgeOrNode, Observer]

@@ -2,25 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from torch.fx import GraphModule
 
-from .. import _compat
+from ..hosting.compat.flow import prepare_record
 from ..options import Options
-from ..sharing.sites import Site, Source
+from ..problems import Problem
+from ..sites import Site, Source
 
-_OPTIONS, _REMARKS = "torchao_pt2e_fix_links", "torchao_pt2e_fix_remarks"
-
-
-class Remark(NamedTuple):
-    """Something that deserves a look, and where."""
-
-    kind: str
-    message: str
-    site: Site | None = None
+_OPTIONS, _PROBLEMS = "torchao_pt2e_fix_links", "torchao_pt2e_fix_remarks"
 
 
 def record_options(prepared: GraphModule, options: Options) -> None:
@@ -34,19 +25,19 @@ def recorded_options(prepared: GraphModule) -> Options:
     return Options(**prepared.meta.get(_OPTIONS, {}))
 
 
-def record_remarks(prepared: GraphModule, remarks: Iterable[Remark]) -> None:
+def record_problems(prepared: GraphModule, problems: Iterable[Problem]) -> None:
     """Keep what the steps before `prepare` saw, which the prepared graph no longer shows."""
     rows = [
-        (kind, message, {**dataclasses.asdict(site), "source": site.source and tuple(site.source)})
-        for kind, message, site in remarks
-        if site is not None
+        (x.kind, x.message, {**vars(site), "source": site.source and tuple(site.source)})
+        for x in problems
+        for site in x.sites
     ]
     if rows:
-        setattr(_compat.prepare_record(prepared), _REMARKS, rows)
+        setattr(prepare_record(prepared), _PROBLEMS, rows)
 
 
-def recorded_remarks(prepared: GraphModule) -> list[Remark]:
+def recorded_problems(prepared: GraphModule) -> list[Problem]:
     return [
-        Remark(kind, text, Site(**{**site, "source": site["source"] and Source(*site["source"])}))
-        for kind, text, site in getattr(_compat.prepare_record(prepared), _REMARKS, ())
+        Problem(kind, text, (Site(**{**x, "source": x["source"] and Source(*x["source"])}),))
+        for kind, text, x in getattr(prepare_record(prepared), _PROBLEMS, ())
     ]

@@ -6,24 +6,14 @@ and a copy made before a write is out of date after it.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-
 from torch.fx import GraphModule, Node
 
-from .. import _compat
-from ..aliasing import ops
-from ..aliasing.storages import Storage
-from ..sharing.sites import Edge
-from .exposure import HasSpec, is_exposed
-
-
-@dataclass
-class WriteEdges:
-    """The edges that writes make special."""
-
-    direct: dict[Edge, None] = field(default_factory=dict)  # must carry the memory itself
-    late: dict[Edge, Node] = field(default_factory=dict)  # must be observed after this write
-    skipped: set[Edge] = field(default_factory=set)  # stock puts no edge observer here
+from ..graph import ops
+from ..graph.index import GraphIndex, WriteEdges
+from ..graph.storages import Storage
+from ..hosting.compat.flow import STOCK_TRACES_BUFFER_WRITES
+from ..sharing.annotations import SpecBySite
+from ..sites import Edge
 
 
 def destinations_from_buffers(model: GraphModule) -> set[Edge]:
@@ -49,28 +39,43 @@ def destinations_from_buffers(model: GraphModule) -> set[Edge]:
     return edges
 
 
-def _needs_care(storage: Storage, writes: str, has_spec: HasSpec) -> bool:
+def is_exposed(storage: Storage, specs: SpecBySite) -> bool:
+    """Whether stock would lose a write to an intermediate, or read a value from before it.
+
+    A copy does no harm at the storage's root: it then simply takes the root's place.
+    """
+    for tensor, user in (*storage.writes, *storage.late_reads, *storage.ways_from_root):
+        if specs.get((tensor, user)):
+            return True
+        # Convert gives each annotated user of an observer a dequantized copy of its own.
+        if specs.get(tensor) and (tensor is not storage.root or is_quantized(user, specs)):
+            return True
+    return False
+
+
+def is_quantized(op: Node, specs: SpecBySite) -> bool:
+    return bool(specs.get(op)) or any(specs.get((tensor, op)) for tensor in op.all_input_nodes)
+
+
+def _needs_care(storage: Storage, writes: str, specs: SpecBySite) -> bool:
     if writes == "buffers":
         return storage.base.op == "get_attr"
-    if writes == "rewrite" or storage.is_state:
-        return storage.matters
-    return storage.matters and is_exposed(storage, has_spec)
+    return storage.matters and (
+        writes == "rewrite" or storage.is_state or is_exposed(storage, specs)
+    )
 
 
-def find_write_edges(
-    model: GraphModule, storages: list[Storage], writes: str, has_spec: HasSpec
-) -> WriteEdges:
-    """`writes` is the option of that name."""
+def find_write_edges(index: GraphIndex, writes: str, specs: SpecBySite) -> WriteEdges:
+    """`writes` is the option of that name, and `specs` are resolved."""
     edges = WriteEdges()
-    if storages and _compat.STOCK_TRACES_BUFFER_WRITES:
-        edges.skipped = destinations_from_buffers(model)
-    for storage in storages:
-        if not _needs_care(storage, writes, has_spec):
+    if index.storages and STOCK_TRACES_BUFFER_WRITES:
+        edges.skipped = destinations_from_buffers(index.model)
+    for storage in index.storages:
+        if not _needs_care(storage, writes, specs):
             continue
         edges.direct |= dict.fromkeys(storage.writes)
         # What is written, or read after a write, must be the memory itself all the way back.
-        tensors = [tensor for tensor, _ in (*storage.writes, *storage.late_reads)]
-        edges.direct |= dict.fromkeys(storage.views_behind(tensors))
+        edges.direct |= dict.fromkeys(storage.views_behind(storage.ends))
         if writes == "in-place":  # The reader behind such an alias has its own observer.
             edges.direct |= {e: None for e in storage.late_reads if ops.name_of(e[1]) == "alias"}
         edges.late |= {e: op for e, op in storage.late_reads.items() if e not in edges.direct}

@@ -1,7 +1,7 @@
 """Explain a prepared model: where rounding hurts, its groups, and the reasons for them."""
 
-from .floats import FloatSuggestion
-from .isolation import Cut, Suggestion
+from .measuring.floats import FloatSuggestion
+from .measuring.isolation import Cut, Suggestion
 from .records import Chain, Finding, Group, Link, Loss, Noise, Site
 from .report import Report, explain
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from .._compat import DerivedObserverOrFakeQuantize, FixedQParamsObserver, integer_limits
+from ..hosting.compat.names import DerivedObserverOrFakeQuantize, FixedQParamsObserver
+from ..hosting.compat.observers import integer_limits
 
 Range = tuple[float, float]
 

@@ -7,8 +7,9 @@ from collections.abc import Collection
 
 import networkx as nx
 
-from .records import Chain, Group, Link, Site
-from .survey import UNKNOWN_SPEC, Survey
+from ..sites import Site
+from .measuring.survey import UNKNOWN_SPEC, Survey
+from .records import Chain, Group, Link
 
 
 class Links:

@@ -11,10 +11,13 @@ from typing import Any
 
 import torch
 
+from ..problems import Problem
 from ..sharing.annotations import references
-from ..sharing.sites import Site
 from ..sharing.specs import COMPARED_FIELDS
+from ..sites import Site
 from .grid import Grid, Range, dtype_of
+
+Finding = Problem  # its public name
 
 THRESHOLD = 2.0  # A tensor that loses more bits than this to its group is a finding.
 
@@ -109,17 +112,6 @@ class Group:
         count = f"{len(self.sites)} site{'s' * (len(self.sites) > 1)}"
         observer = f"{self.dtype} {self.observer_name}"
         return f"group {self.index}: {count}, {observer}, owner {self.owner.name}"
-
-
-@dataclass(frozen=True)
-class Finding:
-    kind: str
-    message: str
-    sites: tuple[Site, ...] = ()
-
-    def __str__(self) -> str:
-        more = [f"and {len(self.sites) - 3} more"] if len(self.sites) > 3 else []
-        return "\n  ".join([f"{self.kind}: {self.message}", *map(str, self.sites[:3]), *more])
 
 
 @dataclass(frozen=True)

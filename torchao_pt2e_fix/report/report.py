@@ -13,21 +13,22 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from .. import _compat
-from ..sharing.sites import nearest
-from . import dot, page, serial, summary
-from .findings import find_findings
-from .floats import FloatSuggestion, suggest_float
+from ..hosting.compat.flow import prepared_for_qat
+from ..hosting.compat.names import is_observer
+from ..sites import Site, nearest
 from .grid import Range
-from .isolation import Suggestion, suggest
 from .links import Links
-from .losses import find_losses, range_findings
-from .noise import measure_noise
-from .probing import Probe, probe
-from .records import THRESHOLD, Chain, Contents, Finding, Group, Loss, Noise, Site, show_decibels
-from .simulation import Simulation
-from .survey import Survey
-from .twin import Twin
+from .measuring.findings import find_findings
+from .measuring.floats import FloatSuggestion, suggest_float
+from .measuring.isolation import Suggestion, suggest
+from .measuring.losses import find_losses, range_findings
+from .measuring.noise import measure_noise
+from .measuring.probing import Probe, probe
+from .measuring.replica import Replica
+from .measuring.simulation import Simulation
+from .measuring.survey import Survey
+from .records import THRESHOLD, Chain, Contents, Finding, Group, Loss, Noise, show_decibels
+from .rendering import dot, page, serial, summary
 
 SiteLike = Node | str | Site | tuple[Node | str, Node | str]
 
@@ -47,7 +48,7 @@ class Report:
         samples: How many inputs they held, along their first axis.
     """
 
-    def __init__(self, survey: Survey, twin: Twin | None = None, noise: bool = True) -> None:
+    def __init__(self, survey: Survey, replica: Replica | None = None, noise: bool = True) -> None:
         self._links = Links(survey)
         self.groups = self._links.groups
         self.losses: list[Loss] | None = None
@@ -58,14 +59,14 @@ class Report:
         self._isolation_sqnr: dict[tuple[str, ...], float] = {}
         self.findings: list[Finding] = []
         ranges: dict[str, Range | None] = {}
-        if twin:
-            probes = probe(twin, calibrate=noise and not twin.obstacle)
+        if replica:
+            probes = probe(replica, calibrate=noise and not replica.obstacle)
             ranges = {name: x.range for group in probes.values() for name, x in group.items()}
-            self.batches, self.samples = twin.batches.count, twin.batches.samples
+            self.batches, self.samples = replica.batches.count, replica.batches.samples
             self.losses = find_losses(self._links, probes)
             self.findings += range_findings(self.losses, self._links, probes)
             if noise:
-                self._measure_noise(twin, probes)
+                self._measure_noise(replica, probes)
         self.findings += find_findings(survey, ranges)
         self._nodes = {node.name: survey.index.tensor(node).name for node in survey.index.nodes}
         self._edges = {(tensor.name, user.name) for tensor, user in survey.edges}
@@ -74,11 +75,11 @@ class Report:
         for site in self._sites.values():
             self._on_tensor[site.tensor].append(site)
 
-    def _measure_noise(self, twin: Twin, probes: dict[int, dict[str, Probe]]) -> None:
-        obstacle = twin.obstacle
+    def _measure_noise(self, replica: Replica, probes: dict[int, dict[str, Probe]]) -> None:
+        obstacle = replica.obstacle
         if not obstacle:
             try:
-                simulation = Simulation(twin, probes)
+                simulation = Simulation(replica, probes)
                 self.sqnr, self.noise = measure_noise(simulation, self.groups)
             except Exception as error:  # An observer of any class may refuse to convert.
                 obstacle = f"simulating the converted model failed with {error!r}"
@@ -94,14 +95,14 @@ class Report:
         return vars(self) | {"_simulation": None}
 
     def __copy__(self) -> Report:
-        twin = object.__new__(Report)
-        vars(twin).update(vars(self))
-        return twin
+        duplicate = object.__new__(Report)
+        vars(duplicate).update(vars(self))
+        return duplicate
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Report:
-        twin = object.__new__(Report)
-        vars(twin).update(copy.deepcopy(vars(self), memo))
-        return twin
+        duplicate = object.__new__(Report)
+        vars(duplicate).update(copy.deepcopy(vars(self), memo))
+        return duplicate
 
     @property
     def _contents(self) -> Contents:
@@ -226,17 +227,17 @@ def explain(
             f"explain takes the result of prepare_pt2e, not a {type(prepared).__name__}."
         )
     called = (str(node.target) for node in prepared.graph.find_nodes(op="call_module"))
-    if not any(_compat.is_observer(prepared.get_submodule(name)) for name in called):
+    if not any(is_observer(prepared.get_submodule(name)) for name in called):
         namespaces = {getattr(node.target, "namespace", None) for node in prepared.graph.nodes}
         if "quantized_decomposed" in namespaces:
             raise ValueError(
                 "This model has been converted, which removes its observers in place. "
                 "Call explain before convert_pt2e."
             )
-        if _compat.prepared_for_qat(prepared) is None:
+        if prepared_for_qat(prepared) is None:
             raise ValueError("This model is not prepared. Pass the result of prepare_pt2e.")
     if inputs is None:
         return Report(Survey(prepared))
     with torch.inference_mode(False):
-        twin = Twin(prepared, inputs, once=not noise)
-        return Report(twin.survey, twin, noise)
+        replica = Replica(prepared, inputs, once=not noise)
+        return Report(replica.survey, replica, noise)

@@ -12,9 +12,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from .. import _compat
-from ..pipeline import Watcher
-from ..report import explain
+from ..hosting.compat.flow import prepare_record
+from ..hosting.compat.fx import add_deepcopy_hook
+from ..hosting.compat.tensors import tree_map_only
+from ..pipeline import Call, Watcher
+from ..report.report import explain
 
 _BATCHES, _WAITING = 3, 8  # to keep for each model; models to keep for a report at exit
 _PATH = "torchao_pt2e_fix_report"
@@ -34,7 +36,7 @@ _feeds: dict[str, _Feed] = {}
 
 
 def _path_of(model: GraphModule) -> str | None:
-    return getattr(_compat.prepare_record(model), _PATH, None)
+    return getattr(prepare_record(model), _PATH, None)
 
 
 def _keep_batch(model: GraphModule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -47,13 +49,13 @@ def _keep_batch(model: GraphModule, args: tuple[Any, ...], kwargs: dict[str, Any
             arguments = inspect.signature(model.forward).bind(*args, **kwargs).args
         except TypeError:
             return  # The call itself is about to say so.
-        copies = _compat.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), arguments)
+        copies = tree_map_only(torch.Tensor, lambda x: x.detach().clone(), arguments)
         feed.batches.append(copies)
 
 
 def _listen(model: GraphModule) -> None:
     model.register_forward_pre_hook(_keep_batch, with_kwargs=True)
-    _compat.add_deepcopy_hook(model, _listen)
+    add_deepcopy_hook(model, _listen)
 
 
 def _write(path: str, model: GraphModule, batches: list[Any] | None) -> None:
@@ -73,19 +75,19 @@ class Reporter(Watcher):
         self.path, self.first_pid = path, first_pid
         self.paths: dict[int, list[str]] = {}  # by process, since a fork inherits this object
 
-    def prepared(self, model: GraphModule) -> None:
-        pid = os.getpid()
+    def prepared(self, call: Call) -> None:
+        model, pid = call.model, os.getpid()
         paths = self.paths.setdefault(pid, [])
         stem = self.path.stem + ("" if pid == self.first_pid else f"-pid{pid}")
         paths.append(str(self.path.with_stem(f"{stem}-{len(paths) + 1}" if paths else stem)))
-        setattr(_compat.prepare_record(model), _PATH, paths[-1])
+        setattr(prepare_record(model), _PATH, paths[-1])
         _write(paths[-1], model, None)  # This one survives a later failure.
         _listen(model)
         self._complete(list(_feeds)[:-_WAITING])
 
-    def converting(self, model: GraphModule) -> None:
-        if (path := _path_of(model)) in _feeds:
-            _feeds[path].model = model
+    def converting(self, call: Call) -> None:
+        if (path := _path_of(call.model)) in _feeds:
+            _feeds[path].model = call.model
             self._complete([path])
 
     def complete_all(self) -> None:

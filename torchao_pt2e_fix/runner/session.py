@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import dataclasses
 import json
 import os
 from pathlib import Path
-from typing import Any
 
-from torch.fx import GraphModule
-
-from ..errors import AnnotationError
+from ..hosting.install import install, watched_by
 from ..options import PATTERN_OPTIONS, Options
-from ..patch import install, watched_by
-from ..pipeline import Watcher
+from ..pipeline import Call, Watcher
+from ..problems import AnnotationError
 from ..sharing.patterns import OpIndex
 from .reports import Reporter
 
@@ -31,22 +27,18 @@ class _PatternKeeper(Watcher):
     def __init__(self, options: Options, ledger: str) -> None:
         self.options, self.ledger = options, ledger
 
-    def preparing(self, model: GraphModule, options: Options) -> Options:
-        if options is not self.options:  # The program chose its own.
-            self._note(None)
-            return options
-        names, misses = OpIndex(model), {}
-        matched: dict[str, Any] = {option: [] for option in PATTERN_OPTIONS}
+    def preparing(self, call: Call) -> None:
+        if call.options is not self.options:  # The program chose its own.
+            return self._note(None)
+        names, misses = OpIndex(call.model), {}
         for option in PATTERN_OPTIONS:
-            for pattern in getattr(options, option):
+            for pattern in getattr(self.options, option):
                 try:
                     names.require(option, [pattern])
                 except AnnotationError as error:
                     misses[f"{option} {pattern}"] = str(error)
-                else:
-                    matched[option].append(pattern)
         self._note(misses)
-        return dataclasses.replace(options, **matched)
+        call.options = names.with_matching_patterns(self.options)
 
     def _note(self, misses: dict[str, str] | None) -> None:
         with contextlib.suppress(FileNotFoundError):  # A child may outlive the run.

@@ -8,15 +8,15 @@ from typing import Any, TypeAlias
 
 from torch.fx import Graph, GraphModule, Node
 
-from .._compat import (
+from ..hosting.compat.fx import is_erased
+from ..hosting.compat.names import (
     Q_ANNOTATION_KEY,
     DerivedQuantizationSpec,
     QuantizationSpecBase,
     SharedQuantizationSpec,
-    is_erased,
 )
-from ..errors import AnnotationError
-from .sites import EdgeOrNode, describe, site_name
+from ..problems import AnnotationError
+from ..sites import EdgeOrNode, describe, site_name
 
 Spec: TypeAlias = QuantizationSpecBase | None
 SpecBySite: TypeAlias = dict[EdgeOrNode, Spec]

@@ -10,11 +10,11 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from ..sites import EdgeOrNode
 from .annotations import sources
 from .forest import find_root, union
 from .implicit import Crowd, Rule
 from .resolution import Resolution
-from .sites import EdgeOrNode
 
 
 @dataclass(eq=False)

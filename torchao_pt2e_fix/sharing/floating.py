@@ -7,10 +7,10 @@ from collections.abc import Iterable
 
 from torch.fx import Node
 
-from .._compat import SharedQuantizationSpec
+from ..hosting.compat.names import SharedQuantizationSpec
+from ..sites import Edge, EdgeOrNode, op_of, tensor_of
 from .annotations import Spec, SpecBySite, redirected, sources
 from .resolution import Resolution
-from .sites import Edge, EdgeOrNode, op_of, tensor_of
 
 
 def with_their_weights(ops: set[Node], edges: Iterable[Edge]) -> set[Node]:

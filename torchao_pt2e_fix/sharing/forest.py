@@ -21,7 +21,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection
 
-from .sites import EdgeOrNode, op_of
+from ..sites import EdgeOrNode, op_of
 
 
 def ordering_map(sites: Collection[EdgeOrNode]) -> dict[EdgeOrNode, int]:

@@ -35,12 +35,12 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from ..sites import EdgeOrNode
 from .annotations import Spec
 from .derived import link_derived
 from .forest import find_root, union
 from .implicit import Crowd, Rule
 from .resolution import Resolution
-from .sites import EdgeOrNode
 
 
 class Link(NamedTuple):

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from .._compat import Q_ANNOTATION_KEY
+from ..hosting.compat.names import Q_ANNOTATION_KEY
+from ..sites import Edge, EdgeOrNode, op_of, tensor_of
 from .annotations import SpecBySite, distinct
-from .sites import Edge, EdgeOrNode, op_of, tensor_of
 from .specs import constructor_key, fields_key
 
 

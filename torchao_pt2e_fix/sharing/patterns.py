@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import dataclasses
 import fnmatch
 import functools
 import re
@@ -11,8 +12,9 @@ from collections.abc import Iterable
 
 from torch.fx import GraphModule, Node
 
-from ..errors import AnnotationError
-from .sites import module_paths, nearest
+from ..options import PATTERN_OPTIONS, Options
+from ..problems import AnnotationError
+from ..sites import module_paths, nearest
 
 _WILDCARD = re.compile(r"[*?\[\]]")
 
@@ -71,3 +73,8 @@ class OpIndex:
                     f"The {option} pattern {pattern!r} matches no node name and no module path. "
                     + nearest(pattern, self._named)
                 )
+
+    def with_matching_patterns(self, options: Options) -> Options:
+        """`options` without the patterns that match nothing here."""
+        kept = {name: list(filter(self.names, getattr(options, name))) for name in PATTERN_OPTIONS}
+        return dataclasses.replace(options, isolate=kept["isolate"], keep_float=kept["keep_float"])

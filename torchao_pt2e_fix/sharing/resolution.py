@@ -14,11 +14,11 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from .._compat import DerivedQuantizationSpec, SharedQuantizationSpec
-from ..errors import AnnotationError
+from ..hosting.compat.names import DerivedQuantizationSpec, SharedQuantizationSpec
+from ..problems import AnnotationError
+from ..sites import EdgeOrNode, describe_cycle, op_of, tensor_of
 from .annotations import Spec, SpecBySite, distinct, sources
 from .forest import ordering_map
-from .sites import EdgeOrNode, describe_cycle, op_of, tensor_of
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .._compat import DerivedQuantizationSpec, PartialWrapper
+from ..hosting.compat.names import DerivedQuantizationSpec, PartialWrapper
 from .annotations import Spec
 
 COMPARED_FIELDS = (

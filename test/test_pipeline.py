@@ -1,0 +1,109 @@
+"""`pipeline.py` lists the steps in the order in which they run, and the layers import downwards."""
+
+import ast
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torchao.quantization.pt2e import quantize_pt2e
+
+import torchao_pt2e_fix as fix
+from harness.graphs import INT8, every_op
+from harness.sides import OURS, STOCK, export
+from torchao_pt2e_fix import pipeline
+from torchao_pt2e_fix.hosting.compat.flow import is_called_in
+
+# What torchao calls the steps that we leave to it.
+THEIR_NAMES = {
+    "_get_node_name_to_scope": "find_scopes",
+    "transform_for_annotation": "transform_for_annotation",
+    "annotate": "annotate",
+    "validate": "validate",
+    "_convert_to_reference_decomposed_fx": "replace_observers",
+    "constant_fold": "fold_constants",
+}
+
+
+def steps_run_by(function, *arguments):
+    seen = []
+
+    def profile(frame, event, _):
+        name = frame.f_code.co_name
+        if event == "call" and frame.f_code.co_filename == pipeline.__file__:
+            seen.append(name)
+        elif event == "call" and name in THEIR_NAMES and THEIR_NAMES[name] not in seen:
+            seen.append(THEIR_NAMES[name])
+
+    sys.setprofile(profile)
+    try:
+        return function(*arguments), seen
+    finally:
+        sys.setprofile(None)
+
+
+def names(steps):
+    listed = [getattr(step, "__name__", None) or step.name for step in steps]
+    unseen = {step.name for step in (*pipeline.TIDY, pipeline.LOOP_BODIES)}
+    if not is_called_in(quantize_pt2e, "_fuse_linear_bn_"):
+        unseen.add("fold_norms_into_linears")
+    return [name for name in listed if name not in unseen]
+
+
+@pytest.mark.parametrize("is_qat", [False, True])
+@pytest.mark.parametrize("installed", [False, True])
+def test_the_steps_run_in_the_order_that_is_listed(installed, is_qat):
+    flow = STOCK if installed else OURS
+    if installed:
+        fix.install()
+    model = export(nn.Linear(2, 2), torch.ones(2))
+    for function, arguments, steps in (
+        (
+            flow.prepare,
+            [every_op(INT8), is_qat],
+            pipeline.PREPARE_QAT if is_qat else pipeline.PREPARE,
+        ),
+        (flow.to_eval, [], pipeline.SWITCH),
+        (flow.convert, [], pipeline.CONVERT),
+    ):
+        model, seen = steps_run_by(function, model, *arguments)
+        assert [name for name in seen if name in names(steps)] == names(steps)
+        model(torch.ones(2))
+
+
+# A module imports only from its own folder, and from the lines below its own.
+LAYERS = [
+    ["__main__", "pytest_plugin", "runner"],
+    ["report"],
+    ["api"],
+    ["hosting"],
+    ["pipeline"],
+    ["prepare"],
+    ["calibrating", "mixing"],
+    ["writes", "norms", "converting"],
+    ["observing"],
+    ["sharing"],
+    ["graph"],
+    ["options", "problems"],
+    ["sites"],
+    ["hosting.compat", "_affinity", "__version__"],
+]
+
+
+def test_the_layers_import_downwards():
+    depth = {name: at for at, names in enumerate(LAYERS) for name in names}
+    root, checked = Path(fix.__file__).parent, 0
+
+    def layer(parts):
+        return ".".join(parts[:2]) if ".".join(parts[:2]) in depth else parts[0]
+
+    for path in set(root.rglob("*.py")) - {root / "__init__.py"}:
+        parts = path.relative_to(root).with_suffix("").parts
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                start = [*parts[: -node.level], *(node.module or "").split(".")]
+                for alias in node.names:
+                    other, checked = layer([*filter(None, start), alias.name]), checked + 1
+                    assert other == layer(parts) or depth[other] > depth[layer(parts)], path
+    assert checked > 300

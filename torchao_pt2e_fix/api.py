@@ -1,0 +1,43 @@
+"""The entry points. Each is torchao's own function, with the steps of `pipeline.py` in it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.fx import GraphModule
+
+from .hosting.compat.names import Quantizer
+from .hosting.install import run_flow
+from .options import Options
+
+
+def prepare_pt2e(
+    model: GraphModule, quantizer: Quantizer, *, options: Options | None = None
+) -> GraphModule:
+    """torchao's `prepare_pt2e` with our steps. It patches nothing.
+
+    Without `options`, it uses those that `install()` was given, if any.
+    """
+    return run_flow("prepare_pt2e", model, quantizer, options=options)
+
+
+def prepare_qat_pt2e(
+    model: GraphModule, quantizer: Quantizer, *, options: Options | None = None
+) -> GraphModule:
+    """torchao's `prepare_qat_pt2e` with our steps. See `prepare_pt2e`."""
+    return run_flow("prepare_qat_pt2e", model, quantizer, options=options)
+
+
+def convert_pt2e(model: GraphModule, *args: Any, **kwargs: Any) -> GraphModule:
+    """torchao's `convert_pt2e` with our steps, and with its arguments. It patches nothing."""
+    return run_flow("convert_pt2e", model, *args, **kwargs)
+
+
+def move_exported_model_to_eval(model: GraphModule) -> GraphModule:
+    """torchao's function of this name with our steps, which keep eps, momentum and p."""
+    return run_flow("_move_exported_model_to_eval", model)
+
+
+def move_exported_model_to_train(model: GraphModule) -> GraphModule:
+    """The reverse of `move_exported_model_to_eval`."""
+    return run_flow("_move_exported_model_to_train", model)

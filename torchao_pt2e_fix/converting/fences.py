@@ -1,0 +1,53 @@
+"""Keep a backend from taking an op that we put in float for an int8 one.
+
+    dequantize -> max_pool2d -> quantize    becomes    dequantize -> alias -> max_pool2d -> quantize
+
+Backends know an int8 op by the ops around it. An int8 pool cannot change the scale, so on the left
+XNNPACK's .pte would not load. No backend's pattern reaches through the alias, and a write does.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ..graph import ops
+from ..graph.index import GraphIndex
+from ..observing.keep_float import KEPT_FLOAT
+from ..sharing.annotations import is_annotated
+
+aten = torch.ops.aten
+
+
+def fence_float_ops(model: GraphModule) -> None:
+    """It takes a model whose observers are all, or all but one, still to be converted."""
+    if not any(KEPT_FLOAT in node.meta for node in model.graph.nodes):
+        return
+    index = GraphIndex(model)
+    rounded: set[Node] = set()  # A backend may see these as int8.
+    fenced: dict[Node, None] = {}
+    for node in index.nodes:
+        operands = [x for x in node.all_input_nodes if not _is_size_or_index(x, index)]
+        if node in index.observer_at or ops.is_dequantize(node):
+            rounded.add(node)
+        elif operands and rounded.issuperset(operands):
+            if KEPT_FLOAT in node.meta:
+                fenced |= dict.fromkeys(operands)
+            elif ops.view_edge(node) and node.target is not aten.alias.default:
+                rounded.add(node)  # Lowering may remove it.
+    for tensor in fenced:
+        readers = [x for x in tensor.users if not is_annotated(x) and x not in index.observer_at]
+        _fence(tensor, index.tensor(tensor), readers)
+
+
+def _is_size_or_index(node: Node, index: GraphIndex) -> bool:
+    return node in index.not_float or isinstance(node.meta.get("val"), int | torch.SymInt)
+
+
+def _fence(tensor: Node, like: Node, readers: list[Node]) -> None:
+    with tensor.graph.inserting_before(min(readers)):
+        alias = tensor.graph.call_function(aten.alias.default, (tensor,))
+    if "val" in like.meta:
+        alias.meta["val"] = like.meta["val"]
+    for reader in readers:
+        reader.replace_input_with(tensor, alias)

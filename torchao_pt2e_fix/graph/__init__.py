@@ -1,0 +1,1 @@
+"""What every step asks of a graph: aliases, constants, an index, and ways to edit it."""

@@ -1,0 +1,58 @@
+"""Which tensors are the same in every call of a model."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node, map_arg
+
+from ..hosting.compat.tensors import schema_of
+from . import ops
+from .editing import with_ancestors
+from .storages import Storage
+
+
+def computed_from(
+    sources: Iterable[Node], nodes: Iterable[Node], can_run: Callable[[Node], bool]
+) -> set[Node]:
+    """`sources`, and what follows from them alone through those of `nodes` that `can_run`."""
+    known = set(sources)
+    for node in nodes:
+        if known.issuperset(node.all_input_nodes) and can_run(node):
+            known.add(node)
+    return known
+
+
+def is_pure(node: Node) -> bool:
+    return (
+        node.target is operator.getitem or bool(schema_of(node.target)) and not ops.is_random(node)
+    )
+
+
+class Constants:
+    """The attributes that are in none of the `written` storages, and what is computed from them."""
+
+    def __init__(self, model: GraphModule, written: Iterable[Storage]) -> None:
+        changing = {tensor for storage in written for tensor in storage.tensors}
+        steady = [node for node in model.graph.nodes if node not in changing]
+        self.nodes = computed_from((x for x in steady if x.op == "get_attr"), steady, is_pure)
+
+    def __contains__(self, node: Node | None) -> bool:
+        return node is None or node in self.nodes
+
+    def value(self, wanted: Node | None) -> Any:
+        if wanted is None:
+            return None
+        values: dict[Node, torch.Tensor] = {}
+        for node in sorted(with_ancestors([wanted])):
+            values[node] = ops.attribute(node) if node.op == "get_attr" else run_op(node, values)
+        return values[wanted]
+
+
+def run_op(node: Node, values: Mapping[Node, Any]) -> Any:
+    assert callable(node.target)
+    args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+    return node.target(*args, **kwargs)

@@ -1,0 +1,108 @@
+"""Make nodes and attributes as export would have made them."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ..hosting.compat.fx import PATTERN_METADATA
+from ..hosting.compat.tensors import is_fake, run_on_fakes, set_value
+
+_WHERE = ("stack_trace", "nn_module_stack", "from_node", "custom")
+
+
+def add_op(origin: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
+    """Add a call where the graph is inserting, with its fake result and the line of `origin`."""
+    node = origin.graph.call_function(target, args, kwargs)
+    node.meta = {key: origin.meta[key] for key in _WHERE if key in origin.meta}
+    set_value(node, run_on_fakes(node, near=origin))
+    return node
+
+
+def add_pattern_op(origin: Node, name: str, target: Any, args: tuple[Any, ...], value: Any) -> Node:
+    """Add a call that stock copies from an exported pattern, with that one's name and metadata.
+
+    Stock's entries describe its pattern. Ours describe the model: `origin`'s line, and real shapes.
+    """
+    node = origin.graph.create_node("call_function", target, args, name=name)
+    op = target.overloadpacket.__name__
+    entries = {
+        "stack_trace": origin.meta.get("stack_trace", ""),
+        "nn_module_stack": origin.meta.get("nn_module_stack", {}),
+        "from_node": origin.meta.get("from_node", []),
+        "source_fn_stack": [(node.name, target)],
+        "torch_fn": (node.name, f"builtin_function_or_method.{op}"),
+        "original_aten": target,
+        "seq_nr": origin.meta.get("seq_nr", -1),
+    }
+    node.meta = {key: entries[key] for key in PATTERN_METADATA}
+    if value is not None:
+        set_value(node, value)
+    return node
+
+
+def with_ancestors(nodes: Iterable[Node]) -> set[Node]:
+    """`nodes`, and all that they are computed from."""
+    found = set(nodes)
+    due = list(found)
+    while due:
+        new = set(due.pop().all_input_nodes) - found
+        found |= new
+        due += new
+    return found
+
+
+def erase_unused(nodes: Iterable[Node]) -> None:
+    """Erase those of `nodes` that nothing else uses. They come in graph order."""
+    for node in reversed(list(nodes)):
+        if not node.users:
+            node.graph.erase_node(node)
+
+
+def tidy(model: GraphModule) -> None:
+    model.graph.eliminate_dead_code()
+    model.recompile()
+
+
+class Attributes:
+    """Sets a model's tensors by their dotted names. No tensor is ever changed in place."""
+
+    def __init__(self, model: GraphModule) -> None:
+        self.model = model
+        self.numbers: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
+
+    def _owner(self, target: str) -> tuple[torch.nn.Module, str]:
+        path, _, name = target.rpartition(".")
+        return self.model.get_submodule(path), name
+
+    def unused_name(self, wanted: str) -> str:
+        """`wanted`, with a number after it if need be."""
+        name = wanted
+        while hasattr(*self._owner(name)):
+            name = f"{wanted}_{next(self.numbers[wanted])}"
+        return name
+
+    def set(self, target: str, value: torch.Tensor) -> None:
+        owner, name = self._owner(target)
+        if isinstance(value, torch.nn.Parameter):
+            setattr(owner, name, value)
+        else:
+            owner.register_buffer(name, value)
+
+    def fetch(self, target: str, before: Node) -> Node:
+        """A new node for the attribute, whose fake value goes with that of `before`."""
+        with before.graph.inserting_before(before):
+            node = before.graph.get_attr(target)
+        if is_fake(value := before.meta.get("val")):
+            real = getattr(*self._owner(target))
+            node.meta["val"] = value.fake_mode.from_tensor(real, static_shapes=True)
+        return node
+
+    def add(self, wanted: str, value: torch.Tensor, before: Node) -> Node:
+        self.set(name := self.unused_name(wanted), value)
+        return self.fetch(name, before)

@@ -1,0 +1,66 @@
+"""What a graph allows: which tensors can be observed, and which observers are there already."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ..hosting.compat.names import is_observer
+from ..hosting.compat.tensors import is_fake
+from ..sites import Edge
+from .storages import Storage, find_storages
+
+
+@dataclass
+class WriteEdges:
+    """The edges that writes make special."""
+
+    direct: dict[Edge, None] = field(default_factory=dict)  # must carry the memory itself
+    late: dict[Edge, Node] = field(default_factory=dict)  # must be observed after this write
+    skipped: set[Edge] = field(default_factory=set)  # stock puts no edge observer here
+
+
+class GraphIndex:
+    """One reading of a graph, before or after it is prepared."""
+
+    def __init__(self, model: GraphModule) -> None:
+        self.model = model
+        self.nodes: list[Node] = list(model.graph.nodes)
+        self.observer_at: dict[Node, torch.nn.Module] = {}
+        self.behind: dict[Node, Node] = {}  # for an observer's node, the tensor that it observes
+        self.observable: set[Node] = set()  # can take an output observer
+        self.not_tensors: set[Node] = set()  # known to give something else, such as a tuple
+        self.not_float: set[Node] = set()
+        self.writes = WriteEdges()  # for `prepare` to fill in, once it knows the specs
+        for node in self.nodes:
+            if isinstance(value := node.meta.get("val"), torch.Tensor):
+                if is_fake(value) and node.op != "output":
+                    self.observable.add(node)
+                if not value.dtype.is_floating_point:
+                    self.not_float.add(node)
+            elif value is not None:
+                self.not_tensors.add(node)
+            if node.op == "call_module":
+                if is_observer(module := model.get_submodule(str(node.target))):
+                    self.observer_at[node] = module
+                    self.behind[node] = self.tensor(node.all_input_nodes[0])
+
+    @functools.cached_property
+    def storages(self) -> list[Storage]:
+        return find_storages(self.model, self.behind)
+
+    def tensor(self, node: Node) -> Node:
+        """`node`, or what it observes if it is an observer."""
+        return self.behind.get(node, node)
+
+    def edges(self) -> dict[Edge, Node]:
+        """Each edge between the model's own nodes, with the argument that carries it."""
+        return {
+            (self.tensor(argument), node): argument
+            for node in self.nodes
+            if node not in self.behind
+            for argument in node.all_input_nodes
+        }

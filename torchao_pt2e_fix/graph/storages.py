@@ -1,0 +1,194 @@
+"""Follow each piece of memory that the model writes to through the graph.
+
+A write is harmless if everything after it reads its result, as with `relu_` or a residual `+=`.
+It matters if it lands in an input or a buffer, or if a tensor made before it is read after it.
+Then a rounded copy in the wrong place would take the write, or miss it.
+
+Only the tensors that are connected to a write are visited, each once.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ..hosting.compat.tensors import memory_of
+from ..sites import Edge
+from . import ops
+
+
+@dataclass(eq=False)
+class Storage:
+    """The tensors that share one piece of memory, which the model writes to."""
+
+    tensors: list[Node] = field(default_factory=list)  # in graph order
+    views: dict[Node, Edge] = field(default_factory=dict)  # the edge that makes each view
+    writes: list[Edge] = field(default_factory=list)  # the destination and the op, in order
+    reads: list[Edge] = field(default_factory=list)  # the edges into ops that make no view
+    late_reads: dict[Edge, Node] = field(default_factory=dict)  # with the write that they follow
+
+    @property
+    def base(self) -> Node:
+        return self.tensors[0]
+
+    @property
+    def is_state(self) -> bool:
+        """Whether it outlives the call, as an input or a buffer does."""
+        return self.base.op in ("placeholder", "get_attr")
+
+    @property
+    def matters(self) -> bool:
+        return self.is_state or bool(self.late_reads)
+
+    @property
+    def is_batch_counter(self) -> bool:
+        return self.base.op == "get_attr" and str(self.base.target).endswith("num_batches_tracked")
+
+    @functools.cached_property
+    def ends(self) -> dict[Node, None]:
+        """The tensors that are written, or read after a write."""
+        return {tensor: None for tensor, _ in (*self.writes, *self.late_reads)}
+
+    @functools.cached_property
+    def root(self) -> Node:
+        """The last tensor from which all the ends descend."""
+        below: dict[Node, set[Node]] = defaultdict(set)  # the children that lead to one of them
+        for view in reversed(self.views):
+            if view in self.ends or below[view]:
+                below[self.views[view][0]].add(view)
+        root = self.base
+        while root not in self.ends and len(below[root]) == 1:
+            (child,) = below[root]
+            if ops.may_overlap(child):  # Its copy would have more memory than it has.
+                break
+            root = child
+        return root
+
+    @functools.cached_property
+    def ways_from_root(self) -> list[Edge]:
+        """The edges that lead from the root to the ends."""
+        above = set(self.views_behind([self.root]))
+        return [edge for edge in self.views_behind(self.ends) if edge not in above]
+
+    def views_behind(self, tensors: Iterable[Node]) -> Iterator[Edge]:
+        """The edges that lead from the base to any of `tensors`, each once."""
+        unvisited = dict(self.views)
+        for tensor in tensors:
+            while edge := unvisited.pop(tensor, None):
+                yield edge
+                tensor = edge[0]
+
+
+class _Tracer:
+    def __init__(self, model: GraphModule, behind: Mapping[Node, Node]) -> None:
+        self.model, self.behind = model, behind
+        self.nodes = [node for node in model.graph.nodes if node not in behind]
+        self.storage_of: dict[Node, Storage] = {}
+        self.edges: dict[Node, Edge | None] = {}
+
+    def run(self) -> list[Storage]:
+        written = {node: found for node in self.nodes if (found := self._written(node))}
+        for tensors in written.values():
+            for tensor in tensors:
+                if tensor not in self.storage_of:
+                    self._flood(tensor, Storage())
+        if written:
+            self._record_uses(written)
+        return list(dict.fromkeys(self.storage_of.values()))
+
+    def _tensor(self, node: Node) -> Node:
+        return self.behind.get(node, node)
+
+    def _written(self, node: Node) -> list[Node]:
+        if node.op != "call_function":
+            return []
+        if region := ops.region_of(node):
+            inner = [storage.base for storage in find_storages(region.body)]
+            return [self._tensor(region.operands[x]) for x in inner if x in region.operands]
+        return list(map(self._tensor, ops.written_operands(node)))
+
+    def view_edge(self, node: Node) -> Edge | None:
+        if node not in self.edges:
+            op, index = ops.producer_of(node)
+            region = ops.region_of(op)
+            edge = _through_region(region, op, index) if region else ops.view_edge(node)
+            self.edges[node] = edge and (self._tensor(edge[0]), edge[1])
+        return self.edges[node]
+
+    @functools.cached_property
+    def _attributes(self) -> dict[Node, list[Node]]:
+        """For the first node that fetches a piece of memory, the others, and the reverse."""
+        by_memory: dict[Hashable, list[Node]] = defaultdict(list)
+        for node in self.model.graph.find_nodes(op="get_attr"):
+            by_memory[attribute_memory(node)].append(node)
+        return {x: same if x is same[0] else same[:1] for same in by_memory.values() for x in same}
+
+    def _neighbours(self, tensor: Node) -> Iterator[Node]:
+        if tensor.op == "get_attr":
+            yield from self._attributes[tensor]
+        elif edge := self.view_edge(tensor):
+            yield edge[0]
+        users = list(tensor.users)
+        for user in users:
+            if user in self.behind:
+                users += user.users
+                continue
+            for result in (user, *(x for x in user.users if x.target is operator.getitem)):
+                if (edge := self.view_edge(result)) and edge[0] is tensor:
+                    yield result
+
+    def _flood(self, start: Node, storage: Storage) -> None:
+        self.storage_of[start], due = storage, [start]
+        while due:
+            for tensor in self._neighbours(due.pop()):
+                if tensor not in self.storage_of:
+                    self.storage_of[tensor] = storage
+                    due.append(tensor)
+
+    def _record_uses(self, written: dict[Node, list[Node]]) -> None:
+        making_views = {edge for edge in self.edges.values() if edge}
+        made_after: dict[Node, int] = {}  # how many writes its storage had seen
+        for node in self.nodes:
+            for tensor in map(self._tensor, node.all_input_nodes):
+                if (storage := self.storage_of.get(tensor)) and ops.reads_values(node):
+                    if made_after[tensor] < len(storage.writes):
+                        storage.late_reads[tensor, node] = storage.writes[-1][1]
+                    if (tensor, node) not in making_views:
+                        storage.reads.append((tensor, node))
+            for tensor in written.get(node, ()):
+                self.storage_of[tensor].writes.append((tensor, node))
+            if storage := self.storage_of.get(node):
+                storage.tensors.append(node)
+                made_after[node] = len(storage.writes)
+                if edge := self.edges.get(node):
+                    storage.views[node] = edge
+
+
+def _through_region(region: ops.Region, op: Node, index: int | None) -> Edge | None:
+    """The edge into a region whose tensor the region's result shares memory with."""
+    results = ops.nodes_in(region.body.graph.output_node().args)
+    if index is None or index >= len(results):
+        return None
+    tracer, tensor = _Tracer(region.body, {}), results[index]
+    while edge := tracer.view_edge(tensor):
+        tensor = edge[0]
+    return (region.operands[tensor], op) if tensor in region.operands else None
+
+
+def attribute_memory(node: Node) -> Hashable:
+    value = ops.attribute(node)
+    return memory_of(value) if isinstance(value, torch.Tensor) else id(value)
+
+
+def find_storages(
+    model: GraphModule, behind: Mapping[Node, Node] = MappingProxyType({})
+) -> list[Storage]:
+    """Each piece of memory that `model` writes to. `behind` sees through existing observers."""
+    return _Tracer(model, behind).run()

@@ -1,0 +1,1 @@
+"""The private names of torch and torchao, and the differences between their releases."""

@@ -1,0 +1,110 @@
+"""What torch.fx keeps private about graphs, their modules and their hooks."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch.fx import Graph, GraphModule, Node
+from torch.utils._pytree import tree_unflatten
+
+# What a strict export records for an op, apart from its result.
+PATTERN_METADATA = (
+    *("stack_trace", "nn_module_stack", "source_fn_stack", "from_node", "torch_fn"),
+    *("original_aten", "seq_nr"),
+)
+
+
+def is_erased(node: Node) -> bool:
+    return node._erased
+
+
+def example_arguments(model: GraphModule) -> dict[str, Any]:
+    """Each parameter of `forward`, with the placeholders in the structure that it takes."""
+    placeholders = model.graph.find_nodes(op="placeholder")
+    info = getattr(model.graph._codegen, "pytree_info", None)
+    if info is None:
+        return {str(node.target): node for node in placeholders}
+    values = tree_unflatten(placeholders, info.in_spec)
+    if len(values) == 2 and isinstance(values[0], tuple) and isinstance(values[1], dict):
+        values = (*values[0], *values[1].values())
+    names = inspect.signature(model.forward).parameters
+    return dict(zip(names, values, strict=False))
+
+
+def copy_graph(graph: Graph, copies: dict[Node, Node]) -> Graph:
+    """Like `copy.deepcopy`, which warns about the calling convention that it also copies."""
+    duplicate = Graph()
+    copies[graph.output_node()] = duplicate.output(duplicate.graph_copy(graph, copies))
+    duplicate.set_codegen(graph._codegen)
+    return duplicate
+
+
+def take_over(model: GraphModule, other: GraphModule) -> None:
+    """Give `model` the graph and the parts of `other`. An optimizer keeps its parameters."""
+    own = dict(model.named_parameters(remove_duplicate=False))
+    for name, _ in list(other.named_parameters(remove_duplicate=False)):
+        path, _, leaf = name.rpartition(".")
+        if name in own:
+            setattr(other.get_submodule(path), leaf, own[name])
+    for table in ("_modules", "_parameters", "_buffers"):
+        vars(model)[table] = vars(other)[table]
+    model.meta.update(other.meta)
+    model.graph = other.graph
+
+
+def add_replace_hook(model: GraphModule, hook: Callable[..., None]) -> None:
+    """Call `hook(old, new, user)` before `user` takes the node named `new` for `old`."""
+    if hook not in model._replace_hooks:
+        model._register_replace_node_hook(hook)
+
+
+def add_erase_hook(model: GraphModule, hook: Callable[[Node], None]) -> None:
+    """Call `hook(node)` before a node is erased."""
+    if hook not in model._erase_node_hooks:
+        model._register_erase_node_hook(hook)
+
+
+def remove_erase_hook(model: GraphModule, hook: Callable[[Node], None]) -> None:
+    """The hook may be running."""
+    model._erase_node_hooks = [other for other in model._erase_node_hooks if other is not hook]
+
+
+def add_deepcopy_hook(model: GraphModule, hook: Callable[[GraphModule], None]) -> None:
+    if hook not in model._deepcopy_hooks:
+        model._register_deepcopy_hook(hook)
+
+
+def add_state_hooks(
+    model: GraphModule, saving: Callable[..., None] | None, loading: Callable[..., None]
+) -> None:
+    """Both get the model first. Unlike torch's public call, this takes a bound method."""
+    if saving:
+        model._register_state_dict_hook(saving)
+    model.register_load_state_dict_pre_hook(loading)
+
+
+def _copy_with_hooks(model: GraphModule) -> GraphModule:
+    duplicate = GraphModule.__copy__(model)
+    duplicate._replace_hooks, duplicate._erase_node_hooks = (
+        model._replace_hooks[:],
+        model._erase_node_hooks[:],
+    )
+    keep_hooks_in_copies(duplicate)
+    return duplicate
+
+
+def keep_hooks_in_copies(model: GraphModule) -> None:
+    """`copy.copy` drops a model's torch.fx hooks. Each GraphModule has a class of its own."""
+    kind: Any = type(model)
+    kind.__copy__ = _copy_with_hooks
+    add_deepcopy_hook(model, keep_hooks_in_copies)
+
+
+def has_replace_hooks(model: GraphModule) -> bool:
+    return bool(getattr(model, "_replace_hooks", None))
+
+
+def has_create_hooks(model: GraphModule) -> bool:
+    return bool(getattr(model, "_create_node_hooks", None))

@@ -1,0 +1,63 @@
+"""All that we import from torchao. With a pair that does not fit, it fails here and clearly."""
+# ruff: noqa: F401
+
+from __future__ import annotations
+
+import importlib
+import os
+import types
+from typing import Any
+
+import torch
+
+from .releases import CompatibilityError
+
+try:
+    from torch.ao.quantization import QConfigMapping
+    from torch.ao.quantization.fx._equalize import is_equalization_observer
+    from torch.ao.quantization.fx.custom_config import PrepareCustomConfig
+    from torch.ao.quantization.fx.prepare import _save_state as save_state
+    from torchao.quantization.pt2e import DerivedObserverOrFakeQuantize
+    from torchao.quantization.pt2e.constant_fold import ConstantFolder
+    from torchao.quantization.pt2e.convert import (
+        _replace_observer_with_quantize_dequantize_node_decomposed as convert_observer,
+    )
+    from torchao.quantization.pt2e.fake_quantize import (
+        FakeQuantize,
+        FixedQParamsFakeQuantize,
+        FusedMovingAvgObsFakeQuantize,
+    )
+    from torchao.quantization.pt2e.observer import (
+        FixedQParamsObserver,
+        MinMaxObserver,
+        PartialWrapper,
+    )
+    from torchao.quantization.pt2e.observer import _is_activation_post_process as is_observer
+    from torchao.quantization.pt2e.quantizer import (
+        DerivedQuantizationSpec,
+        FixedQParamsQuantizationSpec,
+        QuantizationSpec,
+        QuantizationSpecBase,
+        Quantizer,
+        SharedQuantizationSpec,
+    )
+    from torchao.quantization.pt2e.utils import fold_bn_weights_into_conv_node, to_underlying_dtype
+
+    torchaos_flow: Any = importlib.import_module("torchao.quantization.pt2e.quantize_pt2e")
+    torchaos_prepare: Any = importlib.import_module("torchao.quantization.pt2e.prepare")
+    torchaos_switch: Any = importlib.import_module("torchao.quantization.pt2e.export_utils")
+except Exception as error:  # A mismatched pair fails in many ways, AttributeError among them.
+    raise CompatibilityError(f"importing its PT2E flow failed with {error!r}") from error
+
+
+Q_ANNOTATION_KEY = "quantization_annotation"
+FROM_NODE_KEY = "from_node"
+IMMUTABLE = (int, float, type(None), torch.dtype, torch.qscheme)
+TORCHAO_FOLDER = os.path.dirname(torchaos_flow.__file__) + os.sep
+
+
+def is_torchaos(function: Any) -> bool:
+    """Whether torchao's own code runs. `functools.wraps` can fake the module, but not the file."""
+    return isinstance(function, types.FunctionType) and function.__code__.co_filename.startswith(
+        TORCHAO_FOLDER
+    )

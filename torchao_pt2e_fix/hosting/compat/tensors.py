@@ -1,0 +1,64 @@
+"""What torch keeps private about operators and fake tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any, TypeAlias, TypeGuard
+
+import torch
+from torch._subclasses import FakeTensor
+from torch.fx import Node, map_arg
+from torch.fx.passes.shape_prop import _extract_tensor_metadata
+from torch.utils import _pytree
+
+Op: TypeAlias = torch._ops.OpOverload
+Schema: TypeAlias = torch._C.FunctionSchema
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+
+
+def higher_order_name(node: Node) -> str | None:
+    target: Any = node.target
+    return target.name() if isinstance(target, torch._ops.HigherOrderOperator) else None
+
+
+def is_fake(value: Any) -> TypeGuard[FakeTensor]:
+    return isinstance(value, FakeTensor)
+
+
+def schema_of(target: Any) -> Any:
+    return getattr(target, "_schema", None)
+
+
+def is_composite(target: Any) -> bool:
+    """Whether the operator is made of others, and so is not bound by its schema's aliasing."""
+    return target.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def memory_of(tensor: torch.Tensor) -> Hashable:
+    """Equal for living tensors, real or fake, that share their storage."""
+    try:
+        return tensor.untyped_storage()._cdata
+    except RuntimeError:  # It is sparse, or a subclass with no storage.
+        return id(tensor)
+
+
+def run_on_fakes(node: Node, near: Node | None = None) -> Any:
+    """What the node's op gives for its operands' fake tensors. A constructor needs one `near`."""
+    args, kwargs = map_arg((node.args, node.kwargs), lambda operand: operand.meta["val"])
+    target: Any = node.target
+    values = [other.meta.get("val") for other in (*node.all_input_nodes, near) if other]
+    fakes = filter(is_fake, tree_leaves(values))
+    with next(fakes).fake_mode, torch.no_grad():
+        return target(*args, **kwargs)
+
+
+def set_value(node: Node, value: Any) -> None:
+    """Record a node's fake result, as export does."""
+    node.meta["val"] = value
+    if isinstance(value, torch.Tensor):
+        node.meta["tensor_meta"] = _extract_tensor_metadata(value)
+
+
+def example_size(size: Any) -> Any:
+    """A size, or what a dynamic size was at export. None if it depends on the data."""
+    return size if isinstance(size, int) else size.node.hint

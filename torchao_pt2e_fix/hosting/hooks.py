@@ -1,0 +1,131 @@
+"""Keep a model that we prepared right when torchao's own switch or convert gets it.
+
+Neither can be replaced without `install()`. But both edit the graph, and torch.fx tells a model's
+hooks about that. The hooks are no part of the graph or the `state_dict`, and a copy has them.
+They do nothing unless torchao's switch or convert is running.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ..converting.fences import fence_float_ops
+from ..converting.written_buffers import hide_written_tensors, misfolded
+from ..graph import ops
+from ..graph.editing import Attributes
+from ..graph.ops import attribute
+from ..norms.fold_qat import drop_batch_counters
+from ..norms.fused import Fused, find_fused
+from ..norms.modes import carry_settings, is_dropout, is_norm
+from ..norms.pairs import BATCH_NORM
+from ..observing.keep_float import KEPT_FLOAT
+from ..pipeline import Call, Watcher
+from ..problems import Problem
+from .compat.flow import prepared_for_qat, running_frame
+from .compat.fx import add_erase_hook, add_replace_hook, keep_hooks_in_copies, remove_erase_hook
+from .compat.names import is_observer
+
+STOCK_EPS = 1e-5
+
+
+def _keep_settings(old: Node, new: str, user: Node) -> None:
+    """torchao's switch puts a norm or dropout with default settings in the place of `old`."""
+    if old.target is BATCH_NORM or is_dropout(old):
+        if running_frame("_replace_dropout", "_replace_batchnorm"):
+            for replacement in list(old.all_input_nodes[0].users):
+                if (
+                    replacement.name == new
+                    and replacement.target is old.target
+                    and not replacement.users
+                ):
+                    given = ops.arguments(replacement)
+                    carry_settings(
+                        old, replacement, bool(given.get("training") or given.get("train"))
+                    )
+
+
+def _suit_stocks_fold(fused: Fused, attributes: Attributes, readers: Counter[Any]) -> None:
+    """Stock's fold assumes the default eps, and overwrites the weight and the bias."""
+    settings = ops.arguments(fused.norm)
+    variance, eps = settings["running_var"], settings["eps"]
+    if eps != STOCK_EPS and variance.op == "get_attr":
+        shifted = attribute(variance) + (eps - STOCK_EPS)
+        own = attributes.add(f"{variance.target}_shifted", shifted, fused.padded_variance)
+        fused.padded_variance.args = (own, STOCK_EPS)
+        fused.norm.args = tuple((settings | {"running_var": own, "eps": STOCK_EPS}).values())
+    conv_bias = ops.arguments(fused.conv)["bias"]
+    while isinstance(conv_bias, Node) and ops.name_of(conv_bias) != "zeros_like":
+        conv_bias = next(iter(conv_bias.all_input_nodes), None)
+    for old, users in (
+        (fused.weight, [fused.scaled_weight]),
+        (fused.bias, list(filter(None, (conv_bias, fused.bias_shift)))),
+    ):
+        if old is not None and old.op == "get_attr" and readers[old.target] > len(users):
+            readers[old.target] -= len(users)
+            value = attribute(old)
+            copy = torch.nn.Parameter(value.detach().clone(), value.requires_grad)
+            own = attributes.add(f"{old.target}_folded", copy, min(users))
+            for user in users:
+                user.replace_input_with(old, own)
+
+
+def _before_stocks_convert(erased: Node) -> None:
+    """The first node that torchao's convert erases is an observer that it has just replaced."""
+    if not running_frame("_convert_to_reference_decomposed_fx"):
+        return
+    model: Any = erased.graph.owning_module
+    remove_erase_hook(model, _before_stocks_convert)
+    fused = find_fused(model)
+    norms = model.graph.find_nodes(op="call_function", target=BATCH_NORM)
+    left = set(norms) - {item.norm for item in fused}
+    at_risk = [x for x in norms if x in left and ops.arguments(x)["eps"] != STOCK_EPS]
+    if at_risk and prepared_for_qat(model):
+        message = (
+            "This batch norm stays in the converted model, where torchao's "
+            "move_exported_model_to_eval would reset its eps. Use torchao_pt2e_fix.convert_pt2e or "
+            "torchao_pt2e_fix.move_exported_model_to_eval, or call torchao_pt2e_fix.install()."
+        )
+        Problem.at("stock-convert", message, *at_risk).warn()
+    readers: Counter[Any] = Counter()
+    for node in model.graph.find_nodes(op="get_attr"):
+        readers[node.target] += len(node.users)
+    attributes = Attributes(model)
+    for item in fused:
+        _suit_stocks_fold(item, attributes, readers)
+    if norms:
+        drop_batch_counters(model)  # Stock's way fails if a norm is called twice.
+    hide_written_tensors(model)
+    fence_float_ops(model)
+
+
+class Guard(Watcher):
+    def prepared(self, call: Call) -> None:
+        model, has_writes = call.model, bool(call.writes.tallies)
+        self.converted(call)
+        if has_writes or any(
+            x.target is BATCH_NORM or KEPT_FLOAT in x.meta for x in model.graph.nodes
+        ):
+            add_erase_hook(model, _before_stocks_convert)
+            keep_hooks_in_copies(model)
+        is_observed = any(map(is_observer, model.children()))
+        if has_writes and not is_observed and (storages := misfolded(model)):
+            # With no observer to replace, convert calls no hook.
+            message = (
+                "torchao's convert_pt2e would run this write while it converts. Use "
+                "torchao_pt2e_fix.convert_pt2e, or call torchao_pt2e_fix.install()."
+            )
+            Problem.at("stock-convert", message, *(x.writes[0][1] for x in storages)).warn()
+
+    def converting(self, call: Call) -> None:
+        """Our own convert has the model, and needs no help."""
+        remove_erase_hook(call.model, _before_stocks_convert)
+
+    def converted(self, call: Call) -> None:
+        """Let torchao's switch change nothing but the mode."""
+        if any(is_norm(node) or is_dropout(node) for node in call.model.graph.nodes):
+            add_replace_hook(call.model, _keep_settings)
+            keep_hooks_in_copies(call.model)

@@ -1,0 +1,172 @@
+"""Run torchao's own functions with our steps in them: for one call, or for the whole process."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import ModuleType
+from typing import Any, TypeAlias
+
+from torch.fx import GraphModule
+
+from .. import prepare
+from ..options import Options, check_options
+from ..pipeline import Watcher
+from ..problems import Problem
+from .compat.flow import check_torchao, is_legacy_quantizer, legacy_pipeline, with_steps
+from .compat.names import is_torchaos, torchaos_flow, torchaos_prepare, torchaos_switch
+from .compat.observers import is_legacy_observer
+from .compat.releases import torchao_version
+from .hooks import Guard
+from .older_layouts import LayoutKeeper
+from .slots import SLOTS, Slot, warn_of_missing_slots
+
+Function: TypeAlias = Callable[..., Any]
+Place: TypeAlias = tuple[ModuleType, str]  # a global of torchao's
+
+_lock = threading.Lock()
+_installed: dict[Place, _Installed] = {}
+_options: Options | None = None
+_watchers: tuple[Watcher, ...] = ()
+
+
+class _Installed:
+    """Stands in torchao's module. If a library keeps it past `uninstall()`, it steps aside."""
+
+    def __init__(self, place: Place, ours: Function) -> None:
+        self.place, self.replaced, self.ours = place, _current(*place), ours
+        self.__name__ = place[1]
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        return (self.ours if self.place in _installed else self.replaced)(*args, **kwargs)
+
+
+def _current(module: ModuleType, name: str) -> Any:
+    """What is there now, apart from `install()`."""
+    function = getattr(module, name, None)
+    return function.replaced if isinstance(function, _Installed) else function
+
+
+def _run_slot(slot: Slot, options: Options | None, *args: Any, **kwargs: Any) -> object:
+    watchers = (Guard(), LayoutKeeper(run_flow), *_watchers)
+    return slot.run(options or _options or Options(), watchers, *args, **kwargs)
+
+
+@functools.cache
+def warn_of_legacy_flow() -> None:
+    message = (
+        f"torchao {torchao_version()} hands quantizers from torch.ao to torch's older copy of the "
+        "flow, where nothing of torchao_pt2e_fix runs. Use a quantizer that derives from "
+        "torchao.quantization.pt2e.quantizer.Quantizer."
+    )
+    Problem("bypassed", message).warn(UserWarning)
+
+
+def _run_legacy(stock: Function, *args: object, **kwargs: object) -> GraphModule:
+    warn_of_legacy_flow()
+    return stock(*args, **kwargs)
+
+
+def _stays_with_torchao(stock: Function, model: GraphModule) -> bool:
+    """Before 0.16, torchao hands a model with no observer to torch's older convert. Keep it."""
+    return stock(model) or not any(map(is_legacy_observer, model.modules()))
+
+
+def _replacements(options: Options | None) -> Iterator[tuple[Place, Function]]:
+    """What takes the place of each global, unless another library has put in a step of its own."""
+    for slot in SLOTS:
+        stock = _current(slot.module, slot.name)
+        if stock and (slot.wraps or slot.name == "prepare" or is_torchaos(stock)):
+            yield (slot.module, slot.name), partial(_run_slot, slot, options, stock)
+    for function in (prepare._get_edge_or_node_to_group_id, prepare._get_obs_or_fq_map):
+        if is_torchaos(_current(torchaos_prepare, function.__name__)):  # Projects import these.
+            yield (torchaos_prepare, function.__name__), function
+    if legacy := legacy_pipeline():
+        for place, wrapper in (
+            (
+                (torchaos_flow, "_is_torchao_prepared_do_not_use_outside_this_file"),
+                _stays_with_torchao,
+            ),
+            ((legacy, "prepare_pt2e"), _run_legacy),
+            ((legacy, "prepare_qat_pt2e"), _run_legacy),
+        ):
+            if stock := _current(*place):
+                yield place, partial(wrapper, stock)
+
+
+def run_flow(
+    name: str, model: GraphModule, *args: object, options: Options | None = None, **kwargs: object
+) -> GraphModule:
+    """Call torchao's entry point `name` with our steps in it, and patch nothing."""
+    check_options(options)
+    check_torchao()
+    if not isinstance(model, GraphModule):
+        raise TypeError(
+            f"{name.lstrip('_')} takes a GraphModule, not a {type(model).__name__}. "
+            "Start from torch.export.export(model, inputs).module()."
+        )
+    module = torchaos_switch if name.startswith("_move") else torchaos_flow
+    warn_of_missing_slots(module)
+    if name.startswith("prepare") and is_legacy_quantizer(args[0]):
+        warn_of_legacy_flow()
+    steps = {place[1]: ours for place, ours in _replacements(options) if place[0] is module}
+    return with_steps(module, name, steps)(model, *args, **kwargs)
+
+
+def _rebind(place: Place, old: object, new: object) -> None:
+    """Replace a global, and also the copies that projects have imported from stock's `prepare`."""
+    owner, name = place
+    for module in list(sys.modules.values()) if owner is torchaos_prepare else [owner]:
+        if isinstance(module, ModuleType):
+            names = object.__getattribute__(module, "__dict__")  # A lazy module stays unloaded.
+            if names.get(name) is old:
+                names[name] = new
+
+
+def install(options: Options | None = None) -> None:
+    """Make torchao's own entry points use our steps in this process.
+
+    Calling it again only replaces the options, and keeps them if it is given none.
+    """
+    global _options
+    check_options(options)
+    check_torchao()
+    warn_of_missing_slots(torchaos_flow, torchaos_switch)
+    with _lock:
+        _options = options or _options
+        for place, ours in _replacements(None):
+            present = getattr(*place)
+            if place not in _installed or present is _installed[place].replaced:
+                _installed[place] = _Installed(place, ours)
+                _rebind(place, present, _installed[place])
+
+
+def uninstall() -> None:
+    """Give torchao back what it had before `install()`."""
+    global _options
+    with _lock:
+        for place, installed in _installed.items():
+            _rebind(place, installed, installed.replaced)
+        _installed.clear()
+        _options = None
+
+
+def is_installed() -> bool:
+    """Whether torchao's own entry points use our steps now."""
+    ours = _installed.get((torchaos_flow, "prepare"))
+    return ours is not None and torchaos_flow.prepare is not ours.replaced
+
+
+@contextmanager
+def watched_by(watcher: Watcher) -> Iterator[None]:
+    """Tell `watcher` of each model that goes through our steps, by any entry point."""
+    global _watchers
+    _watchers = (*_watchers, watcher)
+    try:
+        yield
+    finally:
+        _watchers = tuple(other for other in _watchers if other is not watcher)

@@ -1,0 +1,105 @@
+"""The table of torchao's globals that we replace, and which of our steps run in each.
+
+torchao's entry points call their steps by these names. So torchao's own code gives the order, and a
+call's `Call` is kept in the frame of that entry point, with which it lives and dies.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+
+from torch.fx import GraphModule
+
+from .. import pipeline
+from ..options import Options
+from ..pipeline import Call, Step, Torchaos, Watcher
+from ..problems import Problem
+from .compat.flow import is_called_in, running_frame
+from .compat.names import torchaos_flow, torchaos_switch
+from .compat.releases import OLDEST, is_at_least, torchao_version
+
+_ENTRY_POINTS = (
+    "prepare_pt2e",
+    "prepare_qat_pt2e",
+    "convert_pt2e",
+    "_move_exported_model_to_eval",
+    "_move_exported_model_to_train",
+)
+_CALL = "torchao_pt2e_fix_call"
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """A global of torchao's. A `Torchaos` among the `steps` is the function that was there."""
+
+    module: ModuleType
+    name: str
+    steps: Sequence[Step]
+    loss: str  # what the user loses if torchao no longer calls it
+    parameters: tuple[str, ...] = ()  # after the model; they are fields of `Call`
+    since: tuple[int, int] = OLDEST
+
+    @property
+    def wraps(self) -> bool:
+        return any(isinstance(step, Torchaos) for step in self.steps)
+
+    def run(
+        self,
+        options: Options,
+        watchers: Sequence[Watcher],
+        stock: Callable[..., object],
+        model: GraphModule,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
+        call, result = _current_call(model, options, watchers), None
+        call.model = model
+        given = dict(zip(self.parameters, args, strict=False)) | kwargs
+        vars(call).update({name: given[name] for name in self.parameters if name in given})
+        for step in self.steps:
+            if not isinstance(step, Torchaos):
+                step(call)
+            elif isinstance(result := stock(call.model, *args, **kwargs), GraphModule):
+                call.model = result
+        return call.model if result is None else result
+
+
+def _current_call(model: GraphModule, options: Options, watchers: Sequence[Watcher]) -> Call:
+    frame = running_frame(*_ENTRY_POINTS)
+    names = frame.f_locals if frame else {}
+    if _CALL not in names:
+        outer = frame and running_frame("prepare_pt2e", outside=frame)
+        is_loop_body = bool(outer and getattr(outer.f_locals.get(_CALL), "has_observers", False))
+        names[_CALL] = Call(model, options, watchers, names.get("quantizer"), is_loop_body)
+    return names[_CALL]
+
+
+_FLOW, _SWITCH = torchaos_flow, torchaos_switch
+_FOLDS, _SETTINGS = "Batch norms can be folded wrongly", "eps, momentum and p can be reset"
+_OBSERVING = ("node_name_to_scope", "is_qat", "obs_or_fq_callback")
+SLOTS = (
+    Slot(_FLOW, "_get_node_name_to_scope", pipeline.START, "In-place writes can be lost"),
+    Slot(_FLOW, "_fuse_conv_bn_", [pipeline.fold_norms_into_convs], _FOLDS),
+    Slot(_FLOW, "_fuse_linear_bn_", [pipeline.fold_norms_into_linears], _FOLDS, since=(0, 17)),
+    Slot(_FLOW, "_fuse_conv_bn_qat", [pipeline.fuse_norms_with_convs], _SETTINGS),
+    Slot(_FLOW, "prepare", pipeline.OBSERVE, "Sharing can recurse", _OBSERVING),
+    Slot(_FLOW, "_convert_to_reference_decomposed_fx", pipeline.TO_OPS, "Lowering can fail"),
+    Slot(_FLOW, "_fold_conv_bn_qat", [pipeline.fold_fused_norms], _FOLDS),
+    Slot(_FLOW, "constant_fold", pipeline.FREEZE, "Written buffers can be frozen"),
+    Slot(_SWITCH, "_replace_dropout", pipeline.SWITCH[:1], _SETTINGS, ("train_to_eval",)),
+    Slot(_SWITCH, "_replace_batchnorm", pipeline.SWITCH[1:], _SETTINGS, ("train_to_eval",)),
+)
+
+
+def warn_of_missing_slots(*modules: ModuleType) -> None:
+    for slot in SLOTS:
+        is_expected = slot.module in modules and is_at_least(slot.since)
+        if is_expected and not is_called_in(slot.module, slot.name):
+            message = (
+                f"torchao {torchao_version()} no longer calls {slot.name}, so ours does not run in "
+                f"its place. {slot.loss}, as with stock. Upgrade torchao_pt2e_fix, or use a "
+                "torchao that docs/releases.md lists."
+            )
+            Problem("step-missing", message).warn()

@@ -1,0 +1,135 @@
+"""Fold a batch norm into the weight and the bias of its conv or linear."""
+
+from __future__ import annotations
+
+import operator
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.nn.utils.fusion import fuse_conv_bn_weights, fuse_linear_bn_weights
+
+from ..graph.constants import Constants
+from ..graph.editing import Attributes
+from ..hosting.compat.flow import stock_gives_new_bias_a_value
+from ..sites import Edge
+from .pairs import BATCH_NORM, Pair
+
+
+@dataclass(frozen=True)
+class Fold:
+    """A pair to fold. `weight` and `bias` are the float tensors, behind any quantize ops."""
+
+    pair: Pair
+    weight: Node
+    bias: Node | None
+    was_fused: bool = False  # by QAT
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for calls that get the same folded tensors."""
+        nodes = (self.weight, self.bias, *self.pair.norm_tensors)
+        names = [x.target if x is not None and x.op == "get_attr" else x for x in nodes]
+        return *names, self.pair.settings["eps"], self.pair.is_transposed, self.pair.groups
+
+    def readers(self) -> tuple[Node, Node]:
+        """The ops that take the float weight and the float bias."""
+        layer, seen = self.pair.layer, (self.pair.weight, self.pair.bias)
+        weight, bias = (
+            layer if given is None or given is raw else given.all_input_nodes[0]
+            for given, raw in zip(seen, (self.weight, self.bias), strict=True)
+        )
+        return weight, bias
+
+    def compute(self, constants: Constants) -> tuple[torch.nn.Parameter, torch.nn.Parameter]:
+        """torch's own arithmetic, so that the bits are stock's."""
+        pair, eps = self.pair, self.pair.settings["eps"]
+        weight, bias = constants.value(self.weight), constants.value(self.bias)
+        gain, shift, mean, variance = map(constants.value, pair.norm_tensors)
+        gain = torch.ones_like(mean) if gain is None else gain
+        shift = torch.zeros_like(mean) if shift is None else shift
+        if pair.is_linear:
+            return fuse_linear_bn_weights(weight, bias, mean, variance, eps, gain, shift)
+        if not pair.is_transposed or pair.groups == 1:
+            return fuse_conv_bn_weights(
+                weight, bias, mean, variance, eps, gain, shift, transpose=pair.is_transposed
+            )
+        # The weight is (groups × in, out), and its output channels are (groups × out).
+        by_output = weight.unflatten(0, (pair.groups, -1)).transpose(1, 2).flatten(0, 1)
+        folded, bias = fuse_conv_bn_weights(by_output, bias, mean, variance, eps, gain, shift)
+        folded = folded.unflatten(0, (pair.groups, -1)).transpose(1, 2).flatten(0, 1)
+        return torch.nn.Parameter(folded.contiguous(), weight.requires_grad), bias
+
+
+class _Folder:
+    def __init__(self, model: GraphModule, folds: list[Fold]) -> None:
+        self.attributes = Attributes(model)
+        self.names: dict[Hashable, tuple[str, str]] = {}  # of the folded weight and bias
+        # An attribute is overwritten by its first fold, unless something else reads it too.
+        folded = set()
+        for fold in folds:
+            folded |= set(zip((fold.weight, fold.bias), fold.readers(), strict=True))
+        readers: dict[Any, list[Edge]] = defaultdict(list)
+        for node in model.graph.find_nodes(op="get_attr"):
+            readers[node.target] += [(node, user) for user in node.users]
+        self.spare = {name for name, edges in readers.items() if folded.issuperset(edges)}
+
+    def _store(self, old: Node, value: torch.nn.Parameter) -> str:
+        if old.op == "get_attr" and old.target in self.spare:
+            self.spare.remove(old.target)
+            name = str(old.target)
+        else:
+            stem = old.target if old.op == "get_attr" else old.name
+            name = self.attributes.unused_name(f"{stem}_folded")
+        self.attributes.set(name, value)
+        return name
+
+    def apply(self, fold: Fold, weight: torch.nn.Parameter, bias: torch.nn.Parameter) -> None:
+        if fold.key not in self.names:
+            weight_name = self._store(fold.weight, weight)
+            if fold.bias is None:
+                bias_name = self.attributes.unused_name(f"{weight_name}_bias")
+                self.attributes.set(bias_name, bias)
+            else:
+                bias_name = self._store(fold.bias, bias)
+            self.names[fold.key] = weight_name, bias_name
+        weight_name, bias_name = self.names[fold.key]
+        layer, (takes_weight, takes_bias) = fold.pair.layer, fold.readers()
+        self._point(takes_weight, 1 if takes_weight is layer else 0, fold.weight, weight_name)
+        self._point(takes_bias, 2 if takes_bias is layer else 0, fold.bias, bias_name)
+        # Assigning its arguments makes an op the last user of its inputs. The order is stock's.
+        layer.args = layer.args
+        _bypass(fold.pair)
+        if fold.was_fused:
+            layer.args = layer.args
+
+    def _point(self, reader: Node, position: int, old: Node | None, name: str) -> None:
+        if old is not None and old.target == name:
+            return
+        new = self.attributes.fetch(name, before=reader)
+        if old is None and not stock_gives_new_bias_a_value(reader):
+            new.meta.pop("val", None)
+        reader.args = (*reader.args[:position], new, *reader.args[position + 1 :])
+
+
+def _bypass(pair: Pair) -> None:
+    norm = pair.norm
+    if norm.target is BATCH_NORM:
+        norm.replace_all_uses_with(pair.layer)
+        norm.graph.erase_node(norm)
+        return
+    for user in norm.users:  # It gives a tuple, whose first element is the result.
+        if user.target is operator.getitem and user.args[1] == 0:
+            user.replace_all_uses_with(pair.layer)
+
+
+def fold_all(model: GraphModule, folds: list[Fold], constants: Constants) -> None:
+    """Fold each norm into its layer. A call whose weights are shared gets its own if need be."""
+    first_calls = {fold.key: fold for fold in reversed(folds)}
+    results = {key: fold.compute(constants) for key, fold in first_calls.items()}
+    folder = _Folder(model, folds)
+    for fold in folds:
+        folder.apply(fold, *results[fold.key])

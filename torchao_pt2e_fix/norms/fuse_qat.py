@@ -1,0 +1,189 @@
+"""Before QAT, let each conv see the weight that it will have once its batch norm is folded in.
+
+    scale = gain / sqrt(running_var + eps)
+    norm(conv(x, weight * scale, zeros) / scale + bias)
+
+This is stock's graph, node for node, so that stock's convert can fold it. But the norm keeps its
+own eps, momentum and mode.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ..graph.editing import Attributes, add_pattern_op, tidy
+from ..graph.ops import attribute, name_of
+from ..graph.storages import find_storages
+from ..hosting.compat.names import Q_ANNOTATION_KEY
+from ..problems import Problem
+from ..sharing.annotations import is_annotated, redirected, references
+from ..sites import Edge, EdgeOrNode
+from .pairs import BATCH_NORM, CONVS, Pair, find_pairs, has_norms
+from .placement import Placement
+
+aten = torch.ops.aten
+
+# In stock's order, on which the names of the new nodes depend.
+FUSED_CONVS = (
+    aten.conv1d.default,
+    aten.conv2d.default,
+    aten.conv_transpose1d.default,
+    aten.conv_transpose2d.input,
+)
+
+
+def _obstacle(pair: Pair, placement: Placement) -> str | None:
+    layer, gain = pair.layer, pair.settings["weight"]
+    if layer.target not in FUSED_CONVS:
+        if isinstance(pair.layer.args[4] if len(layer.args) > 4 else None, str):
+            return "its padding is given by name. Give it as numbers"
+        return "torchao fuses only convs in one or two dimensions"
+    if pair.norm.target is not BATCH_NORM:
+        return "the norm is decomposed. Prepare the model before run_decompositions"
+    if pair.settings["running_var"] is None:
+        return "the norm keeps no running statistics"
+    if not pair.has_channels_second:
+        return "the norm acts on another axis than the conv's channels"
+    if pair.is_transposed and pair.groups > 1:
+        return "the transposed conv has groups"
+    if len(layer.users) > 1:
+        return "another op uses the conv's result too"
+    if not placement.is_clear(layer, pair.norm, layer.all_input_nodes):
+        return "the model writes to the conv's input between the two"
+    if gain is not None and gain.op == "get_attr":
+        value = attribute(gain)
+        if not value.is_meta and not value.all():
+            return "the norm's weight holds a zero, which fusing would divide by"
+    return None
+
+
+def _shaped(like: Node, shape: list[int] | None = None) -> Any:
+    value = like.meta.get("val")
+    return value if value is None or shape is None else value.reshape(shape)
+
+
+class _Fuser:
+    def __init__(self, model: GraphModule, placement: Placement) -> None:
+        self.model, self.placement, self.attributes = model, placement, Attributes(model)
+        self.new_nodes: dict[Node, Node] = {}  # for each conv and norm
+        self.new_inputs: dict[Edge, Node] = {}  # for a weight or bias, with its old conv
+        self.stand_ins: dict[Node, Node] = {}  # the same, whichever conv it is
+
+    def _give_affine_tensors(self, pair: Pair) -> None:
+        """A norm with `affine=False` gets constant ones and zeros, which stock's fold needs."""
+        variance = pair.settings["running_var"]
+        for at, name, make in ((1, "weight", torch.ones_like), (2, "bias", torch.zeros_like)):
+            if pair.settings[name] is None:
+                target = f"{variance.target}_{name}"
+                node = self.attributes.add(target, make(attribute(variance)), pair.norm)
+                pair.norm.update_arg(at, node)
+
+    def fuse(self, pair: Pair) -> Node:
+        self._give_affine_tensors(pair)
+        conv, norm = pair.layer, pair.norm
+        with conv.graph.inserting_before(self.placement.before(norm)):
+            new_conv, new_norm = self._build(pair)
+        self.placement.replace(norm, new_norm)
+        conv.graph.erase_node(conv)
+        self.new_nodes |= {conv: new_conv, norm: new_norm}
+        return new_conv
+
+    def _build(self, pair: Pair) -> tuple[Node, Node]:
+        conv, norm, settings = pair.layer, pair.norm, pair.settings
+        x, weight, bias, variance = (
+            conv.all_input_nodes[0],
+            pair.weight,
+            pair.bias,
+            settings["running_var"],
+        )
+        rank = 3 if conv.target in (aten.conv1d.default, aten.conv_transpose1d.default) else 4
+        by_channel = [1, -1] + [1] * (rank - 2)
+        by_filter = by_channel if pair.is_transposed else [-1] + [1] * (rank - 1)
+
+        def op(name: str, target: Any, *args: Any, like: Node) -> Node:
+            return add_pattern_op(norm, name, target, args, _shaped(like))
+
+        def reshape(name: str, vector: Node, shape: list[int]) -> Node:
+            value = _shaped(vector, shape)
+            return add_pattern_op(norm, name, aten.reshape.default, (vector, shape), value)
+
+        def standing_for(old: Node, name: str, target: Any, *args: Any, **kwargs: Any) -> Node:
+            node = conv.graph.create_node("call_function", target, args, kwargs, name=name)
+            node.meta = old.meta
+            if old is weight or old is bias:
+                self.new_inputs[old, conv] = self.stand_ins[old] = node
+            return node
+
+        padded = op("add", aten.add.Tensor, variance, settings["eps"], like=variance)
+        deviation = op("sqrt", aten.sqrt.default, padded, like=variance)
+        scale = op("div", aten.div.Tensor, settings["weight"], deviation, like=variance)
+        factors = reshape("reshape", scale, by_filter)
+        scaled, zeros = standing_for(weight, "mul", aten.mul.Tensor, weight, factors), None
+        if bias is not None:
+            options = {"dtype": getattr(_shaped(x), "dtype", torch.float32), "pin_memory": False}
+            zeros = standing_for(bias, "zeros_like", aten.zeros_like.default, bias, **options)
+        new_conv = standing_for(conv, name_of(conv), conv.target, x, scaled, zeros, *conv.args[3:])
+        divisor = reshape("reshape_1", scale, by_channel)
+        result = op("div_1", aten.div.Tensor, new_conv, divisor, like=conv)
+        if bias is not None:
+            shift = reshape("reshape_2", bias, by_channel)
+            result = op("add_1", aten.add.Tensor, result, shift, like=conv)
+        for node in (x, scaled):
+            if conv.meta.get("nn_module_stack") and "nn_module_stack" not in node.meta:
+                node.meta["nn_module_stack"] = copy.copy(conv.meta["nn_module_stack"])
+        return new_conv, standing_for(norm, "batch_norm", BATCH_NORM, result, *norm.args[1:])
+
+    def _moved(self, site: EdgeOrNode) -> EdgeOrNode:
+        if not isinstance(site, tuple):
+            return self.new_nodes.get(site) or self.stand_ins.get(site, site)
+        if len(site) != 2 or not all(isinstance(node, Node) for node in site):
+            return site  # `prepare` will say what is wrong with it.
+        producer, consumer = (self.new_nodes.get(node, node) for node in site)
+        return self.new_inputs.get(site, producer), consumer
+
+    def move_annotations(self) -> None:
+        """Make the keys and the references of every annotation name the new nodes."""
+        old_nodes = {new: old for old, new in self.new_nodes.items()}
+        for node in filter(is_annotated, self.model.graph.nodes):
+            annotation, old = node.meta[Q_ANNOTATION_KEY], old_nodes.get(node, node)
+            annotation.input_qspec_map = {
+                self.new_inputs.get((key, old)) or self.new_nodes.get(key, key): self._spec(spec)
+                for key, spec in annotation.input_qspec_map.items()
+            }
+            annotation.output_qspec = self._spec(annotation.output_qspec)
+
+    def _spec(self, spec: Any) -> Any:
+        return redirected(spec, self._moved) if references(spec) else spec
+
+
+def fuse_norms(model: GraphModule) -> list[Problem]:
+    """Returns why each of the other norms is left."""
+    if not has_norms(model):
+        return []
+    model.graph.eliminate_dead_code()
+    pairs = find_pairs(model, CONVS)
+    inputs = {pair.norm: pair.layer.all_input_nodes + pair.norm.all_input_nodes for pair in pairs}
+    placement = Placement(model, find_storages(model), inputs)
+    fusable, problems = [], []
+    for pair in pairs:
+        if obstacle := _obstacle(pair, placement):
+            del placement.moving[pair.norm]
+            message = (
+                "QAT does not fuse this batch norm with its conv, and convert will not fold it, "
+                f"because {obstacle}."
+            )
+            problems.append(Problem.at("norm-left", message, pair.norm))
+        else:
+            fusable.append(pair)
+    fuser = _Fuser(model, placement)
+    for target in FUSED_CONVS:
+        batch = [pair for pair in fusable if pair.layer.target is target]
+        for conv in list(map(fuser.fuse, sorted(batch, key=lambda pair: pair.bias is None))):
+            conv.args = conv.args  # As in stock, this makes it the last user of its input.
+    fuser.move_annotations()
+    tidy(model)
+    return problems

@@ -1,0 +1,75 @@
+"""Recognize a conv and norm that QAT fused, with or without observers and quantize ops in it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ..graph import ops
+from .fuse_qat import FUSED_CONVS
+from .pairs import BATCH_NORM
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Fused:
+    """The nodes of the graph that `fuse_qat` draws."""
+
+    norm: Node
+    conv: Node
+    padded_variance: Node
+    scaled_weight: Node
+    bias_shift: Node | None  # the reshape of the conv's bias
+    scaffolding: list[Node]  # all the ops that folding removes, but the norm and the conv
+
+    @property
+    def weight(self) -> Node:
+        return self.scaled_weight.all_input_nodes[0]
+
+    @property
+    def bias(self) -> Node | None:
+        return self.bias_shift and self.bias_shift.all_input_nodes[0]
+
+
+def _calls(node: Any, target: Any, users: int = 1) -> bool:
+    return isinstance(node, Node) and node.target is target and len(node.users) == users
+
+
+def _match(norm: Node) -> Fused | None:
+    settings = ops.arguments(norm)
+    unscaled, shift, extra = settings["input"], None, []
+    if _calls(unscaled, aten.add.Tensor) and _calls(unscaled.args[1], aten.reshape.default):
+        extra = [unscaled.args[1], unscaled]
+        unscaled, shift = unscaled.args
+    if not _calls(unscaled, aten.div.Tensor):
+        return None
+    conv, divisor = unscaled.args
+    if not any(_calls(conv, target) for target in FUSED_CONVS):
+        return None
+    if not _calls(divisor, aten.reshape.default):
+        return None
+    if not _calls(scale := divisor.args[0], aten.div.Tensor, users=2):
+        return None
+    gain, deviation = scale.args
+    if gain is not settings["weight"] or not _calls(deviation, aten.sqrt.default):
+        return None
+    padded = deviation.args[0]
+    if not _calls(padded, aten.add.Tensor) or padded.args[0] is not settings["running_var"]:
+        return None
+    (factors,) = (user for user in scale.users if user is not divisor)
+    if not _calls(factors, aten.reshape.default):
+        return None
+    (scaled,) = factors.users
+    if scaled.target is not aten.mul.Tensor:
+        return None
+    scaffolding = [padded, deviation, scale, factors, scaled, divisor, unscaled, *extra]
+    return Fused(norm, conv, padded, scaled, shift, scaffolding)
+
+
+def find_fused(model: GraphModule) -> list[Fused]:
+    norms = model.graph.find_nodes(op="call_function", target=BATCH_NORM)
+    return list(filter(None, map(_match, norms)))

@@ -1,0 +1,103 @@
+"""Switch dropouts and norms between train and eval, and keep their settings."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ..graph import ops
+from ..graph.editing import add_pattern_op
+from ..graph.storages import find_storages
+from ..problems import Problem
+from ..sites import source_of
+from .pairs import BATCH_NORM
+from .placement import Placement
+
+aten = torch.ops.aten
+
+# Stock replaces these with new nodes, in this order. The others it does not switch at all.
+_REPLACED = (aten.dropout.default, aten.dropout_.default, BATCH_NORM)
+_FLAGS = ("train", "training", "use_input_stats")
+_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+_FIXED_MODE = re.compile(r"\btraining\s*=\s*(True|False)\b")
+_STOCK_MOMENTUM = 0.1
+_HAS_TRAINED = (
+    "torchao_pt2e_fix_has_trained"  # in the metadata of a norm whose momentum of 0 is meant
+)
+
+
+def is_dropout(node: Node) -> bool:
+    return ops.name_of(node).removesuffix("_") in ops.DROPOUTS
+
+
+def is_norm(node: Node) -> bool:
+    return node.target in (BATCH_NORM, aten.instance_norm.default)
+
+
+def _is_random_in_training(node: Node) -> bool:
+    name = ops.name_of(node).removesuffix("_")
+    if name in _RECURRENT:
+        return ops.arguments(node)["dropout"] > 0
+    return name in ops.DROPOUTS or name == "rrelu"
+
+
+def _has_fixed_mode(node: Node) -> bool:
+    """Whether its line spells the mode out, as `F.dropout2d(x, training=True)` does."""
+    source = source_of(node)
+    return source is not None and bool(_FIXED_MODE.search(source.code))
+
+
+def _in_mode(node: Node, training: bool) -> dict[str, Any]:
+    """The op's arguments in that mode. A norm with no running statistics has only one mode."""
+    given = ops.arguments(node)
+    if given.get("running_var", ...) is None:
+        return given
+    return {name: training if name in _FLAGS else value for name, value in given.items()}
+
+
+def carry_settings(old: Node, new: Node, training: bool) -> None:
+    """Give `new` the arguments of `old`, in that mode."""
+    given = _in_mode(old, training)
+    if old.target is BATCH_NORM and given["momentum"] == 0 and given["running_var"] is not None:
+        if ops.arguments(old)["training"] or _HAS_TRAINED in old.meta:
+            new.meta[_HAS_TRAINED] = True
+        elif training:
+            given["momentum"] = _STOCK_MOMENTUM
+            message = (
+                "This batch norm was exported in eval mode with a momentum of 0, which is how "
+                f"momentum=None looks. It trains with {_STOCK_MOMENTUM}. To choose, set a momentum "
+                "and export in train mode."
+            )
+            Problem.at("momentum", message, old).warn()
+    if (args := tuple(given.values())) != new.args:
+        new.args, new.kwargs = args, {}
+
+
+def _switch(model: GraphModule, nodes: list[Node], training: bool) -> None:
+    replaced = [node for target in _REPLACED for node in nodes if node.target is target]
+    placement = Placement(model, find_storages(model), {x: x.all_input_nodes for x in replaced})
+    for node in nodes:
+        if node.target not in _REPLACED and not _has_fixed_mode(node):
+            carry_settings(node, node, training)
+    for node in replaced:
+        with model.graph.inserting_before(placement.before(node)):
+            args, value = tuple(_in_mode(node, training).values()), node.meta.get("val")
+            new = add_pattern_op(node, ops.name_of(node), node.target, args, value)
+        carry_settings(node, new, training)
+        placement.replace(node, new)
+
+
+def switch_dropouts(model: GraphModule, training: bool) -> None:
+    if any(map(_is_random_in_training, model.graph.nodes)):
+        model.graph.eliminate_dead_code()
+        _switch(model, list(filter(_is_random_in_training, model.graph.nodes)), training)
+        model.recompile()
+
+
+def switch_norms(model: GraphModule, training: bool) -> None:
+    model.graph.eliminate_dead_code()
+    _switch(model, list(filter(is_norm, model.graph.nodes)), training)
+    model.recompile()

@@ -1,0 +1,1 @@
+"""From a prepared model and batches to records. Nothing here changes the model."""

@@ -1,0 +1,139 @@
+"""Turn batches, as people have them, into the model's arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ...hosting.compat.fx import example_arguments
+from ...hosting.compat.tensors import tree_leaves
+
+_REMEDY = "Pass an iterable of argument tuples or dicts, such as inputs=[(x, y)] or a DataLoader."
+_CONSTANTS = (bool, int, float, str, type(None))
+
+Arguments = tuple[Any, ...]
+
+
+def _has_structure(value: Any, example: Any) -> bool:
+    """Whether `value` is nested as the placeholders in `example` are."""
+    if isinstance(example, Mapping):
+        return isinstance(value, Mapping) and all(key in value for key in example)
+    if isinstance(example, list | tuple):
+        if not isinstance(value, list | tuple) or len(value) != len(example):
+            return False
+        return all(map(_has_structure, value, example))
+    takes_tensor = isinstance(example, Node) and isinstance(example.meta.get("val"), torch.Tensor)
+    return not takes_tensor or not isinstance(value, Mapping | list | tuple)
+
+
+def _conformed(value: Any, example: Any) -> Any:
+    if isinstance(example, Mapping):
+        return {key: _conformed(value[key], item) for key, item in example.items()}
+    if type(example) in (list, tuple):
+        return type(example)(map(_conformed, value, example))
+    return value
+
+
+def _misfit(value: Any, placeholder: Any) -> str | None:
+    """How a tensor differs from what the model was exported for, if it does."""
+    example = placeholder.meta.get("val") if isinstance(placeholder, Node) else None
+    if not isinstance(value, torch.Tensor) or not isinstance(example, torch.Tensor):
+        return None
+    sizes = zip(value.shape, example.shape, strict=False)
+    differing = [at for at, (a, b) in enumerate(sizes) if isinstance(b, int) and a != b]
+    if value.dtype == example.dtype and value.ndim == example.ndim and not differing:
+        return None
+    found = (
+        f"its {placeholder.name} is {value.dtype} {tuple(value.shape)}, but the model was "
+        f"exported for {example.dtype} {tuple(example.shape)}. "
+    )
+    if differing == [0] and value.ndim == example.ndim:
+        return found + (
+            "The batch size is static, so a short last batch does not fit. Pass drop_last=True to "
+            "the DataLoader, or export with a dynamic batch size."
+        )
+    return found + "Export with dynamic shapes, or pad the batch. If that is a label, leave it out."
+
+
+class Batches:
+    """The user's batches. To go through a generator more than `once`, we must keep its batches."""
+
+    def __init__(self, model: GraphModule, inputs: Iterable[Any], once: bool) -> None:
+        is_iterable = isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__")
+        if isinstance(inputs, torch.Tensor | Mapping | str) or not is_iterable:
+            raise TypeError(f"inputs is a {type(inputs).__name__}. {_REMEDY}")
+        self.inputs = list(inputs) if isinstance(inputs, Iterator) and not once else inputs
+        self.parameters = example_arguments(model)
+        self.examples = list(self.parameters.values())
+        # Export fixes arguments such as use_cache=False, so a batch need not repeat them.
+        self.constants = {
+            name: example.meta["val"]
+            for name, example in self.parameters.items()
+            if isinstance(example, Node) and isinstance(example.meta.get("val", ...), _CONSTANTS)
+        }
+        self.count = self.samples = 0  # known after the first time through
+
+    def __iter__(self) -> Iterator[Arguments]:
+        count = samples = 0
+        for count, batch in enumerate(self.inputs, start=1):
+            arguments = tuple(map(_conformed, self._arguments(batch, count), self.examples))
+            tensors = [x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor)]
+            samples += len(tensors[0]) if tensors and tensors[0].ndim > 1 else 1
+            yield arguments
+        if not count:
+            raise ValueError(f"inputs gave no batches; a generator may be used up. {_REMEDY}")
+        self.count, self.samples = count, samples
+
+    def misfit(self, arguments: Arguments) -> str | None:
+        """Why the model may have failed on these arguments."""
+        values, placeholders = map(tree_leaves, (arguments, self.examples))
+        return next(filter(None, map(_misfit, values, placeholders)), None)
+
+    def _with_keywords(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        rest, keywords = list(self.parameters)[len(args) :], {**self.constants, **keywords}
+        if all(name in keywords for name in rest):
+            arguments = [*args, *(keywords[name] for name in rest)]
+            return arguments if _has_structure(arguments, self.examples) else None
+        return None
+
+    def _whole(self, batch: Any) -> Any:
+        """The arguments, if all of `batch` is meant for the model."""
+        if isinstance(batch, Mapping) and (arguments := self._with_keywords((), batch)):
+            return arguments
+        if _has_structure(batch, self.examples):
+            return batch
+        if isinstance(batch, list | tuple) and len(batch) == 2 and isinstance(batch[1], Mapping):
+            if isinstance(batch[0], list | tuple) and (found := self._with_keywords(*batch)):
+                return found
+        is_argument = isinstance(batch, torch.Tensor | Mapping | list | tuple)
+        return [batch] if is_argument and _has_structure([batch], self.examples) else None
+
+    def _arguments(self, batch: Any, number: int) -> Any:
+        if (arguments := self._whole(batch)) is not None:
+            return arguments
+        takes = f"the model takes {', '.join(self.parameters)}"
+        if isinstance(batch, Mapping):
+            raise TypeError(
+                f"Batch {number} of inputs is a {type(batch).__name__} with the keys "
+                f"{list(batch)}, but {takes}. Give it those keys, or pass tuples."
+            )
+        if not isinstance(batch, list | tuple):
+            raise TypeError(f"Batch {number} of inputs is a {type(batch).__name__}. {_REMEDY}")
+        # The last item may be a label.
+        arguments = self._whole(batch[0]) if len(batch) == 2 else None
+        if arguments is None and _has_structure(batch[:-1], self.examples):
+            arguments = batch[:-1]
+        is_like_an_input = isinstance(batch[-1] if batch else None, torch.Tensor) and (
+            len(self.examples) == 1
+            and isinstance(self.examples[0], Node)
+            and _misfit(batch[-1], self.examples[0]) is None
+        )
+        if arguments is None or is_like_an_input:
+            raise TypeError(
+                f"Batch {number} of inputs is ambiguous: it has {len(batch)} items, {takes}, and "
+                "it is not clear which items are labels. Pass only the model's arguments."
+            )
+        return arguments

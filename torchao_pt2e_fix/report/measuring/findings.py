@@ -1,0 +1,161 @@
+"""What `prepare` warned about, and what it does quietly because stock does."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from ...graph.index import GraphIndex
+from ...graph.ops import name_of
+from ...hosting.compat.flow import loop_bodies, prepared_for_qat
+from ...hosting.compat.names import (
+    DerivedQuantizationSpec,
+    FixedQParamsQuantizationSpec,
+    QuantizationSpec,
+)
+from ...observing.checks import find_doubts
+from ...observing.keep_float import KEPT_FLOAT
+from ...observing.notices import find_notices
+from ...observing.records import recorded_problems
+from ...problems import Problem, merged
+from ...sharing.implicit import allows_sharing
+from ...sharing.specs import COMPARED_FIELDS, unwrap
+from ...sites import Site, tensor_of
+from ..grid import Range, calibrated_range
+from .survey import Survey
+
+_MASK = 1e8  # Models mask with -1e9 or with the least float. No activation comes near.
+WEIGHTED_OPS = {
+    *("linear", "convolution", "conv1d", "conv2d", "conv3d"),
+    *("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
+}
+
+
+def _masks(survey: Survey, ranges: dict[str, Range | None]) -> Iterator[Problem]:
+    message = (
+        "A tensor of this group reaches a value like a mask's finfo.min, so the scale is huge "
+        "and every ordinary value rounds to zero. Mask with a small value such as -100, or "
+        "keep these ops in float."
+    )
+    owners, spans = survey.grouping.owners, defaultdict[Any, list[float]](list)
+    for site, group in survey.grouping.group_of.items():
+        spans[owners[group]] += ranges.get(tensor_of(site).name) or ()
+    for owner in owners.values():
+        ends = (*spans[owner], *(calibrated_range(survey.observers[owner]) or ()))
+        if any(_MASK <= abs(end) < math.inf for end in ends):
+            yield Problem.at("mask-range", message, owner)
+
+
+def _observer_class(spec: Any) -> str | None:
+    if isinstance(spec, QuantizationSpec):
+        outer, keywords = unwrap(spec.observer_or_fake_quant_ctr)
+        inner = unwrap(keywords.get("observer"))[0]
+        return "/".join(getattr(c, "__name__", repr(c)) for c in (outer, inner) if c is not None)
+    if isinstance(spec, FixedQParamsQuantizationSpec):
+        return "FixedQParamsObserver"
+    return "a derived observer" if isinstance(spec, DerivedQuantizationSpec) else None
+
+
+def _unlike_observers(survey: Survey) -> Iterator[Problem]:
+    grouping, written = survey.grouping, survey.resolution.written
+    for site, group in grouping.group_of.items():
+        first, asked = (_observer_class(written.get(x)) for x in (grouping.owners[group], site))
+        if first and asked not in (None, first):
+            message = (
+                f"This site asks for {asked}, but shares the {first} of an earlier site, "
+                "so the order of statements decides. Options(exact=True) keeps them apart."
+            )
+            yield Problem.at("unlike-observers", message, site)
+
+
+def _undone_opt_outs(survey: Survey) -> Iterator[Problem]:
+    message = (
+        "This op sets allow_implicit_sharing=False, but another consumer of the tensor links to "
+        "it all the same. Options(exact=True) respects the opt-out."
+    )
+    for crowd in survey.grouping.crowds():
+        for site in crowd.offered:
+            if isinstance(site, tuple) and not allows_sharing(site):
+                yield Problem.at("opt-out-undone", message, site)
+
+
+def _near_equal_specs(survey: Survey) -> Iterator[Problem]:
+    first: dict[Any, Any] = {}
+    for raw in survey.grouping.group_of:
+        spec = survey.resolution.specs.get(raw)
+        if isinstance(spec, QuantizationSpec) and raw in survey.observed:
+            other = first.setdefault((tensor_of(raw), spec.dtype, spec.is_dynamic), raw)
+            pair = survey.resolution.specs[other], spec
+            values = {name: [getattr(s, name, None) for s in pair] for name in COMPARED_FIELDS}
+            gaps = [f"{name} ({a} and {b})" for name, (a, b) in values.items() if a != b]
+            if gaps and survey.observers[other] is not survey.observers[raw]:
+                message = (
+                    f"Two specs on one tensor differ only in {', '.join(gaps)}. That costs a "
+                    "second observer and a second rounding. Make them equal if that is not meant."
+                )
+                yield Problem.at("near-equal-specs", message, raw)
+
+
+def _in_float(node: Node, index: GraphIndex) -> bool:
+    if name_of(node) not in WEIGHTED_OPS or KEPT_FLOAT in node.meta:
+        return False
+    return not any(x in index.behind for x in node.all_input_nodes[1:2])
+
+
+def _prepared_bodies(model: GraphModule) -> list[str]:
+    return [] if prepared_for_qat(model) else loop_bodies(model)
+
+
+def _left_in_float(survey: Survey) -> Iterator[Problem]:
+    model = survey.model
+    message = "This conv or linear stays in float: its weight has no observer."
+    for node in survey.index.nodes:
+        if _in_float(node, survey.index):
+            yield Problem.at("left-in-float", f"{message} Check the quantizer's config.", node)
+    bodies = _prepared_bodies(model)
+    apart = "A loop body is prepared on its own, and counts as float in this report."
+    for name in bodies:
+        advice = f"explain(prepared.get_submodule({name!r}))"
+        yield Problem("loop-body", f"{apart} See {advice}.")
+    message += (
+        " It is in a subgraph, such as a cond branch or a no_grad region, which torchao does not "
+        "visit. Move it out, or export under torch.no_grad()."
+    )
+    for path, module in model.named_modules():
+        if path and isinstance(module, GraphModule) and path.split(".")[0] not in bodies:
+            index = GraphIndex(module)
+            for node in index.nodes:
+                if _in_float(node, index):
+                    yield Problem("left-in-float", message, (Site.of(node, f"{path}."),))
+
+
+def _nothing_annotated(survey: Survey) -> Iterator[Problem]:
+    annotated = survey.observers or any(survey.resolution.written.values())
+    if not annotated and not _prepared_bodies(survey.model):
+        message = (
+            "Nothing in this graph was annotated, so it stays in float. Give the quantizer a "
+            "config, as with set_global, and check that it knows these ops."
+        )
+        yield Problem("nothing-annotated", message)
+
+
+def find_findings(survey: Survey, ranges: dict[str, Range | None]) -> list[Problem]:
+    """One finding for each message, with all of its places. `ranges` are by tensor, if measured."""
+    judged = survey.grouping, survey.observers, survey.index
+    return merged(
+        [
+            *_nothing_annotated(survey),
+            *recorded_problems(survey.model),
+            *_masks(survey, ranges),
+            *find_notices(*judged),
+            *find_doubts(*judged),
+            *_unlike_observers(survey),
+            *_undone_opt_outs(survey),
+            *_near_equal_specs(survey),
+            *_left_in_float(survey),
+        ]
+    )

@@ -1,0 +1,211 @@
+"""Choose the ops whose isolation gives narrow tensors their precision back.
+
+Sites tied by explicit links form a unit, which no cut can split. For the site that loses most,
+a minimum cut of implicit links parts it from the units that are too wide for it. Of equal cuts
+the one nearest to the wide units is taken, because it frees the most. That one cut also serves
+each site that needs about the same range, so the rounds depend on the spread of the ranges and not
+on the number of sites.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import networkx as nx
+
+from ...sites import Site
+from ..grid import Range, hull
+from ..links import Links
+from ..records import Group, Loss
+
+
+class Cut(str):
+    """A node's name for `Options.isolate`, with what isolating that node is expected to give."""
+
+    gain: float  # in bits, for the tensor that gains most
+    frees: tuple[str, ...]  # the tensors that gain, most first
+
+
+class Suggestion(list[Cut]):
+    """The entries for `Options.isolate`. `note` says what they cannot mend."""
+
+    note: str = ""
+    sqnr: float | None = None  # of the output with these cuts, in dB, if noise was measured
+
+    def __str__(self) -> str:
+        lines = [
+            f"isolate {cut!r}: gains {cut.gain:.1f} bits for {', '.join(cut.frees[:3])}"
+            + (f" and {len(cut.frees) - 3} more" if len(cut.frees) > 3 else "")
+            for cut in self
+        ]
+        return "\n".join(filter(None, [*lines, self.note]))
+
+
+class _Planner:
+    """One group, as it would be with the ops in `isolated` cut off."""
+
+    def __init__(
+        self,
+        group: Group,
+        crowds: list[tuple[list[Site], list[Site]]],
+        ranges: dict[str, Range | None],
+        isolated: dict[str, Cut],
+    ) -> None:
+        self.group, self.crowds, self.ranges, self.isolated = group, crowds, ranges, isolated
+        self.grid, units = group.grid, nx.utils.UnionFind(group.sites)
+        for link in group.links:
+            if link.kind in ("explicit", "callback"):
+                units.union(link.a, link.b)
+        self.unit = {site: units[site] for site in group.sites}
+        self.spans: dict[Site, Range | None] = {}
+        for site, unit in self.unit.items():
+            self.spans[unit] = hull([self.spans.get(unit), ranges.get(site.tensor)])
+        self._update()
+
+    def _path(self, site: Site) -> list[Site]:
+        """The units whose observers the value goes through: its producer's comes first."""
+        return [self.unit[s] for s in (Site(site.tensor), site) if s in self.unit]
+
+    def _update(self) -> None:
+        self.graph = nx.Graph()
+        self.graph.add_nodes_from(self.spans)
+        for hub, crowd in enumerate(self.crowds):
+            askers, others = (
+                [s for s in sites if s.consumer not in self.isolated] for sites in crowd
+            )
+            if not askers or not others:
+                continue
+            for site in dict.fromkeys(askers + others):
+                self.graph.add_edge(self.unit[site], ("site", site))
+                # An edge without a capacity cannot be cut, and only input edges can be isolated.
+                self.graph.add_edge(
+                    ("site", site), hub, **({"capacity": 1} if site.consumer else {})
+                )
+        self.part: dict[Any, int] = {}  # the connected part of each unit, site and hub
+        self.units: list[list[Site]] = []  # of each part, widest first
+        shared: dict[Site, Range | None] = {}
+        for number, part in enumerate(nx.connected_components(self.graph)):
+            units = sorted(
+                filter(self.spans.__contains__, part),
+                key=lambda u: (-self.grid.width(self.spans[u]), u.name),
+            )
+            self.part |= dict.fromkeys(part, number)
+            self.units.append(units)
+            shared |= dict.fromkeys(units, hull(self.spans[unit] for unit in units))
+        self.bits = {
+            site: max(
+                self.grid.lost(self.ranges.get(site.tensor), shared[u]) for u in self._path(site)
+            )
+            for site in self.group.sites
+        }
+
+    def _width(self, unit: Site) -> float:
+        return self.grid.width(self.spans[unit])
+
+    def _limit(self, victim: Site, threshold: float) -> float:
+        """The widest unit that `victim` may share with."""
+        own = self.ranges.get(victim.tensor)
+        forced = hull(self.spans[unit] for unit in self._path(victim))
+        base = own if self.grid.lost(own, forced) <= threshold else forced
+        return self.grid.width(base) * 2 ** (threshold + self.grid.headroom)
+
+    def _sides(self, victims: list[Site], threshold: float) -> tuple[set[Site], list[Site]]:
+        """The narrow and the wide units of one round. Takes the victims served out of the list."""
+        limits: dict[int, float] = {}  # by part: that of its worst victim
+        narrow, later = set[Site](), []
+        for victim in victims:
+            limit = self._limit(victim, threshold)
+            for unit in self._path(victim):
+                if self._width(self.units[self.part[unit]][0]) <= limit:
+                    continue
+                worst = limits.setdefault(self.part[unit], limit)
+                if worst <= limit < 2 * worst and self._width(unit) <= worst or limit == worst:
+                    narrow.add(unit)
+                if limit != worst:
+                    later.append(victim)
+        victims[:] = dict.fromkeys(later)
+        wide = [
+            u for part, limit in limits.items() for u in self.units[part] if self._width(u) > limit
+        ]
+        return narrow, [unit for unit in wide if unit not in narrow]
+
+    def _boundary(self, narrow: set[Site], wide: list[Site]) -> dict[str, list[Any]]:
+        """The ops to isolate, each with the nodes on the narrow side of its cuts."""
+        flow: Any = self.graph.copy()
+        flow.add_edges_from([("narrow", unit) for unit in narrow] + [(u, "wide") for u in wide])
+        _, (near, _) = nx.minimum_cut(flow, "narrow", "wide")
+        ops = defaultdict(list)
+        for inner, outer in nx.edge_boundary(flow, near):
+            _, site = inner if isinstance(inner, tuple) else outer
+            ops[site.consumer].append(self.unit[site] if isinstance(inner, tuple) else inner)
+        return dict(sorted(ops.items()))
+
+    def _gains(self, before: dict[Site, float]) -> dict[int, tuple[float, tuple[str, ...]]]:
+        """By part: the most bits that a tensor gained, and the tensors that gained."""
+        by_part = defaultdict(list)
+        for site, bits in before.items():
+            for unit in self._path(site):
+                by_part[self.part[unit]].append((self.bits[site] - bits, site.tensor))
+        gains = {}
+        for part, changes in by_part.items():
+            best = min(changes)[0]
+            gains[part] = (
+                -best,
+                tuple(dict.fromkeys(t for x, t in sorted(changes) if x <= best / 4)),
+            )
+        return gains
+
+    def cut(self, threshold: float) -> Iterator[Cut]:
+        victims = sorted(self.group.sites, key=lambda site: -self.bits[site])
+        while victims := [site for site in victims if self.bits[site] > threshold]:
+            narrow, wide = self._sides(victims, threshold)
+            if not wide:
+                continue
+            boundary, before = self._boundary(narrow, wide), self.bits
+            self.isolated.update({op: Cut(op) for op in boundary})
+            self._update()
+            gains = self._gains(before)
+            for op, ends in boundary.items():
+                cut, parts = self.isolated[op], [self.part[x] for x in ends if x in self.part]
+                options = [gains[part] for part in parts] or gains.values()
+                cut.gain, cut.frees = max(options, key=lambda gain: gain[0])
+                yield cut
+
+
+def suggest(losses: list[Loss], links: Links, threshold: float) -> Suggestion:
+    ranges: dict[Group, dict[str, Range | None]] = defaultdict(dict)
+    for loss in losses:
+        ranges[loss.group][loss.tensor] = loss.range
+    crowds = defaultdict(list)
+    group_of = {site: group for group in links.groups for site in group.sites}
+    for crowd in links.crowds:
+        crowds[group_of[crowd[0][0]]].append(crowd)
+    suggestion, isolated = Suggestion(), dict[str, Cut]()
+    left: list[tuple[float, str]] = []
+    bad = [loss for loss in losses if loss.bits > threshold]
+    for group in dict.fromkeys(loss.group for loss in bad):
+        if group.grid.calibrated:
+            planner = _Planner(group, crowds[group], ranges[group], isolated)
+            suggestion += planner.cut(threshold)
+            left += [(bits, site.name) for site, bits in planner.bits.items() if bits > threshold]
+    notes = [] if bad else [f"No tensor loses more than {threshold:g} bits. Nothing to isolate."]
+    if left:
+        bits, name = max(left)
+        start = (
+            "What remains comes from explicit links"
+            if suggestion
+            else "Only explicit links are to blame"
+        )
+        notes.append(
+            f"{start}: {len(left)} site{'s' * (len(left) > 1)}, at worst {bits:.1f} bits at "
+            f"{name}. The backend requires those links, so isolate never cuts them."
+        )
+    if fixed := [loss for loss in bad if loss.group.grid.fixed]:
+        notes.append(
+            f"{fixed[0].tensor} shares the fixed range of {fixed[0].set_by}. If the link is "
+            "implicit, Options(exact=True) parts them."
+        )
+    suggestion.note = "\n".join(notes)
+    return suggestion

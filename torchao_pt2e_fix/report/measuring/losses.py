@@ -1,0 +1,71 @@
+"""How many bits each tensor loses to the range of its group."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+
+from ..grid import Grid, Range, hull
+from ..links import Links
+from ..records import THRESHOLD, Finding, Group, Loss
+from .probing import Probe
+
+
+def _against_fixed(grid: Grid, own: Range, fixed: Range) -> tuple[float, bool]:
+    kept = max(own[0], fixed[0]), min(own[1], fixed[1])
+    step = grid.width(fixed) / 2**grid.bits
+    if own[0] >= fixed[0] - 2 * step and own[1] <= fixed[1] + 2 * step:
+        return grid.lost(own, fixed), False
+    cut = grid.lost(kept, own) if kept[0] < kept[1] else grid.bits
+    return max(cut, grid.lost(own, fixed)), True
+
+
+def _losses_in(group: Group, probes: dict[str, Probe], links: Links) -> Iterator[Loss]:
+    grid, sites = group.grid, defaultdict(list)
+    for site in group.sites:
+        sites[site.tensor].append(site)
+    shared, setter = None, None
+    if grid.fixed:
+        shared, setter = grid.fixed, group.owner.tensor
+    elif grid.calibrated:
+        shared = hull(probe.range for probe in probes.values())
+        setter = max(probes, key=lambda tensor: grid.width(probes[tensor].range))
+    for tensor, probe in probes.items():
+        bits, clipped = grid.lost(probe.range, shared), False
+        if grid.fixed and probe.range:
+            # The owner asked for the fixed range, so sharing costs it nothing.
+            bits, clipped = (
+                (0, False) if tensor == setter else _against_fixed(grid, probe.range, grid.fixed)
+            )
+        chain = partial(links.chain, sites[tensor], sites[setter] if setter else ())
+        yield Loss(
+            tensor, group, probe.range, shared, bits, setter, clipped, probe.non_finite, chain
+        )
+
+
+def find_losses(links: Links, probes: dict[int, dict[str, Probe]]) -> list[Loss]:
+    """A `Loss` for each tensor of each group of two or more tensors, worst first."""
+    shared = [group for group in links.groups if len(probes[group.index]) > 1]
+    losses = [loss for group in shared for loss in _losses_in(group, probes[group.index], links)]
+    return sorted(losses, key=lambda loss: -loss.bits)
+
+
+def range_findings(
+    losses: list[Loss], links: Links, probes: dict[int, dict[str, Probe]]
+) -> Iterator[Finding]:
+    first = {(group.index, s.tensor): s for group in links.groups for s in group.sites[::-1]}
+    if lossy := [first[x.group.index, x.tensor] for x in losses if x.bits > THRESHOLD]:
+        message = (
+            f"This tensor loses more than {THRESHOLD:g} bits to its group's range. "
+            "report.suggest_isolation() tells what can be cut."
+        )
+        yield Finding("precision-loss", message, tuple(lossy))
+    if spoilt := [
+        first[g, t] for g in probes for t, probe in probes[g].items() if probe.non_finite
+    ]:
+        message = (
+            "This tensor holds inf or NaN. The ranges here leave those out, but its observer does "
+            "not, which spoils the scale of the whole group. Use a finite mask value."
+        )
+        yield Finding("non-finite", message, tuple(spoilt))

@@ -1,0 +1,182 @@
+"""A replica of a prepared model that runs in float, with a gate in the place of each observer.
+
+The user's model is never run. The two share only the parameters that are not written to.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ...graph.constants import Constants
+from ...graph.index import GraphIndex
+from ...graph.ops import attribute
+from ...hosting.compat.fx import copy_graph
+from ...hosting.compat.tensors import tree_leaves, tree_map_only
+from ...sites import EdgeOrNode, tensor_of
+from .batches import Arguments, Batches
+from .survey import Survey
+
+
+class Gate(torch.nn.Module):
+    """Stands between an observed tensor and one of its consumers.
+
+    `sites` are those that round the value here: the tensor's output, the consumer's edge, or both.
+    """
+
+    def __init__(
+        self, replica: Replica, node: Node, sites: list[EdgeOrNode], is_first: bool
+    ) -> None:
+        super().__init__()
+        self.tensor, self.sites, self.is_first = tensor_of(sites[0]), sites, is_first
+        self.group = replica.survey.grouping.group_of[sites[0]]
+        self.is_constant = node.args[0] is self.tensor and self.tensor in replica.constants
+        self.replica = replica
+        self.observer: Any = replica.survey.index.observer_at[node]
+
+    def forward(self, value: Any) -> Any:
+        return self.replica.mode(self, value)
+
+
+Mode = Callable[[Gate, Any], Any]  # what the gates do in one pass
+
+
+def in_float(gate: Gate, value: Any) -> Any:
+    return value
+
+
+def _written(index: GraphIndex) -> set[Node]:
+    return {x for storage in index.storages for x in storage.tensors if x.op == "get_attr"}
+
+
+def _copy(model: GraphModule, copy_observer: Callable[[Any, dict[int, Any]], Any]) -> GraphModule:
+    index, nodes = GraphIndex(model), dict[Node, Node]()
+    graph, written = copy_graph(model.graph, nodes), _written(index)
+    # An observer that holds nodes of the graph, as one of Qualcomm's does, gets the copy's.
+    memo: dict[int, Any] = {id(model.graph): graph} | {id(old): new for old, new in nodes.items()}
+    parts: dict[str, Any] = {}
+    for node in index.nodes:
+        if node.op not in ("get_attr", "call_module") or node.target in parts:
+            continue
+        part = attribute(node)
+        if node in index.observer_at:
+            part = copy_observer(part, memo)
+        elif isinstance(part, GraphModule):
+            part = _copy(part, lambda *_: torch.nn.Identity())
+        elif isinstance(part, torch.nn.Module):
+            part = copy.deepcopy(part)
+        elif isinstance(part, torch.nn.Parameter) and node not in written:
+            part = part.detach()
+        elif isinstance(part, torch.Tensor):
+            part = part.detach().clone()
+        parts[str(node.target)] = part
+    replica = GraphModule(parts, graph)
+    replica.meta.update(model.meta)
+    return replica
+
+
+@contextlib.contextmanager
+def _progress(title: str, total: int | None) -> Iterator[Callable[[], object]]:
+    try:
+        from tqdm.auto import tqdm
+    except ImportError:
+        yield lambda: None
+    else:
+        with tqdm(desc=title, total=total, unit="pass", leave=False) as bar:
+            yield bar.update
+
+
+class Replica:
+    """`survey` is of a snapshot, so it stays true when the user's model is converted."""
+
+    def __init__(self, prepared: GraphModule, inputs: Iterable[Any], once: bool) -> None:
+        self.batches = Batches(prepared, inputs, once)
+        self.obstacle: str | None = None  # why the observers cannot be simulated
+        originals: dict[int, torch.nn.Module] = {}
+
+        def copy_observer(observer: Any, memo: dict[int, Any]) -> Any:
+            try:
+                replica = copy.deepcopy(observer, memo)
+            except Exception as error:
+                self.obstacle = f"a {type(observer).__name__} cannot be copied: {error!r}"
+                replica = memo[id(observer)] = observer
+            originals[id(replica)] = observer
+            return replica
+
+        self.survey = Survey(_copy(prepared, copy_observer), originals)
+        written = _written(self.survey.index)
+        self.constants = Constants(self.survey.model, self.survey.index.storages)
+        self.mode: Mode = in_float
+        self.tick: Callable[[], object] = lambda: None
+        self.model = self._with_gates()
+        self.state: list[Any] = [attribute(node) for node in written]
+        self.first_state = self.state_before = self._save_state()
+        self.number = 0  # of the batch that is running
+
+    def _with_gates(self) -> GraphModule:
+        survey, nodes = self.survey, dict[Node, Node]()
+        graph = copy_graph(survey.model.graph, nodes)
+        parts = {
+            str(node.target): attribute(node)
+            for node in survey.index.nodes
+            if node.op in ("get_attr", "call_module") and node not in survey.index.observer_at
+        }
+        before: dict[Any, Node] = {new: old for old, new in nodes.items()}
+        any_site = {(tensor_of(s), id(o)): s for s, o in survey.observers.items()}
+        for node, observer in reversed(survey.index.observer_at.items()):
+            tensor, old = survey.index.tensor(node), nodes[node]
+            for at, user in enumerate(list(old.users) or [None]):
+                sites: list[Any] = [tensor] if node.args[0] is tensor else []
+                sites.append((tensor, before.get(user)))
+                sites = [site for site in sites if survey.observers.get(site) is observer]
+                name = f"{node.name}_gate_{at}"
+                parts[name] = Gate(self, node, sites or [any_site[tensor, id(observer)]], at == 0)
+                with graph.inserting_before(old):
+                    gate = graph.call_module(name, old.args)
+                if user:
+                    user.replace_input_with(old, gate)
+            graph.erase_node(old)
+        return GraphModule(parts, graph)
+
+    def _save_state(self) -> list[torch.Tensor]:
+        return [tensor.detach().clone() for tensor in self.state]
+
+    def each_batch(self, title: str, passes: int) -> Iterator[Arguments]:
+        """Each batch starts from the buffers that the last pass over the one before has left."""
+        self.state_before = self.first_state
+        with _progress(title, passes * self.batches.count or None) as tick:
+            for number, batch in enumerate(self.batches, start=1):
+                self.number, self.tick = number, tick
+                yield batch
+                self.state_before = self._save_state()
+
+    def run(self, batch: Arguments, mode: Mode, gradients: bool = False) -> list[torch.Tensor]:
+        """One pass, which gives the output's tensors. All passes over a batch drop out alike."""
+        with torch.inference_mode(False), torch.no_grad():
+            for tensor, saved in zip(self.state, self.state_before, strict=True):
+                tensor.detach_().copy_(saved)
+            arguments = tree_map_only(torch.Tensor, torch.clone, batch)
+            self.mode = mode
+            try:
+                with torch.set_grad_enabled(gradients), torch.random.fork_rng(devices=[]):
+                    torch.default_generator.manual_seed(self.number)
+                    outputs = tree_leaves(self.model(*arguments))
+            except Exception as error:
+                failed = f"The model failed on batch {self.number} of inputs"
+                if cause := self.batches.misfit(batch):
+                    raise ValueError(f"{failed}: {cause}") from error
+                if hasattr(error, "add_note"):
+                    error.add_note(f"{failed}.")
+                raise
+            finally:
+                self.mode = in_float
+            self.tick()
+            # An output may be a buffer, which the next pass overwrites.
+            return [
+                x.clone() if not gradients else x for x in outputs if isinstance(x, torch.Tensor)
+            ]

@@ -1,0 +1,104 @@
+"""Read a prepared graph: its annotations, and the observer that each site ended up with."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node, map_arg
+
+from ...graph.index import GraphIndex
+from ...observing.records import recorded_options
+from ...observing.writes import find_write_edges
+from ...sharing.annotations import SpecBySite, distinct, read_specs, redirected, references
+from ...sharing.groups import Grouping, group_sites
+from ...sharing.implicit import Rule
+from ...sharing.patterns import OpIndex
+from ...sharing.resolution import resolve
+from ...sites import EdgeOrNode, op_of, tensor_of
+
+UNKNOWN_SPEC: Any = object()  # stands for `Options.fallback_spec`, which the model does not record
+
+
+def _annotations(model: GraphModule) -> SpecBySite:
+    """The specs as written. On a copy of a model they name the original's nodes."""
+    by_name = {node.name: node for node in model.graph.nodes}
+
+    def local(site: Any) -> Any:
+        return map_arg(site, lambda node: by_name.get(node.name, node))
+
+    written = {local(s): x for s, x in read_specs(model).items() if isinstance(tensor_of(s), Node)}
+    specs = {}
+    for _, spec in distinct(written):
+        moved = redirected(spec, local)
+        # Stock accepts a dangling reference in a spec that it never uses.
+        specs[id(spec)] = moved if all(x in written for x in references(moved)) else UNKNOWN_SPEC
+    return {site: specs[id(spec)] for site, spec in written.items()}
+
+
+class Survey:
+    """`grouping` has the groups that the observers show, with the annotations as their reasons.
+
+    If `model` is a snapshot, `originals` has the user's observer for the id of each of its own.
+    """
+
+    def __init__(
+        self, model: GraphModule, originals: Mapping[int, torch.nn.Module] | None = None
+    ) -> None:
+        self.model, self._originals = model, originals or {}
+        self.index, self.names = GraphIndex(model), OpIndex(model)
+        self.edges, self.options = self.index.edges(), recorded_options(model)
+        self.resolution = resolve(_annotations(model), UNKNOWN_SPEC)
+        self.index.writes = find_write_edges(self.index, self.options.writes, self.resolution.specs)
+        self.observers: dict[EdgeOrNode, Any] = {}
+        self._read_annotated_sites()
+        self.observed = set(self.observers)
+        self._place_unobserved_sites()
+        self._name_unannotated_observers()
+        position = {node: at for at, node in enumerate(self.index.nodes)}
+        ordinal = self.resolution.ordering
+        sites = sorted(self.observers, key=lambda x: (position[op_of(x)], ordinal.get(x, 0)))
+        labels = {site: id(self.observers[site]) for site in sites}
+        self.grouping = Grouping.of_labels(self.resolution, self.rule(), labels)
+
+    def original(self, observer: torch.nn.Module) -> torch.nn.Module:
+        return self._originals.get(id(observer), observer)
+
+    def rule(self, also_isolate: Iterable[str] = ()) -> Rule:
+        isolated = self.names.ops([*self.options.isolate, *also_isolate])
+        return Rule(isolated, self.options.exact, self.edges.__contains__)
+
+    def _read_annotated_sites(self) -> None:
+        observer_at = self.index.observer_at
+        for site, spec in self.resolution.specs.items():
+            carrier = None
+            if isinstance(site, tuple):
+                carrier = self.edges.get(site)
+            elif site in self.index.observable:
+                carrier = next((user for user in site.users if user in observer_at), None)
+            if spec is not None and carrier in observer_at:
+                self.observers[site] = observer_at[carrier]
+
+    def _place_unobserved_sites(self) -> None:
+        """A tuple, or a buffer being written, has no observer node but can still join others."""
+        specs = self.resolution.specs
+        if all(site in self.observers or spec is None for site, spec in specs.items()):
+            return
+        trees = {site: self.resolution.ends.get(site, site) for site in specs}
+        families: dict[EdgeOrNode, Any]
+        for families in (trees, group_sites(self.resolution, self.rule()).group_of):
+            known = {families[site]: o for site, o in reversed(self.observers.items())}
+            for site in specs:
+                if families[site] in known:
+                    self.observers.setdefault(site, known[families[site]])
+
+    def _name_unannotated_observers(self) -> None:
+        named = {(tensor_of(site), id(o)) for site, o in self.observers.items()}
+        for node, observer in self.index.observer_at.items():
+            tensor = self.index.tensor(node)
+            if (tensor, id(observer)) not in named:
+                named.add((tensor, id(observer)))
+                site: EdgeOrNode = (tensor, node) if tensor in self.observers else tensor
+                self.observers[site] = observer
+                self.observed.add(site)

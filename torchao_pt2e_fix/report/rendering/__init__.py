@@ -1,0 +1,1 @@
+"""From records to text, JSON, pictures and the page. Nothing here sees a model."""

@@ -1,0 +1,78 @@
+"""The report as one self-contained HTML page."""
+
+from __future__ import annotations
+
+import base64
+import re
+from collections import defaultdict
+
+from ..records import REASONS, THRESHOLD, Contents, Group, Loss, show_decibels, show_range
+from .dot import MAX_SITES, to_dot
+
+MAX_PICTURES, MAX_LOSSES, MAX_NOISE = 200, 20, 10
+
+
+def _pictures(groups: list[Group]) -> tuple[dict[int, str], str]:
+    """Each group's SVG in base64, or why there are none. In an img, an SVG runs no script."""
+    remedy = (
+        "To get them, install Graphviz (apt install graphviz, or brew install graphviz) "
+        "and its Python package (pip install graphviz), then write the page again."
+    )
+    try:
+        import graphviz
+    except ImportError:
+        return {}, f"There are no pictures, because the graphviz package is missing. {remedy}"
+    try:
+        text = graphviz.pipe("dot", "svg", "".join(map(to_dot, groups)).encode(), quiet=True)
+    except (graphviz.ExecutableNotFound, graphviz.CalledProcessError, OSError):
+        return {}, f"There are no pictures, because Graphviz's dot did not run. {remedy}"
+    drawings = re.findall(rb"<svg.*?</svg>", text, re.DOTALL)
+    return {
+        g.index: base64.b64encode(d).decode() for g, d in zip(groups, drawings, strict=True)
+    }, ""
+
+
+def _bar(loss: Loss) -> dict[str, float] | None:
+    """Where the two ranges and zero lie, in percent of the bar."""
+    if loss.range is None or loss.group_range is None:
+        return None
+    ends = [*loss.range, *loss.group_range, 0.0]
+    a, b, c, d, zero = (100 * (x - min(ends)) / (max(ends) - min(ends) or 1) for x in ends)
+    return {"own": a, "own_width": b - a, "group": c, "group_width": d - c, "zero": zero}
+
+
+def to_html(report: Contents, isolation: str | None) -> str:
+    """`isolation` is the advice on the losses, if they were measured."""
+    import jinja2
+
+    losses_in = defaultdict(list)
+    for loss in report.losses or ():
+        losses_in[loss.group].append(loss)
+    groups = sorted(report.groups, key=lambda group: (-len(group.tensors), -len(group.sites)))
+    linked = [group for group in groups if group.links]
+    pictures, no_pictures = _pictures(linked[:MAX_PICTURES]) if linked else ({}, "")
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    page = environment.get_template("page.html.jinja").render(
+        report=report,
+        groups=groups,
+        pictures=pictures,
+        no_pictures=no_pictures,
+        undrawn=len(linked[MAX_PICTURES:]),
+        worst=[loss for loss in (report.losses or [])[:MAX_LOSSES] if loss.bits >= 0.05],
+        suggestion=isolation,
+        loudest=report.loudest(MAX_NOISE),
+        losses_in=losses_in,
+        limit=MAX_SITES,
+        threshold=THRESHOLD,
+        reasons=REASONS,
+        bar=_bar,
+        show_range=show_range,
+        show_decibels=show_decibels,
+    )
+    return page.encode(errors="replace").decode()  # A file's name can hold lone surrogates.

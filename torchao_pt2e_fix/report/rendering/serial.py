@@ -1,0 +1,75 @@
+"""The report as JSON. docs/report-format.md describes it."""
+
+from __future__ import annotations
+
+import json
+import math
+from typing import Any
+
+from ...sites import Site
+from ..records import Contents, Group, Link, Loss, Noise
+
+FORMAT_VERSION = 1
+CHAINS = 20  # Every loss's chain would make the file quadratic in the size of a group.
+
+
+def _site(site: Site) -> dict[str, Any]:
+    fields = {name: getattr(site, name) for name in ("name", "tensor", "consumer", "op", "module")}
+    return {**fields, "source": site.source and site.source._asdict()}
+
+
+def _link(link: Link) -> dict[str, str]:
+    return {"a": link.a.name, "b": link.b.name, "kind": link.kind}
+
+
+def _group(group: Group) -> dict[str, Any]:
+    return {
+        "index": group.index,
+        "observer": group.observer_name,
+        "spec": group.spec_fields,
+        "owner": group.owner.name,
+        "sites": list(map(_site, group.sites)),
+        "links": list(map(_link, group.links)),
+    }
+
+
+def _loss(rank: int, loss: Loss) -> dict[str, Any]:
+    names = ("tensor", "range", "group_range", "bits", "set_by", "clipped", "non_finite")
+    return {
+        "group": loss.group.index,
+        **{name: getattr(loss, name) for name in names},
+        "chain": list(map(_link, loss.chain)) if rank < CHAINS else None,
+    }
+
+
+def _decibels(sqnr: float | None) -> dict[str, Any]:
+    """JSON has no infinity."""
+    is_finite = sqnr is not None and math.isfinite(sqnr)
+    return {"sqnr": sqnr if is_finite else None, "non_finite": sqnr == -math.inf}
+
+
+def _noise(noise: Noise) -> dict[str, Any]:
+    return {
+        "group": noise.group.index,
+        **{name: getattr(noise, name) for name in ("share", "cause", "measured", "range")},
+        **_decibels(noise.sqnr),
+        "site": _site(noise.site),
+    }
+
+
+def to_json(report: Contents) -> str:
+    losses = report.losses
+    document = {
+        "format_version": FORMAT_VERSION,
+        "findings": [
+            {"kind": f.kind, "message": f.message, "sites": list(map(_site, f.sites))}
+            for f in report.findings
+        ],
+        "groups": list(map(_group, report.groups)),
+        "losses": None if losses is None else [_loss(*item) for item in enumerate(losses)],
+        **_decibels(report.sqnr),
+        "noise": None if report.noise is None else list(map(_noise, report.noise)),
+        "batches": report.batches,
+        "samples": report.samples,
+    }
+    return json.dumps(document, indent=1)

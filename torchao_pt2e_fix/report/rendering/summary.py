@@ -1,0 +1,63 @@
+"""The report on one screen."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterator
+
+from ..records import Contents
+
+_WIDTH, _FINDINGS, _ROWS = 100, 4, 4
+
+
+def _line(text: str) -> str:
+    """One printable line that fits. A long one loses its middle, since paths end in the news."""
+    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    return text if len(text) <= _WIDTH else f"{text[: _WIDTH - 33]}...{text[-30:]}"
+
+
+def _findings(report: Contents) -> Iterator[str]:
+    if report.findings:
+        yield f"Findings: {len(report.findings)}"
+    for finding in report.findings[:_FINDINGS]:
+        text = f"{finding.kind}: {finding.message}"
+        yield from textwrap.wrap(
+            text, _WIDTH, initial_indent="- ", subsequent_indent="  ", max_lines=3
+        )
+        if sites := finding.sites:
+            yield f"    {sites[0]}" + (f" and {len(sites) - 1} more" if len(sites) > 1 else "")
+    if rest := report.findings[_FINDINGS:]:
+        yield f"- More in report.findings: {', '.join(dict.fromkeys(f.kind for f in rest))}"
+
+
+def _precision(report: Contents) -> Iterator[str]:
+    yield report.headline
+    if report.sqnr is not None:
+        yield "Few inputs, or ones that calibration has seen, give too good a figure."
+    if loudest := report.loudest(_ROWS):
+        yield "Its noise comes most from these groups; report.suggest_float(target_db) has a cure:"
+    for entry in loudest:
+        yield f"- {entry}"
+        yield f"    {entry.site.brief}"
+
+
+def _lines(report: Contents) -> Iterator[str]:
+    yield from _precision(report)
+    yield from _findings(report)
+    if report.losses is not None:
+        worst = [loss for loss in report.losses[:_ROWS] if loss.bits >= 0.05]
+        yield f"Worst losses to sharing:{'' if worst else ' none'}"
+        yield from (f"- {loss}" for loss in worst)
+    shared = [group for group in report.groups if len(group.tensors) > 1]
+    sites = sum(len(group.sites) for group in report.groups)
+    yield (
+        f"Groups: {len(report.groups)}, with {sites} sites; "
+        f"{len(shared)} with more than one tensor{'. The largest:' if shared else ''}"
+    )
+    for group in sorted(shared, key=lambda group: -len(group.sites))[:_ROWS]:
+        yield f"- {group}"
+        yield f"    {', '.join(group.tensors[:12])}{', ...' if len(group.tensors) > 12 else ''}"
+
+
+def to_text(report: Contents) -> str:
+    return "\n".join(map(_line, _lines(report)))

@@ -1,1 +1,0 @@
-"""The steps of torchao's pipeline, other than `prepare`, that we replace or add."""

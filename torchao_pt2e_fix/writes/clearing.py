@@ -1,0 +1,180 @@
+"""After annotation, clear the observers out of the way of writes to intermediate tensors.
+
+The views and the writes run in float, on the dequantized tensor, and so do the ops that would only
+pass its scale on. A later reader takes an alias that is made after the write, and so has its own
+observer. No value from before a write shares a scale with one from after it. A write that no
+observer is in the way of stays as it is.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Container, Iterator
+
+import networkx as nx
+import torch
+from torch.fx import GraphModule, Node
+
+from ..graph import ops
+from ..graph.editing import add_op
+from ..graph.storages import Storage, find_storages
+from ..hosting.compat.names import FixedQParamsQuantizationSpec, SharedQuantizationSpec
+from ..observing.keep_float import write_annotations
+from ..observing.writes import is_exposed, is_quantized
+from ..problems import Problem
+from ..sharing import floating
+from ..sharing.annotations import Spec, SpecBySite, checked_specs, redirected
+from ..sharing.resolution import Resolution, resolve
+from ..sites import Edge, EdgeOrNode, op_of, tensor_of
+from .counterparts import is_unset
+from .out_of_place import take_joins
+from .strides import is_fragile
+
+aten = torch.ops.aten
+
+_IN_FLOAT = (
+    "An observer was in the way of this write, so it and its views run in float. To keep them on "
+    "an integer-only accelerator, on one scale, use Options(writes='rewrite')."
+)
+
+
+class _Clearing:
+    """Chooses the ops that go to float, and gives readers their new operands."""
+
+    def __init__(self, resolution: Resolution, floated: set[Node]) -> None:
+        self.specs, self.ends, self.floated = resolution.specs, resolution.ends, floated
+        self.moved: dict[EdgeOrNode, Edge] = {}  # each edge that now comes from a new node
+        self.unobserved: set[EdgeOrNode] = set()  # edges into the model's output
+
+    def run(self, model: GraphModule, storages: list[Storage]) -> None:
+        for state in (storage for storage in storages if storage.is_state):
+            self._part_before_from_after(state)
+        storages = [storage for storage in storages if not storage.is_state]
+        exposed = [x for x in storages if x.late_reads and is_exposed(x, self.specs)]
+        for storage in exposed:
+            self.floated.update(_ops_on_the_way(storage))
+        for base in (storage.base for storage in storages):
+            if is_unset(base) and is_quantized(base, self.specs):
+                self.floated.add(base)  # Its observer could meet a NaN.
+        late_reads = {edge: write for x in exposed for edge, write in x.late_reads.items()}
+        self._spread(model, late_reads)
+        for storage in filter(is_fragile, storages):
+            self._keep_it_a_copy(storage.base)
+        self._read_after_the_writes(
+            {
+                (tensor, user): write
+                for (tensor, user), write in late_reads.items()
+                if user not in self.floated and is_quantized(user, self.specs)
+            }
+        )
+
+    def _part_before_from_after(self, state: Storage) -> None:
+        """`prepare` keeps observers off the way to an input or a buffer, but would let a read
+        after a write share one with a read before it."""
+        ways = {*state.writes, *state.views_behind(state.ends)}
+        self._read_after_the_writes(
+            {
+                edge: write
+                for edge, write in state.late_reads.items()
+                if edge not in ways and (self.specs.get(edge) or self.specs.get(edge[0]))
+            }
+        )
+
+    def _spread(self, model: GraphModule, late_reads: Container[Edge]) -> None:
+        """An op that only passes on the scale of a tensor that is now in float has none to use."""
+        ends = self.ends
+        for node in model.graph.nodes:
+            for edge in ((tensor, node) for tensor in node.all_input_nodes):
+                if self.specs.get(edge) and (edge[0] in self.floated or edge in late_reads):
+                    if node.op == "output":
+                        self.unobserved.add(edge)
+                    elif ends.get(node, node) == ends.get(edge, edge):
+                        self.floated.add(node)
+
+    def _read_after_the_writes(self, late_reads: dict[Edge, Node]) -> None:
+        readers = defaultdict(list)
+        for (tensor, user), write in late_reads.items():
+            readers[tensor, write].append(user)
+        for (tensor, write), users in readers.items():
+            with tensor.graph.inserting_before(write.next):
+                alias = add_op(write, aten.alias.default, tensor)
+            for user in users:
+                user.replace_input_with(tensor, alias)
+                self.moved[tensor, user] = (alias, user)
+
+    def _keep_it_a_copy(self, copy: Node) -> None:
+        operand = copy.all_input_nodes[0]
+        is_observed = self.specs.get(operand) or self.specs.get((operand, copy))
+        if is_observed and (copy in self.floated or not self.specs.get(copy)):
+            with copy.graph.inserting_before(copy):
+                copy.replace_input_with(operand, add_op(copy, aten.clone.default, operand))
+            self.floated.add(copy)
+
+
+def _ops_on_the_way(storage: Storage) -> Iterator[Node]:
+    """The writes, the views that lead to them or to a later read, and the views made after one."""
+    on_the_way = {op for _, op in (*storage.writes, *storage.ways_from_root)}
+    yield from on_the_way
+    for view, (_, op) in storage.views.items():
+        if op in on_the_way or storage.writes[0][1] < view:
+            yield from (op, view)
+
+
+def _parts(sites: list[EdgeOrNode]) -> Iterator[list[EdgeOrNode]]:
+    """The sets of sites that hang together by their ops and their tensors, each in order."""
+    connected = nx.utils.UnionFind()
+    for site in sites:
+        connected.union(op_of(site), tensor_of(site))
+    parts = defaultdict(list)
+    for site in sites:
+        parts[connected[op_of(site)]].append(site)
+    yield from parts.values()
+
+
+def _without_links_across(resolution: Resolution, clearing: _Clearing) -> SpecBySite:
+    """The specs on the new edges, with no shared spec reaching across an op that went to float."""
+
+    def moved(site: EdgeOrNode) -> EdgeOrNode:
+        return clearing.moved.get(site, site)
+
+    written = {moved(site): redirected(spec, moved) for site, spec in resolution.written.items()}
+    families = defaultdict(list)  # the sites whose shared specs lead to one owner
+    for site in resolution.specs:
+        families[resolution.ends.get(site, site)].append(site)
+    for owner, sites in families.items():
+        staying = [
+            moved(site)
+            for site in sites
+            if op_of(site) not in clearing.floated and site not in clearing.unobserved
+        ]
+        if staying == sites:
+            continue
+        spec: Spec = redirected(resolution.specs[owner], moved)
+        written |= dict.fromkeys(map(moved, sites), spec)
+        for part in _parts(staying):
+            head = owner if owner in part else part[0]
+            if isinstance(spec, FixedQParamsQuantizationSpec) and head != owner and sites[1:]:
+                written[head] = None  # The fixed range was meant for other values.
+            written |= {site: SharedQuantizationSpec(head) for site in part if site != head}
+    return written | dict.fromkeys(map(moved, clearing.unobserved))
+
+
+def clear_the_way(model: GraphModule, fallback: Spec) -> list[Problem] | None:
+    """Returns the writes that now run in float, or None if nothing had to change."""
+    storages = [
+        x for x in find_storages(model) if x.late_reads or is_fragile(x) or is_unset(x.base)
+    ]
+    joins = take_joins(model)
+    if not storages and not joins:
+        return None
+    resolution = resolve(checked_specs(model), fallback)
+    clearing = _Clearing(resolution, set(joins))
+    clearing.run(model, storages)
+    if not clearing.floated and not clearing.moved:
+        return None
+    apart = resolve(_without_links_across(resolution, clearing), fallback)
+    nodes, floated = list(model.graph.nodes), clearing.floated
+    write_annotations(nodes, floating.without_ops(apart, floated), floated)
+    model.recompile()
+    writes = [node for node in nodes if node in floated and ops.written_operands(node)]
+    return [Problem.at("write-in-float", _IN_FLOAT, op) for op in (*writes, *joins)]

@@ -1,0 +1,270 @@
+"""Write out of place the writes to an intermediate tensor that another alias sees.
+
+    h[:, :2] = f(h[:, :2]); g(h)    becomes    g(cat([f(h[:, :2]), h[:, 2:]], 1))
+
+Harmless writes stay, and so do writes to inputs and buffers, and all that we cannot rewrite. This
+runs only with `Options(writes="rewrite")`, or where the quantizer's own passes would lose a write.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node, map_arg
+
+from ..graph import ops
+from ..graph.editing import add_op, erase_unused
+from ..graph.storages import Storage, find_storages
+from . import counterparts, views
+from .pieces import Pieces
+from .strides import has_known_sizes, is_fragile, layout_of, memory_order
+
+aten = torch.ops.aten
+
+_JOIN = "torchao_pt2e_fix_join"  # in `meta["custom"]`, which a quantizer's passes carry along
+# Each write is carried back through the views above it. Past so many views for each tensor of the
+# storage, that would make the graph grow quadratically.
+_MOST_VIEWS = 8
+
+# A view's new parent may have other strides than its old one.
+_LENIENT: dict[Any, Any] = {
+    aten.view.default: aten.reshape.default,
+    aten.view_as.default: aten.reshape_as.default,
+}
+
+
+def _is_due(storage: Storage) -> bool:
+    return not storage.is_state and bool(storage.late_reads or is_fragile(storage))
+
+
+def _root(storage: Storage) -> Node:
+    """The last tensor from which everything that matters descends."""
+    children = defaultdict(list)
+    for view, (parent, _) in storage.views.items():
+        children[parent].append(view)
+    root, stale = storage.base, {tensor for tensor, _ in storage.late_reads}
+    written = {tensor: op for tensor, op in storage.writes}
+    while root not in stale and len(children[root]) == 1 and not is_fragile(storage):
+        (child,) = children[root]
+        if ops.may_overlap(child) or written.get(root, child) is not child:
+            break
+        root = child
+    return root
+
+
+class _Family:
+    """A tensor and its views, with the values that they have as the writes go by."""
+
+    def __init__(self, storage: Storage, rewriter: _Rewriter) -> None:
+        self.root, self.emit = _root(storage), rewriter.emit
+        self.edges = {}
+        self.same = {self.root: self.root}  # each tensor's first name
+        for view, edge in storage.views.items():
+            if edge[0] in self.same:
+                self.edges[view] = edge
+                self.same[view] = self.same[edge[0]] if views.is_whole(view, edge) else view
+        self.writes = {op: tensor for tensor, op in storage.writes if tensor in self.same}
+        self.value: Pieces | None = None  # of the root, from the first write on
+        self.current: dict[Node, Node] = {}  # of views, since the last write
+
+    def _parent(self, view: Node) -> Node:
+        return self.same[self.edges[view][0]]
+
+    def can_be_rewritten(self) -> bool:
+        for view, (_, op) in self.edges.items():
+            is_span = views.span_of(view, self.edges[view])
+            if "as_strided" in ops.name_of(op) or (view is not op and not is_span):
+                return False
+            if ops.reshapes_in_place(op.target):
+                return False
+        depth = {self.root: 0}
+        for view in filter(lambda view: self.same[view] is view, self.edges):
+            depth[view] = depth[self._parent(view)] + 1
+        if sum(depth[self.same[x]] for x in self.writes.values()) > _MOST_VIEWS * len(self.same):
+            return False
+        checked = {self.root}
+        for op, tensor in self.writes.items():
+            if not counterparts.has_counterpart(op):
+                return False
+            view = self.same[tensor]
+            while view not in checked:
+                checked.add(view)
+                edge = self.edges[view]
+                if not views.span_of(view, edge) and not views.way_back(view, edge):
+                    return False
+                view = self._parent(view)
+        return bool(self.writes)
+
+    def _pieces(self, tensor: Node) -> Pieces:
+        assert self.value
+        return self.value if tensor is self.root else Pieces(self.read(tensor), self.emit)
+
+    def read(self, tensor: Node) -> Node:
+        """A node with the value that `tensor` has now."""
+        assert self.value
+        wanted = view = self.same[tensor]
+        due = []
+        while view is not self.root and view not in self.current:
+            due.append(view)
+            view = self._parent(view)
+        for view in reversed(due):
+            self.current[view] = self._replay(view)
+        return self.value.whole() if wanted is self.root else self.current[wanted]
+
+    def _replay(self, view: Node) -> Node:
+        old_parent, op = edge = self.edges[view]
+        if span := views.span_of(view, edge):
+            return self._pieces(self._parent(view)).read(span)
+        parent = self.read(old_parent)
+        args, kwargs = map_arg((op.args, op.kwargs), lambda x: parent if x is old_parent else x)
+        return self.emit(_LENIENT.get(op.target, op.target), *args, **kwargs)
+
+    def start(self) -> None:
+        if self.value is None:
+            self.value = Pieces(counterparts.zeros_if_unset(self.root, self.emit), self.emit)
+
+    def write(self, tensor: Node, value: Node) -> None:
+        view, pieces = self.same[tensor], Pieces(value, self.emit)
+        while view is not self.root:
+            edge, parent = self.edges[view], self._parent(view)
+            if span := views.span_of(view, edge):
+                pieces = self._pieces(parent).write(span, pieces.whole())
+            else:
+                put_back = views.way_back(view, edge)
+                assert put_back
+                joined = put_back(self.emit, partial(self.read, parent), pieces.whole())
+                pieces = Pieces(joined, self.emit)
+            view = parent
+        self.value, self.current = pieces, {}
+
+
+def _can_be_traced(storage: Storage) -> bool:
+    """Whether each tensor is a float one, of a size that does not depend on the data."""
+    values: list[Any] = [tensor.meta.get("val") for tensor in storage.tensors]
+    return all(has_known_sizes(value) and value.is_floating_point() for value in values)
+
+
+class _Rewriter:
+    def __init__(self, model: GraphModule, storages: list[Storage]) -> None:
+        self.graph = model.graph
+        self.origin: Node = model.graph.output_node()  # whose line new nodes get
+        self.made: list[Node] = []
+        self.computing: set[Node] = set()  # those of them that do what a write did
+        self.storage_of = {x: storage for storage in storages for x in storage.tensors}
+        families = [_Family(s, self) for s in storages if _is_due(s) and _can_be_traced(s)]
+        self.families = [family for family in families if family.can_be_rewritten()]
+        self.family_of = {x: family for family in self.families for x in family.same}
+        self.last_write: dict[_Family, Node] = {}
+        by_strides = [
+            x for x in self.graph.nodes if ops.name_of(x) in ("view", "view_as", "as_strided")
+        ]
+        self.last_strict_view = by_strides[-1] if by_strides else None
+
+    def emit(self, target: Any, *args: Any, **kwargs: Any) -> Node:
+        self.made.append(add_op(self.origin, target, *args, **kwargs))
+        return self.made[-1]
+
+    def run(self) -> None:
+        writes = {op: family for family in self.families for op in family.writes}
+        parent_of = {op: x for family in self.families for x, op in family.edges.values()}
+        for node in list(self.graph.nodes):
+            with self.graph.inserting_before(node):
+                if node in writes:
+                    self._write(node, writes[node])
+                else:
+                    self._rewire(node, skipping=parent_of.get(node))
+        old = {x for family in self.families for x in family.edges} | parent_of.keys()
+        old |= {family.root for family in self.families if counterparts.is_unset(family.root)}
+        erase_unused(sorted(old | {*self.made}))
+
+    def _read(self, tensor: Node) -> Node:
+        family = self.family_of.get(tensor)
+        return family.read(tensor) if family and family.value else tensor
+
+    def _rewire(self, node: Node, skipping: Node | None) -> None:
+        for tensor in node.all_input_nodes:
+            family = self.family_of.get(tensor)
+            if family and family.value and tensor is not skipping:
+                self.origin = self.last_write[family]
+                value = family.read(tensor)
+                if self.last_strict_view and node < self.last_strict_view:
+                    value = self._laid_out_like(tensor, value)
+                if ops.may_copy(node) and node in self.storage_of:
+                    # It used to copy, and its result is written to.
+                    value = self.emit(aten.clone.default, value)
+                node.replace_input_with(tensor, value)
+
+    def _laid_out_like(self, old: Node, new: Node) -> Node:
+        """`new` with its axes in the old order in memory, on which a later `view` may depend."""
+        wanted, given = layout_of(old.meta["val"]), layout_of(new.meta["val"])
+        order = memory_order(wanted)
+        if given.stride() == wanted.stride() or given.permute(order).is_contiguous():
+            return new
+        if order == sorted(order):
+            return self.emit(aten.contiguous.default, new)
+        dense = self.emit(aten.contiguous.default, self.emit(aten.permute.default, new, order))
+        return self.emit(aten.permute.default, dense, views.inverse(order))
+
+    def _will_change(self, tensor: Node, after: Node) -> bool:
+        storage = self.storage_of.get(tensor)
+        if storage is None or tensor in self.family_of:
+            return False
+        return storage.is_state or after < storage.writes[-1][1]
+
+    def _write(self, op: Node, family: _Family) -> None:
+        self.origin = self.last_write[family] = op
+        family.start()
+        tensor = family.writes[op]
+        if op.target in counterparts.ASSIGNMENTS:
+            source: Any = op.args[1]
+            value = self._read(source)
+            if self._will_change(source, after=op):
+                value = self.emit(aten.clone.default, value)
+        else:
+            args, kwargs = map_arg((counterparts.counterpart_arguments(op), op.kwargs), self._read)
+            value = self.emit(counterparts.counterpart_of(op.target), *args, **kwargs)
+            value.meta = {**op.meta, **value.meta}
+            if op.target not in counterparts.FILLS:
+                self.computing.add(value)
+        value = counterparts.fitted(
+            value, tensor.meta["val"], lambda: family.read(tensor), self.emit
+        )
+        family.write(tensor, value)
+
+
+def _assign_results(model: GraphModule) -> None:
+    """Spell each write that is still there as `v.copy_(op(v))`, which no known pass loses."""
+    for storage in filter(_is_due, find_storages(model)):
+        for _, op in storage.writes if _can_be_traced(storage) else ():
+            if counterparts.has_counterpart(op) and op.target not in counterparts.ASSIGNMENTS:
+                with model.graph.inserting_before(op):
+                    counterpart, args = (
+                        counterparts.counterpart_of(op.target),
+                        counterparts.counterpart_arguments(op),
+                    )
+                    value = add_op(op, counterpart, *args, **op.kwargs)
+                op.target, op.args, op.kwargs = aten.copy_.default, (op.args[0], value), {}
+
+
+def write_out_of_place(model: GraphModule, storages: list[Storage], joins_in_float: bool) -> None:
+    """With `joins_in_float`, the ops that only cut and join the pieces are marked for that."""
+    if not any(map(_is_due, storages)):
+        return
+    rewriter = _Rewriter(model, storages)
+    rewriter.run()
+    if joins_in_float:
+        for node in set(rewriter.made) - rewriter.computing:
+            node.meta["custom"] = {**node.meta.get("custom", {}), _JOIN: True}
+        _assign_results(model)
+    model.recompile()
+
+
+def take_joins(model: GraphModule) -> list[Node]:
+    """The ops that are marked as joins. They lose the mark."""
+    joins = [node for node in model.graph.nodes if _JOIN in node.meta.get("custom", ())]
+    for node in joins:
+        node.meta["custom"] = {k: v for k, v in node.meta["custom"].items() if k != _JOIN}
+    return joins

@@ -1,0 +1,41 @@
+"""How a tensor lies in memory, on which it depends whether `reshape` and the like copy."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ..graph import ops
+from ..graph.storages import Storage
+from ..hosting.compat.tensors import example_size, is_fake
+
+
+def layout_of(value: torch.Tensor) -> torch.Tensor:
+    sizes, strides = (list(map(example_size, x)) for x in (value.shape, value.stride()))
+    return torch.empty_strided(sizes, strides, device="meta")
+
+
+def memory_order(layout: torch.Tensor) -> list[int]:
+    """The axes from the outermost to the innermost."""
+    return sorted(range(layout.ndim), key=lambda axis: -layout.stride()[axis])
+
+
+def has_known_sizes(value: Any) -> bool:
+    if not is_fake(value):
+        return False
+    return None not in map(example_size, (*value.shape, value.storage_offset()))
+
+
+def is_fragile(storage: Storage) -> bool:
+    """Whether it copies a tensor only because that has gaps, and the tensor is read again.
+
+    An observer's result has no gaps, so behind one the copy would be a view.
+    """
+    if ops.name_of(storage.base) not in ("contiguous", "reshape", "reshape_as", "flatten", "ravel"):
+        return False
+    operand, first_write = storage.base.all_input_nodes[0], storage.writes[0][1]
+    if not first_write < max(operand.users) or not has_known_sizes(operand.meta.get("val")):
+        return False
+    layout = layout_of(operand.meta["val"])
+    return not layout.permute(memory_order(layout)).is_contiguous()

@@ -1,0 +1,108 @@
+"""How a view lies in its parent, so that a write to it can be carried back to the parent."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from ..graph import ops
+from ..sites import Edge
+
+aten = torch.ops.aten
+
+Emit = Callable[..., Node]  # adds a call of an op, with these arguments, to the graph
+PutBack = Callable[[Emit, Callable[[], Node], Node], Node]  # (emit, get parent, view) -> parent
+
+_SAME = {"alias", "type_as", "contiguous", "to", "resolve_conj", "resolve_neg", "positive"}
+_RESHAPES = {
+    *("view", "_unsafe_view", "reshape", "view_as", "reshape_as"),
+    *("flatten", "unflatten", "ravel", "squeeze", "unsqueeze"),
+}
+_OWN_INVERSES = {"t", "transpose", "numpy_T", "mT", "swapaxes", "swapdims"}
+_SPLITS = {"split", "split_with_sizes", "chunk", "unsafe_split", "unsafe_chunk"}
+_SCATTERS = {
+    "slice": aten.slice_scatter.default,
+    "select": aten.select_scatter.default,
+    "diagonal": aten.diagonal_scatter.default,
+}
+
+
+class Span(NamedTuple):
+    """Positions `start` to `stop` of one axis."""
+
+    axis: int
+    start: int
+    stop: int
+    drops_axis: bool = False
+
+
+def _shape(node: Node) -> torch.Size:
+    return node.meta["val"].shape
+
+
+def span_of(view: Node, edge: Edge) -> Span | None:
+    """The view as a span, if it is one whose bounds are known."""
+    parent, op = edge
+    name, index = ops.name_of(op), ops.producer_of(view)[1]
+    if name not in _SPLITS | {"slice", "narrow", "select", "unbind"}:
+        return None
+    given = ops.arguments(op)
+    axis = given["dim"] % len(_shape(parent))
+    size = _shape(parent)[axis]
+    if not isinstance(size, int) or len(op.all_input_nodes) > 1:
+        return None
+    if name in ("select", "unbind"):
+        at = given.get("index", index or 0) % size
+        return Span(axis, at, at + 1, drops_axis=True)
+    if name == "slice":
+        start, _, step = slice(given["start"], given["end"], given["step"]).indices(size)
+        if step != 1:
+            return None
+    elif name == "narrow":
+        start = given["start"] + size * (given["start"] < 0)
+    else:
+        start = sum(part.shape[axis] for part in op.meta["val"][:index])
+    length = _shape(view)[axis]
+    return Span(axis, start, start + length) if length else None
+
+
+def is_whole(view: Node, edge: Edge) -> bool:
+    """Whether the view is its parent under another name."""
+    parent, op = edge
+    name = ops.name_of(op)
+    if name == "slice":
+        given = ops.arguments(op)
+        to_the_end = given["end"] is None or (
+            isinstance(given["end"], int) and given["end"] >= 2**62
+        )
+        if given["start"] in (0, None) and to_the_end and given["step"] == 1:
+            return True
+    return name in _SAME or parent in ops.written_operands(op)
+
+
+def way_back(view: Node, edge: Edge) -> PutBack | None:
+    """How to get the parent's new value from that of a view that is no span, if we know."""
+    parent, op = edge
+    name, shape = ops.name_of(op), _shape(parent)
+    if view is not op or view.meta["val"].dtype != parent.meta["val"].dtype:
+        return None
+    rest = list(ops.arguments(op).values())[1:] if name else []
+    if name in _SCATTERS:
+        return lambda emit, old, new: emit(_SCATTERS[name], old(), new, *rest)
+    if name in _OWN_INVERSES:
+        return lambda emit, old, new: emit(op.target, new, *rest)
+    if name == "permute":
+        return lambda emit, old, new: emit(aten.permute.default, new, inverse(rest[0]))
+    if name in _RESHAPES:
+        if all(isinstance(size, int) for size in shape):
+            return lambda emit, old, new: emit(aten.reshape.default, new, list(shape))
+        return lambda emit, old, new: emit(aten.reshape_as.default, new, old())
+    return None
+
+
+def inverse(permutation: list[Any]) -> list[int]:
+    rank = len(permutation)
+    return sorted(range(rank), key=lambda at: permutation[at] % rank)
