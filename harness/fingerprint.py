@@ -59,13 +59,21 @@ def describe(prepared: GraphModule) -> dict[str, Any]:
     }
 
 
+def loadable_keys(model: GraphModule) -> list[str]:
+    """The keys of its `state_dict`, and those of the unread tensors that our convert dropped."""
+    hooks = [getattr(hook, "hook", hook) for hook in model._load_state_dict_pre_hooks.values()]
+    keys = next((hook.keys for hook in hooks if hasattr(hook, "keys")), model.state_dict())
+    modules = dict(model.named_modules(remove_duplicate=False))
+    return [key for key in keys if key.rpartition(".")[0] in modules]
+
+
 def outline(model: GraphModule) -> dict[str, Any]:
     """Describe a converted model without its numbers, which depend on the calibration."""
     nodes = list(model.graph.nodes)
     targets = {node: str(node.target).partition(" at 0x")[0] for node in nodes}
     return {
         "code": [(n.name, targets[n], [x.name for x in n.all_input_nodes]) for n in nodes],
-        "state_dict": list(model.state_dict()),
+        "state_dict": loadable_keys(model),
         "meta": {node.name: sorted(node.meta) for node in nodes},
     }
 

@@ -4,7 +4,6 @@ import pytest
 
 import torchao_pt2e_fix
 
-
 SLOW = {"backends", "project", "runner", "test_page.py"}  # They need ExecuTorch or new processes.
 
 

@@ -8,6 +8,7 @@ from .api import (
     prepare_pt2e,
     prepare_qat_pt2e,
 )
+from .calibrating import calibrate
 from .hosting.install import install, is_installed, uninstall
 from .options import Options
 from .problems import AnnotationError, AnnotationWarning
@@ -18,6 +19,7 @@ __all__ = [
     "AnnotationError",
     "AnnotationWarning",
     "Options",
+    "calibrate",
     "convert_pt2e",
     "explain",
     "install",

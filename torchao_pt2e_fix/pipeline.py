@@ -14,7 +14,7 @@ from torch.fx import GraphModule
 
 from . import norms
 from .converting import Conversion
-from .converting.dropped import drop
+from .converting.dropped import delete_unread_tensors, drop
 from .graph.collector import collector_paused
 from .hosting.compat.names import Quantizer
 from .norms.pairs import CONVS
@@ -209,6 +209,11 @@ def reveal_written_buffers(call: Call) -> None:
     call.conversion.after_folding(call.model)
 
 
+def drop_unread_tensors(call: Call) -> None:
+    """The folder leaves the float weight beside its rounded copy, if its name has a dot."""
+    drop(call.model, delete_unread_tensors)
+
+
 TO_OPS = (
     announce_converting,
     fence_float_ops_and_save_subgraphs,
@@ -216,7 +221,7 @@ TO_OPS = (
     restore_subgraphs,
     announce_converted,
 )
-FREEZE = (hide_written_buffers, FOLD_CONSTANTS, reveal_written_buffers)
+FREEZE = (hide_written_buffers, FOLD_CONSTANTS, reveal_written_buffers, drop_unread_tensors)
 
 CONVERT = (LOOP_BODIES, *TO_OPS, fold_fused_norms, *TIDY, *FREEZE)
 

@@ -63,3 +63,8 @@ def test_never_worse(tmp_path):
     result = python("-m", "benchmarks.never_worse", "--first=2", "--programs=2", "--keep", tmp_path)
     assert result.returncode == 0 and "| Total" in result.stdout, result.stdout + result.stderr
     assert len(list(tmp_path.iterdir())) >= 2
+
+
+def test_calibration():
+    result = python("-m", "benchmarks.calibration", "--quick")
+    assert result.returncode == 0 and "| ResNet-50" in result.stdout, result.stderr

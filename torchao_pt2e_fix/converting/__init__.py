@@ -3,6 +3,7 @@
 before observers become ops   dq -> pool (kept in float)    becomes   dq -> alias -> pool
 around that step              a subgraph inside another     is put back once it is deleted
 around the constant folder    q(buffer), which is written   is q(view_as(buffer)) meanwhile
+    after it                      a float weight that is unread   is dropped (`dropped.py`)
 """
 
 from __future__ import annotations

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from torch.fx import GraphModule
 
@@ -12,18 +12,33 @@ from ..hosting.compat.fx import add_state_hooks
 
 
 @dataclass
-class _Ignoring:
-    """A hook that takes these keys out of a state before it is loaded."""
+class FormerKeys:
+    """A hook that takes the keys which the model no longer has out of a state that is loaded."""
 
-    keys: frozenset[str]
+    keys: list[str]  # all that it had
 
-    def __call__(self, model: GraphModule, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    def __call__(
+        self, model: GraphModule, state: dict[str, object], prefix: str, *_: object
+    ) -> None:
         for key in self.keys - model.state_dict().keys():
             state.pop(prefix + key, None)  # `state` is torch's own copy.
 
 
 def drop(model: GraphModule, delete: Callable[[GraphModule], object]) -> None:
-    before = frozenset(model.state_dict())
+    before = list(model.state_dict())
     delete(model)
-    if gone := before - model.state_dict().keys():
-        add_state_hooks(model, None, _Ignoring(gone))
+    if len(model.state_dict()) < len(before):
+        add_state_hooks(model, None, FormerKeys(before))
+
+
+def delete_unread_tensors(model: GraphModule) -> None:
+    """A module that the graph fetches or calls, such as a subgraph, keeps all that it has."""
+    read = {str(x.target) for x in model.graph.nodes if x.op in ("get_attr", "call_module")}
+    tensors = (
+        model.named_parameters(remove_duplicate=False),
+        model.named_buffers(remove_duplicate=False),
+    )
+    for name, _ in list(itertools.chain(*tensors)):
+        if read.isdisjoint(itertools.accumulate(name.split("."), "{}.{}".format)):
+            path, _, leaf = name.rpartition(".")
+            delattr(model.get_submodule(path), leaf)

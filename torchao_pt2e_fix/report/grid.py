@@ -10,8 +10,7 @@ import torch
 
 from ..hosting.compat.names import DerivedObserverOrFakeQuantize, FixedQParamsObserver
 from ..hosting.compat.observers import integer_limits
-
-Range = tuple[float, float]
+from ..observing.statistics import Range, inner
 
 
 def hull(ranges: Iterable[Range | None]) -> Range | None:
@@ -19,29 +18,9 @@ def hull(ranges: Iterable[Range | None]) -> Range | None:
     return (min(low for low, _ in known), max(high for _, high in known)) if known else None
 
 
-def inner(observer: Any) -> Any:
-    """The observer itself, or the one inside a fake quantize."""
-    return getattr(observer, "activation_post_process", observer)
-
-
 def dtype_of(observer: Any) -> torch.dtype | None:
     """What it quantizes to. Affine observers call that `target_dtype`."""
     return getattr(inner(observer), "target_dtype", getattr(observer, "dtype", None))
-
-
-def calibrated_range(observer: Any) -> Range | None:
-    """The least and the greatest value that it has seen, if it keeps them and has seen any."""
-    low, high = (getattr(inner(observer), name, None) for name in ("min_val", "max_val"))
-    if not isinstance(low, torch.Tensor) or not isinstance(high, torch.Tensor):
-        return None
-    if not low.numel() or low.is_meta or low.min() > high.max():
-        return None
-    return float(low.min()), float(high.max())
-
-
-def is_waiting_for_calibration(observer: Any) -> bool:
-    keeps_a_range = any(hasattr(inner(observer), name) for name in ("min_val", "target_dtype"))
-    return keeps_a_range and calibrated_range(observer) is None
 
 
 class Grid:

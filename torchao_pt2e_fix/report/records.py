@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 
+from ..observing.statistics import Range
 from ..problems import Problem
 from ..sharing.annotations import references
 from ..sharing.specs import COMPARED_FIELDS
 from ..sites import Site
-from .grid import Grid, Range, dtype_of
+from .grid import Grid, dtype_of
 
 Finding = Problem  # its public name
 

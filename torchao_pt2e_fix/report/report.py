@@ -13,10 +13,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from ..hosting.compat.flow import prepared_for_qat
-from ..hosting.compat.names import is_observer
+from ..calibrating import require_prepared
+from ..observing.statistics import Range
 from ..sites import Site, nearest
-from .grid import Range
 from .links import Links
 from .measuring.findings import find_findings
 from .measuring.floats import FloatSuggestion, suggest_float
@@ -222,20 +221,7 @@ def explain(
     With `inputs`, an iterable of batches, it also measures what sharing costs and, unless `noise`
     is false, which groups spoil the output. Use batches that calibration has not seen.
     """
-    if not isinstance(prepared, GraphModule):
-        raise TypeError(
-            f"explain takes the result of prepare_pt2e, not a {type(prepared).__name__}."
-        )
-    called = (str(node.target) for node in prepared.graph.find_nodes(op="call_module"))
-    if not any(is_observer(prepared.get_submodule(name)) for name in called):
-        namespaces = {getattr(node.target, "namespace", None) for node in prepared.graph.nodes}
-        if "quantized_decomposed" in namespaces:
-            raise ValueError(
-                "This model has been converted, which removes its observers in place. "
-                "Call explain before convert_pt2e."
-            )
-        if prepared_for_qat(prepared) is None:
-            raise ValueError("This model is not prepared. Pass the result of prepare_pt2e.")
+    require_prepared(prepared, "explain")
     if inputs is None:
         return Report(Survey(prepared))
     with torch.inference_mode(False):

@@ -17,6 +17,7 @@ try:
     from torch.ao.quantization.fx._equalize import is_equalization_observer
     from torch.ao.quantization.fx.custom_config import PrepareCustomConfig
     from torch.ao.quantization.fx.prepare import _save_state as save_state
+    from torchao.quantization import pt2e
     from torchao.quantization.pt2e import DerivedObserverOrFakeQuantize
     from torchao.quantization.pt2e.constant_fold import ConstantFolder
     from torchao.quantization.pt2e.convert import (

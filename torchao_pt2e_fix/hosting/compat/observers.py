@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -40,3 +41,19 @@ def as_converted(observer: torch.nn.Module, example: Any) -> GraphModule:
     model = GraphModule({"observer": observer}, graph)
     convert_observer(model, call, {"observer": observer}, {}, {})
     return GraphModule(model, graph)
+
+
+def restorer(observer: torch.nn.Module) -> Callable[[], None]:
+    """A function that puts the observer back as it is now, though its tensors be resized."""
+    tables = [table for part in observer.modules() for table in (vars(part), part._buffers)]
+    saved = [(table, dict(table)) for table in tables]
+    tensors = [(x, x.clone()) for t in tables for x in t.values() if isinstance(x, torch.Tensor)]
+
+    def restore() -> None:
+        for table, entries in saved:
+            table.clear()
+            table.update(entries)
+        for tensor, value in tensors:
+            tensor.resize_(value.shape).copy_(value)
+
+    return restore

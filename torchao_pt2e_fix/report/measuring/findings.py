@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from torch.fx import GraphModule, Node
 
+from ...calibrating.masks import find_regions
 from ...graph.index import GraphIndex
 from ...graph.ops import name_of
 from ...hosting.compat.flow import loop_bodies, prepared_for_qat
@@ -21,14 +21,15 @@ from ...observing.checks import find_doubts
 from ...observing.keep_float import KEPT_FLOAT
 from ...observing.notices import find_notices
 from ...observing.records import recorded_problems
+from ...observing.statistics import Range, calibrated_range
 from ...problems import Problem, merged
 from ...sharing.implicit import allows_sharing
 from ...sharing.specs import COMPARED_FIELDS, unwrap
 from ...sites import Site, tensor_of
-from ..grid import Range, calibrated_range
 from .survey import Survey
 
-_MASK = 1e8  # Models mask with -1e9 or with the least float. No activation comes near.
+_HUGE = 1e8  # Models mask with -1e9 or with the least float. No activation comes near.
+_LEAST_MILD = -250  # Some quantizers turn -inf into -255.
 WEIGHTED_OPS = {
     *("linear", "convolution", "conv1d", "conv2d", "conv3d"),
     *("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
@@ -37,17 +38,20 @@ WEIGHTED_OPS = {
 
 def _masks(survey: Survey, ranges: dict[str, Range | None]) -> Iterator[Problem]:
     message = (
-        "A tensor of this group reaches a value like a mask's finfo.min, so the scale is huge "
-        "and every ordinary value rounds to zero. Mask with a small value such as -100, or "
-        "keep these ops in float."
+        "A tensor of this group holds a value like a mask's, so the scale is huge and ordinary "
+        "values round to zero. If it is an attention mask, calibrate with "
+        "torchao_pt2e_fix.calibrate. Or else use a smaller value, or keep these ops in float."
     )
-    owners, spans = survey.grouping.owners, defaultdict[Any, list[float]](list)
+    owners, regions = survey.grouping.owners, find_regions(survey.index)
     for site, group in survey.grouping.group_of.items():
-        spans[owners[group]] += ranges.get(tensor_of(site).name) or ()
-    for owner in owners.values():
-        ends = (*spans[owner], *(calibrated_range(survey.observers[owner]) or ()))
-        if any(_MASK <= abs(end) < math.inf for end in ends):
-            yield Problem.at("mask-range", message, owner)
+        tensor, span = tensor_of(site), calibrated_range(survey.original(survey.observers[site]))
+        ends = (*(span or ()), *(ranges.get(tensor.name) or ()))
+        if tensor in regions:  # `calibrate` leaves a mild value, and a plain loop the mask itself.
+            is_spoilt = min(span or ends, default=0) <= _LEAST_MILD
+        else:
+            is_spoilt = any(_HUGE <= abs(end) < math.inf for end in ends)
+        if is_spoilt:
+            yield Problem.at("mask-range", message, owners[group])
 
 
 def _observer_class(spec: Any) -> str | None:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ...calibrating.masks import MASK
 from .replica import Gate, in_float
 from .simulation import Simulation, is_roundable, scored
 
@@ -75,7 +76,11 @@ def estimate(simulation: Simulation) -> Estimates:
             return value
         rounder = simulation.everything[gate.sites[0]]
         error = simulation.rounded(gate, rounder, value) - value.detach()
-        clipping = rounder.clipping(value)
+        if gate.tensor in replica.masked:  # To clip a masked score costs nothing.
+            error = error.where(value.detach() > MASK, 0)
+        clipping = rounder.clipping(
+            value.detach() + error if gate.tensor in replica.masked else value
+        )
         total, clipped = (0 if x is None else float(x.norm()) ** 2 for x in (error, clipping))
         local[gate.group] += torch.tensor([total - clipped, clipped, total])
         return _Tap.apply(value, ts[gate.group], error, clipping, not gate.is_constant)

@@ -15,8 +15,9 @@ from typing import Any
 
 import networkx as nx
 
+from ...observing.statistics import Range
 from ...sites import Site
-from ..grid import Range, hull
+from ..grid import hull
 from ..links import Links
 from ..records import Group, Loss
 

@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 
-from ..grid import Grid, Range, hull
+from ...observing.statistics import Range
+from ..grid import Grid, hull
 from ..links import Links
 from ..records import THRESHOLD, Finding, Group, Loss
 from .probing import Probe
@@ -66,6 +67,7 @@ def range_findings(
     ]:
         message = (
             "This tensor holds inf or NaN. The ranges here leave those out, but its observer does "
-            "not, which spoils the scale of the whole group. Use a finite mask value."
+            "not, which spoils the scale of the whole group. For an attention mask, "
+            "calibrate with torchao_pt2e_fix.calibrate."
         )
         yield Finding("non-finite", message, tuple(spoilt))

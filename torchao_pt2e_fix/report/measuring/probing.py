@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
-from ..grid import Range, calibrated_range, is_waiting_for_calibration
+from ...calibrating import Calibration
+from ...calibrating.masks import MASK
+from ...observing.statistics import Range, calibrated_range, is_waiting_for_calibration
 from .replica import Gate, Replica
 
 
@@ -29,27 +31,34 @@ class Probe:
                 self.range = min(low, old[0]), max(high, old[1])
 
 
-def probe(replica: Replica, calibrate: bool) -> dict[int, dict[str, Probe]]:
-    """Run the batches in float. Returns the probes by group and by tensor.
-
-    The replica's observers are copies. With `calibrate`, those that have no scale yet get one.
-    """
-    probes: dict[int, dict[str, Probe]] = defaultdict(lambda: defaultdict(Probe))
-    observers = set(replica.survey.observers.values()) if calibrate else set()
+def _calibrate(replica: Replica) -> None:
+    """Give a scale to those of the replica's observers, which are copies, that have none yet."""
+    observers = set(replica.survey.observers.values())
     if any(map(calibrated_range, observers)):
         observers = set(filter(is_waiting_for_calibration, observers))
     for observer in observers:
         if hasattr(observer, "enable_observer"):
             observer.enable_observer()
+    if observers:
+        with torch.random.fork_rng(devices=[]):
+            try:
+                Calibration(replica.survey.model, observers).run(replica.batches)
+            except Exception as error:  # The ranges are still worth having.
+                replica.obstacle = f"the observers cannot be calibrated: {error!r}"
+
+
+def probe(replica: Replica, calibrate: bool) -> dict[int, dict[str, Probe]]:
+    """Run the batches in float. Returns the probes by group and by tensor."""
+    probes: dict[int, dict[str, Probe]] = defaultdict(lambda: defaultdict(Probe))
+    if calibrate:
+        _calibrate(replica)
 
     def record(gate: Gate, value: Any) -> Any:
         if gate.is_first:
-            probes[gate.group][gate.tensor.name].see(value)
-            if gate.observer in observers:
-                try:
-                    gate.observer(value)
-                except Exception as error:  # The ranges are still worth having.
-                    replica.obstacle = f"{gate.tensor.name} cannot be calibrated: {error!r}"
+            span = calibrated_range(gate.observer) if gate.tensor in replica.masked else None
+            is_floored = span is not None and value.min() < 2 * span[0] and value.min() <= MASK
+            seen = value.clamp(min=span[0]) if span and is_floored else value
+            probes[gate.group][gate.tensor.name].see(seen)
         return value
 
     for batch in replica.each_batch("Recording ranges", passes=1):

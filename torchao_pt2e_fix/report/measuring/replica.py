@@ -5,7 +5,6 @@ The user's model is never run. The two share only the parameters that are not wr
 
 from __future__ import annotations
 
-import contextlib
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -13,13 +12,15 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from ...calibrating.batches import Arguments, Batches
+from ...calibrating.masks import find_regions
+from ...calibrating.progress import progress
 from ...graph.constants import Constants
 from ...graph.index import GraphIndex
 from ...graph.ops import attribute
 from ...hosting.compat.fx import copy_graph
 from ...hosting.compat.tensors import tree_leaves, tree_map_only
 from ...sites import EdgeOrNode, tensor_of
-from .batches import Arguments, Batches
 from .survey import Survey
 
 
@@ -80,17 +81,6 @@ def _copy(model: GraphModule, copy_observer: Callable[[Any, dict[int, Any]], Any
     return replica
 
 
-@contextlib.contextmanager
-def _progress(title: str, total: int | None) -> Iterator[Callable[[], object]]:
-    try:
-        from tqdm.auto import tqdm
-    except ImportError:
-        yield lambda: None
-    else:
-        with tqdm(desc=title, total=total, unit="pass", leave=False) as bar:
-            yield bar.update
-
-
 class Replica:
     """`survey` is of a snapshot, so it stays true when the user's model is converted."""
 
@@ -111,6 +101,7 @@ class Replica:
         self.survey = Survey(_copy(prepared, copy_observer), originals)
         written = _written(self.survey.index)
         self.constants = Constants(self.survey.model, self.survey.index.storages)
+        self.masked = find_regions(self.survey.index)
         self.mode: Mode = in_float
         self.tick: Callable[[], object] = lambda: None
         self.model = self._with_gates()
@@ -149,7 +140,7 @@ class Replica:
     def each_batch(self, title: str, passes: int) -> Iterator[Arguments]:
         """Each batch starts from the buffers that the last pass over the one before has left."""
         self.state_before = self.first_state
-        with _progress(title, passes * self.batches.count or None) as tick:
+        with progress(title, passes * self.batches.count or None, "pass") as tick:
             for number, batch in enumerate(self.batches, start=1):
                 self.number, self.tick = number, tick
                 yield batch
@@ -167,11 +158,7 @@ class Replica:
                     torch.default_generator.manual_seed(self.number)
                     outputs = tree_leaves(self.model(*arguments))
             except Exception as error:
-                failed = f"The model failed on batch {self.number} of inputs"
-                if cause := self.batches.misfit(batch):
-                    raise ValueError(f"{failed}: {cause}") from error
-                if hasattr(error, "add_note"):
-                    error.add_note(f"{failed}.")
+                self.batches.explain_failure(error, batch, self.number)
                 raise
             finally:
                 self.mode = in_float

@@ -9,7 +9,8 @@ import torch
 from torch.fx import Node
 
 from ...hosting.compat.observers import as_converted
-from ..grid import Grid, inner
+from ...observing.statistics import inner
+from ..grid import Grid
 
 
 class Rounder:

@@ -12,11 +12,12 @@ from torch.fx import Node
 
 from ...hosting.compat.names import FixedQParamsQuantizationSpec, MinMaxObserver, QuantizationSpec
 from ...observing.observers import PER_CHANNEL, create_observer
+from ...observing.statistics import Range
 from ...sharing import floating
 from ...sharing.groups import group_sites
 from ...sharing.resolution import resolve
 from ...sites import EdgeOrNode, op_of, tensor_of
-from ..grid import Grid, Range, hull
+from ..grid import Grid, hull
 from .probing import Probe
 from .replica import Gate, Mode, Replica, in_float
 from .rounding import Rounder

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import collections
+import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from ...hosting.compat.fx import example_arguments
-from ...hosting.compat.tensors import tree_leaves
+from ..hosting.compat.fx import example_arguments
+from ..hosting.compat.tensors import tree_leaves
 
-_REMEDY = "Pass an iterable of argument tuples or dicts, such as inputs=[(x, y)] or a DataLoader."
+_REMEDY = "Pass an iterable of argument tuples or dicts, such as [(x, y)] or a DataLoader."
 _CONSTANTS = (bool, int, float, str, type(None))
 
 Arguments = tuple[Any, ...]
@@ -31,7 +33,12 @@ def _has_structure(value: Any, example: Any) -> bool:
 
 def _conformed(value: Any, example: Any) -> Any:
     if isinstance(example, Mapping):
-        return {key: _conformed(value[key], item) for key, item in example.items()}
+        items = {key: _conformed(value[key], item) for key, item in example.items()}
+        return (
+            collections.OrderedDict(items)
+            if isinstance(example, collections.OrderedDict)
+            else items
+        )
     if type(example) in (list, tuple):
         return type(example)(map(_conformed, value, example))
     return value
@@ -61,10 +68,13 @@ def _misfit(value: Any, placeholder: Any) -> str | None:
 class Batches:
     """The user's batches. To go through a generator more than `once`, we must keep its batches."""
 
-    def __init__(self, model: GraphModule, inputs: Iterable[Any], once: bool) -> None:
+    def __init__(
+        self, model: GraphModule, inputs: Iterable[Any], once: bool, name: str = "inputs"
+    ) -> None:
+        self.name = name  # of the parameter that they were passed as
         is_iterable = isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__")
         if isinstance(inputs, torch.Tensor | Mapping | str) or not is_iterable:
-            raise TypeError(f"inputs is a {type(inputs).__name__}. {_REMEDY}")
+            raise TypeError(f"{name} is a {type(inputs).__name__}. {_REMEDY}")
         self.inputs = list(inputs) if isinstance(inputs, Iterator) and not once else inputs
         self.parameters = example_arguments(model)
         self.examples = list(self.parameters.values())
@@ -74,6 +84,7 @@ class Batches:
             for name, example in self.parameters.items()
             if isinstance(example, Node) and isinstance(example.meta.get("val", ...), _CONSTANTS)
         }
+        self.expected = operator.length_hint(self.inputs) or None
         self.count = self.samples = 0  # known after the first time through
 
     def __iter__(self) -> Iterator[Arguments]:
@@ -84,13 +95,17 @@ class Batches:
             samples += len(tensors[0]) if tensors and tensors[0].ndim > 1 else 1
             yield arguments
         if not count:
-            raise ValueError(f"inputs gave no batches; a generator may be used up. {_REMEDY}")
+            raise ValueError(f"{self.name} gave no batches; a generator may be used up. {_REMEDY}")
         self.count, self.samples = count, samples
 
-    def misfit(self, arguments: Arguments) -> str | None:
-        """Why the model may have failed on these arguments."""
+    def explain_failure(self, error: Exception, arguments: Arguments, number: int) -> None:
+        """Raise a `ValueError` if the batch does not fit the model, or else name it in `error`."""
+        failed = f"The model failed on batch {number} of {self.name}"
         values, placeholders = map(tree_leaves, (arguments, self.examples))
-        return next(filter(None, map(_misfit, values, placeholders)), None)
+        if cause := next(filter(None, map(_misfit, values, placeholders)), None):
+            raise ValueError(f"{failed}: {cause}") from error
+        if hasattr(error, "add_note"):
+            error.add_note(f"{failed}.")
 
     def _with_keywords(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         rest, keywords = list(self.parameters)[len(args) :], {**self.constants, **keywords}
@@ -117,11 +132,11 @@ class Batches:
         takes = f"the model takes {', '.join(self.parameters)}"
         if isinstance(batch, Mapping):
             raise TypeError(
-                f"Batch {number} of inputs is a {type(batch).__name__} with the keys "
+                f"Batch {number} of {self.name} is a {type(batch).__name__} with the keys "
                 f"{list(batch)}, but {takes}. Give it those keys, or pass tuples."
             )
         if not isinstance(batch, list | tuple):
-            raise TypeError(f"Batch {number} of inputs is a {type(batch).__name__}. {_REMEDY}")
+            raise TypeError(f"Batch {number} of {self.name} is a {type(batch).__name__}. {_REMEDY}")
         # The last item may be a label.
         arguments = self._whole(batch[0]) if len(batch) == 2 else None
         if arguments is None and _has_structure(batch[:-1], self.examples):
@@ -133,7 +148,8 @@ class Batches:
         )
         if arguments is None or is_like_an_input:
             raise TypeError(
-                f"Batch {number} of inputs is ambiguous: it has {len(batch)} items, {takes}, and "
-                "it is not clear which items are labels. Pass only the model's arguments."
+                f"Batch {number} of {self.name} is ambiguous: it has {len(batch)} items, "
+                f"{takes}, and it is not clear which items are labels. Pass only the "
+                "model's arguments."
             )
         return arguments
