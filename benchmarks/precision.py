@@ -56,7 +56,7 @@ def _with_linears(model: torch.nn.Module) -> torch.nn.Module:
     return model
 
 
-def _image_classifier(name: str) -> Case:
+def image_classifier(name: str) -> Case:
     body = transformers.AutoModelForImageClassification.from_pretrained(name)
     photo = Image.open(get_sample_data("grace_hopper.jpg", asfileobj=False)).convert("RGB")
     crops: list[Batch] = [
@@ -68,7 +68,7 @@ def _image_classifier(name: str) -> Case:
 def _language_model(name: str) -> Case:
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
     body = transformers.AutoModelForCausalLM.from_pretrained(name, attn_implementation="eager")
-    # A ready mask keeps integer arithmetic out of the graph, which XNNPACK's quantizer breaks.
+    # With a ready mask and positions, the graph is the same on every release of ExecuTorch.
     net = Net(
         lambda m, x: m.body(x, attention_mask=m.mask, position_ids=m.at, use_cache=False).logits,
         body=_with_linears(body),
@@ -80,7 +80,7 @@ def _language_model(name: str) -> Case:
     return Case(net, batches[:2], batches[2:3], batches[3:])
 
 
-def _text_classifier(name: str) -> Case:
+def text_classifier(name: str) -> Case:
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
     body = transformers.AutoModelForSequenceClassification.from_pretrained(name)
     encoded = tokenizer(REVIEWS, padding=True, return_tensors="pt")
@@ -107,7 +107,7 @@ def _against_a_sweep(model: Any, case: Case) -> dict[str, Any]:
 
 @torch.no_grad()
 def measure(name: str, backend: str, pages: Path) -> dict[str, Any]:
-    load = _text_classifier if name == DISTILBERT else _image_classifier
+    load = text_classifier if name == DISTILBERT else image_classifier
     case = (_language_model if "gpt" in name else load)(name)
     expected = torch.cat([case.net.eval()(*batch) for batch in case.scored])
 

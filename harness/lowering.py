@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import csv
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +33,7 @@ def as_pte(
 class Delegation(NamedTuple):
     delegates: int
     cpu_ops: list[str]  # but for the quantize ops at the borders
+    cycles: int  # by Vela's estimate, for all the delegates
 
 
 def on_ethos_u(converted: torch.nn.Module, inputs: tuple[Any, ...]) -> Delegation:
@@ -37,12 +41,16 @@ def on_ethos_u(converted: torch.nn.Module, inputs: tuple[Any, ...]) -> Delegatio
     from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
     from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 
-    lowered = to_edge_transform_and_lower(
-        torch.export.export(converted, inputs),
-        partitioner=[EthosUPartitioner(EthosUCompileSpec("ethos-u85-128"))],
-        compile_config=EdgeCompileConfig(_check_ir_validity=False),
-    )
+    with tempfile.TemporaryDirectory() as folder:
+        spec = EthosUCompileSpec("ethos-u85-128").dump_intermediate_artifacts_to(folder)
+        lowered = to_edge_transform_and_lower(
+            torch.export.export(converted, inputs),
+            partitioner=[EthosUPartitioner(spec)],
+            compile_config=EdgeCompileConfig(_check_ir_validity=False),
+        )
+        summaries = [path.read_text().splitlines() for path in Path(folder).rglob("*summary*.csv")]
+    cycles = sum(float(row["cycles_total"]) for x in summaries for row in csv.DictReader(x))
     calls = [x.target for x in lowered.exported_program().graph.nodes if x.op == "call_function"]
     names = [target.__name__ for target in calls]
     on_cpu = [name.split(".")[1] for name in names if "." in name and "quantize" not in name]
-    return Delegation(names.count("executorch_call_delegate"), on_cpu)
+    return Delegation(names.count("executorch_call_delegate"), on_cpu, int(cycles))

@@ -7,6 +7,7 @@ import importlib.util
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,6 +29,13 @@ def _ethos_u(is_qat: bool = False, **settings: bool) -> Any:
     quantizer = arm.EthosUQuantizer(EthosUCompileSpec("ethos-u85-128"), **settings)
     quantizer.set_global(arm.get_symmetric_quantization_config(is_qat=is_qat))
     return quantizer
+
+
+def _ethos_u_16(epsilon: float = 2**-24, is_qat: bool = False) -> Any:
+    from executorch.backends.arm.quantizer import arm_quantizer as arm
+
+    config = arm.get_symmetric_a16w8_quantization_config(is_qat=is_qat, epsilon=epsilon)
+    return _ethos_u().set_global(config)
 
 
 def _tosa() -> Any:
@@ -141,6 +149,7 @@ class Backend:
 BACKENDS = {
     "xnnpack": Backend(_xnnpack),
     "ethos-u": Backend(_ethos_u),
+    "ethos-u-16a8w": Backend(_ethos_u_16),
     "ethos-u-legacy": Backend(lambda: _ethos_u(use_composable_quantizer=False)),
     "tosa": Backend(_tosa),
     "cortex-m": Backend(_cortex_m),
@@ -150,7 +159,7 @@ BACKENDS = {
     "x86-inductor": Backend(_x86_inductor),
     "coreml": Backend(_coreml),
     "qualcomm-8a8w": Backend(_qualcomm),
-    "qualcomm-16a8w": Backend(lambda: _qualcomm("use_16a8w")),
+    "qualcomm-16a8w": Backend(partial(_qualcomm, "use_16a8w")),
     "qualcomm-16a4w-block": Backend(lambda: _qualcomm("use_16a4w_block")),
     "qualcomm-qat": Backend(lambda: _qualcomm(is_qat=True), is_qat=True),
     "vulkan": Backend(_vulkan),

@@ -10,6 +10,7 @@ from .api import (
 )
 from .calibrating import calibrate
 from .hosting.install import install, is_installed, uninstall
+from .mixing import MixedQuantizer
 from .options import Options
 from .problems import AnnotationError, AnnotationWarning
 from .report import explain
@@ -18,6 +19,7 @@ __version__ = "0.2.0"
 __all__ = [
     "AnnotationError",
     "AnnotationWarning",
+    "MixedQuantizer",
     "Options",
     "calibrate",
     "convert_pt2e",

@@ -43,10 +43,10 @@ class Options:
         if self.writes not in WRITES:
             raise ValueError(f"writes must be one of {WRITES}, not {self.writes!r}.")
         for option in PATTERN_OPTIONS:
-            object.__setattr__(self, option, _patterns(option, getattr(self, option)))
+            object.__setattr__(self, option, as_patterns(option, getattr(self, option)))
 
 
-def _patterns(option: str, given: Sequence[str] | None) -> tuple[str, ...]:
+def as_patterns(option: str, given: Sequence[str] | None) -> tuple[str, ...]:
     patterns = (given,) if isinstance(given, str) else tuple(given or ())
     for pattern in patterns:
         if not isinstance(pattern, str):

@@ -3,6 +3,7 @@
 import copy
 import gc
 import math
+import sys
 import weakref
 
 import pytest
@@ -88,7 +89,8 @@ def test_unusual_tensors_and_specs(spec, x, y, bits, non_finite):
     assert "Worst losses" in report.to_html()
 
 
-def test_a_data_loader_with_a_progress_bar(capsys):
+def test_a_data_loader_with_a_progress_bar(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     loader = DataLoader(TensorDataset(RAMP * 4, RAMP), batch_size=1)
     assert explain(two_heads(), inputs=loader).losses[0].bits == 2
     assert "Recording ranges" in capsys.readouterr().err

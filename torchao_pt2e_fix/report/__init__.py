@@ -1,8 +1,9 @@
 """Explain a prepared model: where rounding hurts, its groups, and the reasons for them."""
 
-from .measuring.floats import FloatSuggestion
+from ..sites import Site
+from .measuring.advice import FloatSuggestion, WideningSuggestion
 from .measuring.isolation import Cut, Suggestion
-from .records import Chain, Finding, Group, Link, Loss, Noise, Site
+from .records import Chain, Finding, Group, Link, Loss, Noise, Weights
 from .report import Report, explain
 
 __all__ = [
@@ -17,5 +18,7 @@ __all__ = [
     "Report",
     "Site",
     "Suggestion",
+    "Weights",
+    "WideningSuggestion",
     "explain",
 ]

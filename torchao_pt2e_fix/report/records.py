@@ -164,6 +164,23 @@ class Noise:
 
 
 @dataclass(frozen=True)
+class Weights:
+    """The bytes that the converted model's tensors will take, but for their scales."""
+
+    by_dtype: dict[str, int]  # most first
+    largest_in_float: dict[str, int]  # by attribute
+
+    def __str__(self) -> str:
+        sizes, largest = (
+            ", ".join(f"{name} {show_bytes(size)}" for name, size in table.items())
+            for table in (self.by_dtype, dict(list(self.largest_in_float.items())[:3]))
+        )
+        return f"Weights: {sizes or 'none'}." + (
+            f" Largest in float: {largest}." if largest else ""
+        )
+
+
+@dataclass(frozen=True)
 class Contents:
     """All that a report says. The text, the page and the JSON are made from this."""
 
@@ -174,6 +191,7 @@ class Contents:
     noise: list[Noise] | None = None
     batches: int = 0
     samples: int = 0
+    weights: Weights | None = None
 
     @property
     def headline(self) -> str:
@@ -183,9 +201,14 @@ class Contents:
         return f"Output: {show_decibels(self.sqnr)}, on {show_count(self.samples, self.batches)}."
 
     def loudest(self, most: int) -> list[Noise]:
-        """The few groups that matter: those with 2% of the noise, or a non-finite output."""
-        noise = (self.noise or [])[:most]
-        return [entry for entry in noise if entry.share >= 0.02 or entry.sqnr == -math.inf]
+        """The few groups that matter: those that ruin the output, and 2% of the others' noise."""
+        noise = self.noise or []
+        others = sum(entry.share for entry in noise if entry.sqnr > 0)
+        return [x for x in noise[:most] if x.sqnr <= 0 or x.share and x.share >= 0.02 * others]
+
+
+def show_bytes(size: int) -> str:
+    return f"{size / 1e6:.1f} MB" if size >= 1e5 else f"{size / 1e3:.1f} kB"
 
 
 def show_count(samples: int, batches: int) -> str:

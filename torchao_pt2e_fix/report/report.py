@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import html
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import fields
 from typing import Any
 
@@ -14,24 +15,32 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ..calibrating import require_prepared
+from ..norms.fused import find_fused
 from ..observing.statistics import Range
 from ..sites import Site, nearest
 from .links import Links
+from .measuring.advice import FloatSuggestion, WideningSuggestion, suggest_float, suggest_widening
 from .measuring.findings import find_findings
-from .measuring.floats import FloatSuggestion, suggest_float
 from .measuring.isolation import Suggestion, suggest
 from .measuring.losses import find_losses, range_findings
-from .measuring.noise import measure_noise
+from .measuring.noise import NothingToCompare, measure_noise
+from .measuring.plans import plan_by_rows, plan_with
 from .measuring.probing import Probe, probe
 from .measuring.replica import Replica
 from .measuring.simulation import Simulation
 from .measuring.survey import Survey
-from .records import THRESHOLD, Chain, Contents, Finding, Group, Loss, Noise, show_decibels
+from .measuring.weights import weigh
+from .records import THRESHOLD, Chain, Contents, Finding, Group, Loss, Noise, Weights, show_decibels
 from .rendering import dot, page, serial, summary
 
 SiteLike = Node | str | Site | tuple[Node | str, Node | str]
 
 _NO_GAIN = 0.5  # dB
+_PER_TENSOR = (
+    "XNNPACK's runtime gives each row of a linear's dynamic input its own scale, with which the "
+    "output has {}. Every other figure here is for one scale a tensor, as the converted model runs "
+    "in Python."
+)
 
 
 class Report:
@@ -45,7 +54,10 @@ class Report:
         noise: Likewise, each group's part in that noise, worst first.
         batches: How many batches were used.
         samples: How many inputs they held, along their first axis.
+        weights: The bytes of the converted model's weights by dtype, and the largest in float.
     """
+
+    weights: Weights | None = None  # A report that version 0.2 pickled has none.
 
     def __init__(self, survey: Survey, replica: Replica | None = None, noise: bool = True) -> None:
         self._links = Links(survey)
@@ -67,6 +79,7 @@ class Report:
             if noise:
                 self._measure_noise(replica, probes)
         self.findings += find_findings(survey, ranges)
+        self.weights = weigh(survey.index)
         self._nodes = {node.name: survey.index.tensor(node).name for node in survey.index.nodes}
         self._edges = {(tensor.name, user.name) for tensor, user in survey.edges}
         self._sites = {site.name: site for group in self.groups for site in group.sites}
@@ -80,6 +93,11 @@ class Report:
             try:
                 simulation = Simulation(replica, probes)
                 self.sqnr, self.noise = measure_noise(simulation, self.groups)
+                if by_rows := plan_by_rows(simulation):
+                    message = _PER_TENSOR.format(show_decibels(simulation.sqnr(by_rows)))
+                    self.findings.append(Finding("dynamic-per-tensor", message))
+            except NothingToCompare:
+                obstacle = "the float model's outputs on these batches hold no finite number"
             except Exception as error:  # An observer of any class may refuse to convert.
                 obstacle = f"simulating the converted model failed with {error!r}"
             else:
@@ -105,7 +123,7 @@ class Report:
 
     @property
     def _contents(self) -> Contents:
-        return Contents(**{field.name: vars(self)[field.name] for field in fields(Contents)})
+        return Contents(**{field.name: getattr(self, field.name) for field in fields(Contents)})
 
     def _node_name(self, node: object) -> str:
         name = node.name if isinstance(node, Node) else node
@@ -149,7 +167,7 @@ class Report:
         suggestion = suggest(self.losses, self._links, threshold)
         if cuts := tuple(map(str, suggestion)):
             if self._simulation and cuts not in self._isolation_sqnr:
-                plan = self._simulation.plan_with(isolate=cuts)
+                plan = plan_with(self._simulation, isolate=cuts)
                 self._isolation_sqnr[cuts] = self._simulation.sqnr(plan)
                 self._simulation.forget_weights()
             suggestion.sqnr = self._isolation_sqnr.get(cuts)
@@ -162,6 +180,27 @@ class Report:
 
         It runs the batches again, a few dozen times.
         """
+        with self._running(target_db) as (simulation, noise):
+            suggestion = suggest_float(simulation, noise, target_db)
+        for finding in (x for x in self.findings if x.kind == "dynamic-per-tensor"):
+            suggestion.note += f"\nBut with nothing in float: {finding.message}"
+        return suggestion
+
+    def suggest_widening(self, target_db: float) -> WideningSuggestion:
+        """Entries for `MixedQuantizer`'s `widen` that bring the output to `target_db`, if any do.
+
+        It measures those ops with 16-bit activations, and runs the batches a few dozen times.
+        """
+        with self._running(target_db) as (simulation, noise):
+            if find_fused(simulation.survey.model):
+                raise ValueError(
+                    "QAT's fusing has renamed this model's convs, and MixedQuantizer goes by their "
+                    "names from before. Ask a report on the same model from prepare_pt2e."
+                )
+            return suggest_widening(simulation, noise, target_db)
+
+    @contextlib.contextmanager
+    def _running(self, target_db: float) -> Iterator[tuple[Simulation, list[Noise]]]:
         if not isinstance(target_db, int | float) or math.isnan(target_db):
             raise ValueError(f"target_db is a number of decibels, such as 25, not {target_db!r}.")
         if self._simulation is None or self.noise is None:
@@ -169,9 +208,8 @@ class Report:
                 "This report cannot run the model: it measured no noise, or it was unpickled. "
                 "Call explain(prepared, inputs=batches)."
             )
-        suggestion = suggest_float(self._simulation, self.noise, target_db)
+        yield self._simulation, self.noise
         self._simulation.forget_weights()
-        return suggestion
 
     def to_json(self) -> str:
         """The report as JSON text, in the format of docs/report-format.md."""

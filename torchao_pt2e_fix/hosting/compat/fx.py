@@ -37,6 +37,7 @@ def copy_graph(graph: Graph, copies: dict[Node, Node]) -> Graph:
     """Like `copy.deepcopy`, which warns about the calling convention that it also copies."""
     duplicate = Graph()
     copies[graph.output_node()] = duplicate.output(duplicate.graph_copy(graph, copies))
+    duplicate.output_node().meta = dict(graph.output_node().meta)
     duplicate.set_codegen(graph._codegen)
     return duplicate
 

@@ -10,7 +10,6 @@ from torch.fx import GraphModule, Node
 
 from ...calibrating.masks import find_regions
 from ...graph.index import GraphIndex
-from ...graph.ops import name_of
 from ...hosting.compat.flow import loop_bodies, prepared_for_qat
 from ...hosting.compat.names import (
     DerivedQuantizationSpec,
@@ -21,19 +20,18 @@ from ...observing.checks import find_doubts
 from ...observing.keep_float import KEPT_FLOAT
 from ...observing.notices import find_notices
 from ...observing.records import recorded_problems
-from ...observing.statistics import Range, calibrated_range
+from ...observing.statistics import Range, calibrated_range, inner
 from ...problems import Problem, merged
 from ...sharing.implicit import allows_sharing
 from ...sharing.specs import COMPARED_FIELDS, unwrap
 from ...sites import Site, tensor_of
+from ..grid import Grid
+from ..records import THRESHOLD
 from .survey import Survey
+from .weights import weights_of
 
 _HUGE = 1e8  # Models mask with -1e9 or with the least float. No activation comes near.
 _LEAST_MILD = -250  # Some quantizers turn -inf into -255.
-WEIGHTED_OPS = {
-    *("linear", "convolution", "conv1d", "conv2d", "conv3d"),
-    *("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
-}
 
 
 def _masks(survey: Survey, ranges: dict[str, Range | None]) -> Iterator[Problem]:
@@ -52,6 +50,27 @@ def _masks(survey: Survey, ranges: dict[str, Range | None]) -> Iterator[Problem]
             is_spoilt = any(_HUGE <= abs(end) < math.inf for end in ends)
         if is_spoilt:
             yield Problem.at("mask-range", message, owners[group])
+
+
+def _floored_scales(survey: Survey) -> Iterator[Problem]:
+    for owner in survey.grouping.owners.values():
+        observer = survey.observers[owner]
+        eps, grid, span = (
+            getattr(inner(observer), "eps", None),
+            Grid(observer),
+            calibrated_range(observer),
+        )
+        if (
+            eps is not None
+            and grid.calibrated
+            and 0 < grid.width(span) < float(eps) * 2 ** (grid.bits - THRESHOLD)
+        ):
+            message = (
+                f"An observer's eps of 2**{math.log2(float(eps)):.3g} is a floor on its scale, "
+                f"which costs this group over {THRESHOLD:g} of its {grid.bits:.0f} bits. Give it "
+                "a smaller eps, such as 2**-24. Arm's 16-bit config calls that epsilon."
+            )
+            yield Problem.at("scale-floor", message, owner)
 
 
 def _observer_class(spec: Any) -> str | None:
@@ -105,9 +124,8 @@ def _near_equal_specs(survey: Survey) -> Iterator[Problem]:
 
 
 def _in_float(node: Node, index: GraphIndex) -> bool:
-    if name_of(node) not in WEIGHTED_OPS or KEPT_FLOAT in node.meta:
-        return False
-    return not any(x in index.behind for x in node.all_input_nodes[1:2])
+    weights = () if KEPT_FLOAT in node.meta else weights_of(node)
+    return bool(weights) and not any(x in index.behind for x in weights)
 
 
 def _prepared_bodies(model: GraphModule) -> list[str]:
@@ -116,12 +134,12 @@ def _prepared_bodies(model: GraphModule) -> list[str]:
 
 def _left_in_float(survey: Survey) -> Iterator[Problem]:
     model = survey.model
-    message = "This conv or linear stays in float: its weight has no observer."
+    message = "This layer stays in float: its weight has no observer."
     for node in survey.index.nodes:
         if _in_float(node, survey.index):
             yield Problem.at("left-in-float", f"{message} Check the quantizer's config.", node)
     bodies = _prepared_bodies(model)
-    apart = "A loop body is prepared on its own, and counts as float in this report."
+    apart = "A loop body is prepared on its own, and counts only in the output's dB."
     for name in bodies:
         advice = f"explain(prepared.get_submodule({name!r}))"
         yield Problem("loop-body", f"{apart} See {advice}.")
@@ -155,6 +173,7 @@ def find_findings(survey: Survey, ranges: dict[str, Range | None]) -> list[Probl
             *_nothing_annotated(survey),
             *recorded_problems(survey.model),
             *_masks(survey, ranges),
+            *_floored_scales(survey),
             *find_notices(*judged),
             *find_doubts(*judged),
             *_unlike_observers(survey),

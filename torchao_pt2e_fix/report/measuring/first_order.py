@@ -99,7 +99,7 @@ def estimate(simulation: Simulation) -> Estimates:
             outputs = [x for x in scored(replica.run(batch, tap, has_gradient)) if x.requires_grad]
             if has_gradient := bool(outputs):
                 add_slopes(outputs)
-        except RuntimeError:  # An op has no derivative, or a write in place is in its way.
+        except Exception:  # An op has no derivative, or a write or a loop is in its way.
             has_gradient = False
             replica.run(batch, tap)
         outputs = []  # Frees this batch's activations before the next one runs.

@@ -13,7 +13,13 @@ from .first_order import estimate
 from .simulation import Simulation, decibels
 
 _CONFIRMED, _TOP = 12, 10  # so many are measured at first, and so many must be in the end
-_SEARCH_PASSES = 48
+_SEARCH_PASSES, _ROUNDS = 48, 4  # for the halving; of measuring whatever has come to the top
+_RUINOUS = 4  # A group may be so many times louder alone than all are together, by chance.
+_ONE_BY_ONE = 64  # So many groups with no estimate are measured singly. More are halved.
+
+
+class NothingToCompare(Exception):
+    """The float model's outputs hold no finite number."""
 
 
 class _Ranking:
@@ -39,37 +45,56 @@ class _Ranking:
                 self.measured.add(groups[0])
         return results
 
-    def _is_unexplained(self, groups: list[int], noise: float) -> bool:
-        loudest = max((x for g in self.measured if (x := self.noise[g]) < math.inf), default=0)
-        expected = sum(self.noise[group] for group in groups)
-        return len(groups) > 1 and noise > max(4 * expected, loudest / 10)
+    def _is_unexplained(self, groups: list[int], noise: float, total: float) -> bool:
+        audible = (
+            x for g in self.measured if (x := self.noise[g]) < math.inf and x <= _RUINOUS * total
+        )
+        expected = sum(self.noise[group] for group in groups)  # NaN if one has no estimate
+        return (
+            len(groups) > 1 and noise > max(audible, default=0) / 10 and not noise <= 4 * expected
+        )
+
+    def _search(self, groups: list[int], noise: float, total: float) -> None:
+        """Halve the loudest set that is louder than its estimates, until the budget is spent."""
+        sets = [(noise, groups)]
+        for _ in range(_SEARCH_PASSES // 2):
+            if not (suspects := [x for x in sets if self._is_unexplained(x[1], x[0], total)]):
+                break
+            # Of two that are about as loud, the smaller is nearer to an answer.
+            sets.remove(chosen := max(suspects, key=lambda x: x[0] / math.sqrt(len(x[1]))))
+            halves = [chosen[1][: len(chosen[1]) // 2], chosen[1][len(chosen[1]) // 2 :]]
+            sets += zip(self.measure(halves), halves, strict=True)
+        for noise, groups in sets:
+            for group in (group for group in groups if math.isnan(self.noise[group])):
+                self.noise[group] = noise / len(groups)
 
     def run(self) -> float:
         """Returns the noise with all groups quantized."""
         order = [group for group in self.order() if group not in self.measured]
-        count = max(_CONFIRMED, sum(not math.isfinite(self.noise[group]) for group in order))
+        unknown = sum(not math.isfinite(self.noise[group]) for group in order)
+        count = max(_CONFIRMED, unknown) if unknown <= _ONE_BY_ONE else 0
         top, rest = order[:count], order[count:]
         *_, of_rest, total = self.measure([*([group] for group in top), rest, list(self.noise)])
-        suspects, budget = [rest] if self._is_unexplained(rest, of_rest) else [], _SEARCH_PASSES
-        while suspects and budget > 0:  # Halve the loudest set that is louder than its estimates.
-            groups, budget = suspects.pop(), budget - 2
-            halves = [groups[: len(groups) // 2], groups[len(groups) // 2 :]]
-            for noise, half in sorted(zip(self.measure(halves), halves, strict=True)):
-                if self._is_unexplained(half, noise):
-                    suspects.append(half)
-        while due := [[group] for group in self.order()[:_TOP] if group not in self.measured]:
-            self.measure(due)
+        self._search(rest, of_rest, total)
+        for _ in range(_ROUNDS):
+            if due := [[group] for group in self.order()[:_TOP] if group not in self.measured]:
+                self.measure(due)
         return total
 
 
 def measure_noise(simulation: Simulation, groups: list[Group]) -> tuple[float, list[Noise]]:
     """The output's signal to noise in dB, and each group's part in it, worst first."""
+    sqnr = simulation.sqnr(simulation.everything)
+    if not simulation.compared:
+        raise NothingToCompare
     if not simulation.everything:
-        return math.inf, []
+        return sqnr, []
     ranking = _Ranking(simulation)
     total = ranking.run()
-    # A group that gives inf or NaN counts as much as the signal, or as the loudest other one.
-    most = max([simulation.signal, *filter(math.isfinite, ranking.noise.values())])
+    # A group that gives inf or NaN counts as much as the signal, or as the loudest other one. One
+    # that is far louder alone than all are together counts as much as they do.
+    finite = [x for x in ranking.noise.values() if math.isfinite(x) and x <= _RUINOUS * total]
+    most = max([total if total < math.inf else simulation.signal, *finite])
     weights = {group: min(noise, most) for group, noise in ranking.noise.items()}
     whole, entries = sum(weights.values()) or 1, []
     for index in ranking.order():
@@ -85,4 +110,4 @@ def measure_noise(simulation: Simulation, groups: list[Group]) -> tuple[float, l
             range=simulation.range_of(index, simulation.sites[index]),
         )
         entries.append(entry)
-    return decibels(simulation.signal, total), entries
+    return sqnr, entries

@@ -33,7 +33,7 @@ class Probe:
 
 def _calibrate(replica: Replica) -> None:
     """Give a scale to those of the replica's observers, which are copies, that have none yet."""
-    observers = set(replica.survey.observers.values())
+    observers = replica.observers()
     if any(map(calibrated_range, observers)):
         observers = set(filter(is_waiting_for_calibration, observers))
     for observer in observers:

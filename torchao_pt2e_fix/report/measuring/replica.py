@@ -6,6 +6,7 @@ The user's model is never run. The two share only the parameters that are not wr
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -19,6 +20,8 @@ from ...graph.constants import Constants
 from ...graph.index import GraphIndex
 from ...graph.ops import attribute
 from ...hosting.compat.fx import copy_graph
+from ...hosting.compat.names import is_observer
+from ...hosting.compat.observers import as_converted
 from ...hosting.compat.tensors import tree_leaves, tree_map_only
 from ...sites import EdgeOrNode, tensor_of
 from .survey import Survey
@@ -42,6 +45,17 @@ class Gate(torch.nn.Module):
 
     def forward(self, value: Any) -> Any:
         return self.replica.mode(self, value)
+
+
+class BodyGate(torch.nn.Module):
+    """Stands for an observer in a loop body. Those round all together, or not at all."""
+
+    def __init__(self, replica: Replica, observer: torch.nn.Module) -> None:
+        super().__init__()
+        self.replica, self.ops = replica, functools.cache(lambda: as_converted(observer, None))
+
+    def forward(self, value: torch.Tensor) -> torch.Tensor:
+        return self.ops()(value).to(value.dtype) if self.replica.rounds_bodies else value
 
 
 Mode = Callable[[Gate, Any], Any]  # what the gates do in one pass
@@ -68,7 +82,7 @@ def _copy(model: GraphModule, copy_observer: Callable[[Any, dict[int, Any]], Any
         if node in index.observer_at:
             part = copy_observer(part, memo)
         elif isinstance(part, GraphModule):
-            part = _copy(part, lambda *_: torch.nn.Identity())
+            part = _copy(part, copy_observer)
         elif isinstance(part, torch.nn.Module):
             part = copy.deepcopy(part)
         elif isinstance(part, torch.nn.Parameter) and node not in written:
@@ -103,6 +117,7 @@ class Replica:
         self.constants = Constants(self.survey.model, self.survey.index.storages)
         self.masked = find_regions(self.survey.index)
         self.mode: Mode = in_float
+        self.rounds_bodies = False
         self.tick: Callable[[], object] = lambda: None
         self.model = self._with_gates()
         self.state: list[Any] = [attribute(node) for node in written]
@@ -117,6 +132,9 @@ class Replica:
             for node in survey.index.nodes
             if node.op in ("get_attr", "call_module") and node not in survey.index.observer_at
         }
+        for name, part in parts.items():
+            if isinstance(part, GraphModule):
+                parts[name] = _copy(part, lambda observer, _: BodyGate(self, observer))
         before: dict[Any, Node] = {new: old for old, new in nodes.items()}
         any_site = {(tensor_of(s), id(o)): s for s, o in survey.observers.items()}
         for node, observer in reversed(survey.index.observer_at.items()):
@@ -134,6 +152,11 @@ class Replica:
             graph.erase_node(old)
         return GraphModule(parts, graph)
 
+    def observers(self) -> set[torch.nn.Module]:
+        """Those of the snapshot, and of its loop bodies."""
+        graphs = (x for x in self.survey.model.modules() if isinstance(x, GraphModule))
+        return {part for graph in graphs for part in graph.children() if is_observer(part)}
+
     def _save_state(self) -> list[torch.Tensor]:
         return [tensor.detach().clone() for tensor in self.state]
 
@@ -146,13 +169,15 @@ class Replica:
                 yield batch
                 self.state_before = self._save_state()
 
-    def run(self, batch: Arguments, mode: Mode, gradients: bool = False) -> list[torch.Tensor]:
+    def run(
+        self, batch: Arguments, mode: Mode, gradients: bool = False, bodies: bool = False
+    ) -> list[torch.Tensor]:
         """One pass, which gives the output's tensors. All passes over a batch drop out alike."""
         with torch.inference_mode(False), torch.no_grad():
             for tensor, saved in zip(self.state, self.state_before, strict=True):
                 tensor.detach_().copy_(saved)
             arguments = tree_map_only(torch.Tensor, torch.clone, batch)
-            self.mode = mode
+            self.mode, self.rounds_bodies = mode, bodies
             try:
                 with torch.set_grad_enabled(gradients), torch.random.fork_rng(devices=[]):
                     torch.default_generator.manual_seed(self.number)
@@ -164,6 +189,5 @@ class Replica:
                 self.mode = in_float
             self.tick()
             # An output may be a buffer, which the next pass overwrites.
-            return [
-                x.clone() if not gradients else x for x in outputs if isinstance(x, torch.Tensor)
-            ]
+            results = [torch.tensor(x) if isinstance(x, int | float) else x for x in outputs]
+            return [x if gradients else x.clone() for x in results if isinstance(x, torch.Tensor)]

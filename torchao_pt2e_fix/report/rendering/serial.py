@@ -71,5 +71,6 @@ def to_json(report: Contents) -> str:
         "noise": None if report.noise is None else list(map(_noise, report.noise)),
         "batches": report.batches,
         "samples": report.samples,
+        "weights": report.weights and vars(report.weights),
     }
     return json.dumps(document, indent=1)

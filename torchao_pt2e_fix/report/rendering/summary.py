@@ -35,7 +35,7 @@ def _precision(report: Contents) -> Iterator[str]:
     if report.sqnr is not None:
         yield "Few inputs, or ones that calibration has seen, give too good a figure."
     if loudest := report.loudest(_ROWS):
-        yield "Its noise comes most from these groups; report.suggest_float(target_db) has a cure:"
+        yield "The noisiest groups. report.suggest_float and report.suggest_widening have cures:"
     for entry in loudest:
         yield f"- {entry}"
         yield f"    {entry.site.brief}"
@@ -44,6 +44,8 @@ def _precision(report: Contents) -> Iterator[str]:
 def _lines(report: Contents) -> Iterator[str]:
     yield from _precision(report)
     yield from _findings(report)
+    if report.weights and report.weights.by_dtype:
+        yield from textwrap.wrap(str(report.weights), _WIDTH, max_lines=2)
     if report.losses is not None:
         worst = [loss for loss in report.losses[:_ROWS] if loss.bits >= 0.05]
         yield f"Worst losses to sharing:{'' if worst else ' none'}"

@@ -1,0 +1,70 @@
+"""`MixedQuantizer` and the report with shipped quantizers, down to Vela and the .pte."""
+
+import pytest
+import torch
+from torch import nn
+
+from harness.lowering import as_pte, on_ethos_u
+from harness.models import Net, image
+from harness.quantizers import BACKENDS
+from harness.sides import FLOWS, OURS, snr
+from torchao_pt2e_fix import MixedQuantizer, calibrate, explain
+
+PAIRS = [("ethos-u", "ethos-u-16a8w"), ("qualcomm-8a8w", "qualcomm-16a8w")]
+X = image(size=8)
+
+
+def with_a_huge_channel():
+    def step(m, x):
+        h = m.b(m.norm(m.a(x)).relu()) + m.offset
+        return m.c((h - m.offset).permute(0, 1, 3, 2))
+
+    torch.manual_seed(0)
+    parts = {name: nn.Conv2d(4, 4, 1) for name in "abc"}
+    offset = torch.tensor([60.0, 0, 0, 0]).view(4, 1, 1)
+    return Net(step, **parts, norm=nn.BatchNorm2d(4), offset=offset).eval()
+
+
+@pytest.mark.parametrize("flow", FLOWS.values(), ids=FLOWS)
+@pytest.mark.parametrize("pair", PAIRS, ids=str)
+def test_the_advice_holds_in_the_converted_model(pair, flow):
+    net, (narrow, wide) = with_a_huge_channel(), map(BACKENDS.get, pair)
+    int8 = calibrate(OURS.prepare(narrow.export(net, (X,)), narrow.quantizer()), [X])
+    report = explain(int8, inputs=[X])
+    advice = report.suggest_widening(report.sqnr + 12)
+    quantizer = MixedQuantizer(narrow.quantizer(), wide.quantizer(), widen=advice)
+    converted = flow.convert(calibrate(flow.prepare(narrow.export(net, (X,)), quantizer), [X]))
+    assert advice.reached and snr(net(X), converted(X)) == pytest.approx(advice.sqnr, abs=2)
+    if pair[0] == "ethos-u" and flow is OURS:
+        delegates, cpu_ops, cycles = on_ethos_u(converted, (X,))
+        assert (delegates, cpu_ops) == (1, []) and cycles > 0
+
+
+@pytest.mark.parametrize("pair", PAIRS, ids=str)
+def test_qat_widens_a_conv_with_its_norm_and_its_relu(pair):
+    net, (narrow, wide) = with_a_huge_channel().train(), map(BACKENDS.get, pair)
+    quantizers = (backend.quantizer(is_qat=True) for backend in (narrow, wide))
+    quantizer = MixedQuantizer(*quantizers, widen=["norm", "b", "add", "sub"])
+    model = OURS.prepare(narrow.export(net, (X,)), quantizer, is_qat=True)
+    model(X).sum().backward()
+    net(X)
+    bits = {s.name: round(g.grid.bits) for g in explain(model).groups for s in g.sites}
+    assert (bits["relu"], bits["add"]) == (16, 16) and 8 in bits.values()
+    assert snr(net.eval()(X), OURS.convert(OURS.to_eval(model))(X)) > 25
+
+
+def test_the_report_gives_the_figure_that_xnnpack_ships_for_dynamic_quantization():
+    torch.manual_seed(0)
+    net, backend = (
+        nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 8)),
+        BACKENDS["xnnpack"],
+    )
+    x = torch.randn(32, 64) * torch.tensor([30.0] + [1] * 31)[:, None]
+    quantizer = backend.quantizer(is_dynamic=True, is_per_channel=True)
+    model = calibrate(OURS.prepare(backend.export(net, (x,)), quantizer), [x])
+    report = explain(model, inputs=[x])
+    (finding,) = [x for x in report.findings if x.kind == "dynamic-per-tensor"]
+    by_rows = float(finding.message.partition("output has ")[2].split()[0])
+    shipped = snr(net(x), as_pte(OURS.convert(model), (x,))(x)[0])
+    assert by_rows == pytest.approx(shipped, abs=1) and report.sqnr < shipped - 4
+    assert finding.message in report.suggest_float(report.sqnr + 3).note

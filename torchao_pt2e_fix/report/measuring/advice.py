@@ -1,0 +1,147 @@
+"""Choose a short list of ops to keep in float, or to widen, so that the output reaches a target.
+
+The groups take the cure from the noisiest on, and bisection finds how many it takes. Then ops that
+gain almost nothing go back. Each list that is tried is measured.
+"""
+
+from __future__ import annotations
+
+import bisect
+import functools
+from collections.abc import Callable
+from typing import TypeAlias
+
+from torch.fx import Node
+
+from ...graph.ops import name_of
+from ...sites import op_of
+from ..records import Noise, show_count, show_decibels
+from .plans import Widening, plan_with
+from .simulation import Plan, Simulation
+from .weights import WEIGHTED_OPS, weights_of
+
+_MOST_TRIALS = 48  # in pruning
+_SLACK, _MARGIN = 0.5, 3.0  # Pruning may cost so many dB, or whatever is this far over the target.
+
+
+Ops: TypeAlias = tuple[str, ...]  # node names
+
+
+class _Advice(list[str]):
+    parameter: str  # that takes the list
+    sqnr: float  # of the output, in dB, with the cure on these ops
+    reached: bool  # whether that meets the target
+    note: str
+
+    def __str__(self) -> str:
+        return f"{self.parameter}={list(self)}\n{self.note}" if self else self.note
+
+
+class FloatSuggestion(_Advice):
+    """The entries for `Options.keep_float`, with what was measured for them."""
+
+    parameter = "keep_float"
+
+
+class WideningSuggestion(_Advice):
+    """The entries for `MixedQuantizer`'s `widen`, with what was measured for them."""
+
+    parameter = "widen"
+    ceiling: float  # the output's dB with every activation in 16 bits
+
+
+class _Search:
+    """`plan` says what is quantized once some ops have the cure. `groups` come noisiest first."""
+
+    def __init__(
+        self, simulation: Simulation, groups: list[int], plan: Callable[[Ops], Plan]
+    ) -> None:
+        self.batches, self.plan = simulation.replica.batches, functools.cache(plan)
+        self.sqnr = functools.cache(lambda ops: simulation.sqnr(self.plan(ops)))
+        self.steps: list[list[str]] = []  # the ops that each group adds to those before it
+        seen = set[str]()
+        for group in groups:
+            names = dict.fromkeys(op_of(site).name for site in simulation.sites[group])
+            if new := [name for name in names if name not in seen]:
+                self.steps.append(new)
+                seen.update(new)
+
+    def first(self, count: int) -> Ops:
+        return tuple(name for step in self.steps[:count] for name in step)
+
+    def shortest(self, target: float, most: int) -> Ops:
+        """The ops that reach `target` within `most` steps. None if none are needed, or enough."""
+        if self.sqnr(()) >= target or self.sqnr(self.first(most)) < target:
+            return ()
+        count = bisect.bisect_left(
+            range(most), True, key=lambda n: self.sqnr(self.first(n)) >= target
+        )
+        ops = self.first(count)
+        floor = max(target, min(self.sqnr(ops) - _SLACK, target + _MARGIN))
+        units = [[name] for name in ops] if len(ops) <= _MOST_TRIALS else self.steps[:count]
+        for unit in reversed(units[-_MOST_TRIALS:]):
+            if self.sqnr(fewer := tuple(name for name in ops if name not in unit)) >= floor:
+                ops = fewer
+        return ops
+
+    def fill_in(self, advice: _Advice, ops: Ops, target: float, cost: str, at_best: str) -> None:
+        """`cost` is what the list leaves, and `at_best` what to say if no list is enough."""
+        advice.sqnr, advice.reached = self.sqnr(ops), self.sqnr(ops) >= target
+        old, new = show_decibels(self.sqnr(())), show_decibels(advice.sqnr)
+        if ops:
+            note = f"The output goes from {old} to {new}{cost}."
+        elif advice.reached:
+            note = f"The output has {old} already."
+        else:
+            note = f"{target:g} dB is out of reach. The output has {old}, and {at_best}"
+        advice.note = (
+            f"{note}\nThis is for {show_count(self.batches.samples, self.batches.count)}. Expect "
+            "less on others, above all if calibration has seen these."
+        )
+
+
+def _weighted(plan: Plan) -> set[Node]:
+    """The convs and linears whose weights the plan quantizes."""
+    edges = [site for site in plan if isinstance(site, tuple) and name_of(site[1]) in WEIGHTED_OPS]
+    return {op for tensor, op in edges if weights_of(op)[0].args[:1] == (tensor,)}
+
+
+def suggest_float(simulation: Simulation, noise: list[Noise], target: float) -> FloatSuggestion:
+    groups, layers = [entry.group.index for entry in noise], _weighted(simulation.everything)
+    search = _Search(simulation, groups, lambda ops: plan_with(simulation, keep_float=ops))
+
+    def is_all_float(count: int) -> bool:
+        plan = search.plan(search.first(count))
+        return not (_weighted(plan) if layers else plan)
+
+    most = bisect.bisect_left(range(1, len(search.steps) + 1), True, key=is_all_float)
+    ops = search.shortest(target, most)
+    quantized = len(_weighted(search.plan(ops)))
+    left = f", with {quantized} of {len(layers)} convs and linears still quantized"
+    at_best = (
+        f"{show_decibels(search.sqnr(search.first(most)))} with all but the quietest groups in "
+        "float. Try a wider dtype, per-channel weights or QAT."
+    )
+    suggestion = FloatSuggestion([*simulation.survey.options.keep_float, *ops])
+    search.fill_in(suggestion, ops, target, left if layers else "", at_best)
+    return suggestion
+
+
+def suggest_widening(
+    simulation: Simulation, noise: list[Noise], target: float
+) -> WideningSuggestion:
+    widening = Widening(simulation)
+    groups = [entry.group.index for entry in noise if entry.group.index in widening.activations]
+    search = _Search(simulation, groups, widening.plan)
+    ops = search.shortest(target, len(search.steps))
+    suggestion = WideningSuggestion([*widening.already, *ops])
+    suggestion.ceiling = search.sqnr(search.first(len(search.steps)))
+    ceiling = show_decibels(suggestion.ceiling)
+    share = widening.share(search.plan(ops))
+    cost = f", with {share:.0%} of the activations wide. All would give {ceiling}"
+    at_best = (
+        f"{ceiling} even with 16 bits everywhere. Try per-channel weights, more calibration or QAT."
+    )
+    search.fill_in(suggestion, ops, target, cost, at_best)
+    suggestion.note += " The wide observers must have a small eps, such as 2**-24."
+    return suggestion

@@ -1,0 +1,150 @@
+"""What would be quantized, and how, if the model were prepared again with a cure."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+
+import torch
+from torch.fx import Node
+
+from ...graph.ops import name_of
+from ...hosting.compat.names import FixedQParamsQuantizationSpec, MinMaxObserver, QuantizationSpec
+from ...mixing import WIDENED, with_their_patterns
+from ...observing.observers import PER_CHANNEL, create_observer
+from ...observing.statistics import Range, calibrated_range, inner
+from ...sharing import floating
+from ...sharing.annotations import Spec, sources
+from ...sharing.groups import group_sites
+from ...sharing.resolution import resolve
+from ...sharing.specs import fields_key
+from ...sites import EdgeOrNode, op_of, tensor_of
+from ..grid import Grid
+from .rounding import Rounder, RowRounder
+from .simulation import Plan, Simulation
+from .survey import UNKNOWN_SPEC
+
+_WIDE = 2**15 - 1  # the greatest step of a symmetric int16
+
+
+def _parts(
+    simulation: Simulation, without: set[Node], isolate: Collection[str] = ()
+) -> Iterator[tuple[list[EdgeOrNode], Spec]]:
+    """What is left of the groups once these ops are out of them, each part with its own spec."""
+    survey, resolution = simulation.survey, simulation.survey.resolution
+    if without:
+        resolution = resolve(floating.without_ops(resolution, without), UNKNOWN_SPEC)
+    grouping, parts = group_sites(resolution, survey.rule(isolate)), defaultdict(list)
+    for site, rounder in simulation.everything.items():
+        is_gone = site in survey.resolution.specs and site not in resolution.specs
+        if not is_gone and op_of(site) not in without:
+            parts[rounder, grouping.group_of.get(site)].append(site)
+    for (_, group), sites in parts.items():
+        yield sites, None if group is None else grouping.spec(group)
+
+
+def _refitted(simulation: Simulation, sites: list[EdgeOrNode], spec: Spec) -> Rounder:
+    """A part that is narrower than its group gets the range that it has on the inputs."""
+    old = simulation.everything[sites[0]]
+    group = simulation.sites[old.group]
+    if len(sites) == len(group):
+        return old
+    grid, span = Grid(old.observer), simulation.range_of(old.group, sites)
+    is_narrower = grid.width(span) < grid.width(simulation.range_of(old.group, group))
+    if isinstance(spec, FixedQParamsQuantizationSpec):
+        observer = create_observer(spec, {}, is_qat=False)
+    elif (
+        isinstance(spec, QuantizationSpec)
+        and (grid.fixed or (grid.calibrated and is_narrower))
+        and spec.qscheme not in (*PER_CHANNEL, None)
+        and span is not None
+    ):
+        fields = ("dtype", "qscheme", "quant_min", "quant_max")
+        observer = MinMaxObserver(**{name: getattr(spec, name) for name in fields})
+        observer(torch.tensor(span))
+    else:
+        return old
+    assert observer is not None
+    return Rounder(observer, old.tensor, old.group)
+
+
+def _plan_without(simulation: Simulation, ops: set[Node], isolate: Collection[str] = ()) -> Plan:
+    plan: Plan = {}
+    for sites, spec in _parts(simulation, ops, isolate):
+        plan |= dict.fromkeys(sites, _refitted(simulation, sites, spec))
+    return plan
+
+
+def plan_with(
+    simulation: Simulation, isolate: Collection[str] = (), keep_float: Collection[str] = ()
+) -> Plan:
+    """With these options on top of the model's own."""
+    survey = simulation.survey
+    kept = floating.with_their_weights(survey.names.ops(keep_float), survey.edges)
+    return _plan_without(simulation, kept, isolate)
+
+
+class Widening:
+    """Plans for a `MixedQuantizer` whose wide side has int16 activations and the same weights."""
+
+    def __init__(self, simulation: Simulation) -> None:
+        self.simulation, self.survey = simulation, simulation.survey
+        self.already = [node.name for node in self.survey.index.nodes if WIDENED in node.meta]
+        grouping, constants = self.survey.grouping, simulation.replica.constants
+        key_of = {group: fields_key(grouping.spec(group)) for group in simulation.sites}
+        varying = {g for site, g in grouping.group_of.items() if tensor_of(site) not in constants}
+        # A constant that is rounded as they are, such as a scalar, counts as an activation.
+        keys = set(map(key_of.get, varying))
+        self.activations = {group for group, key in key_of.items() if key in keys}
+        self._wide: dict[tuple[int, Range | None], Rounder] = {}
+
+    def plan(self, names: Collection[str]) -> Plan:
+        survey, everything = self.survey, self.simulation.everything
+        wide = with_their_patterns(survey.names.ops(names), survey.edges, [survey.resolution.specs])
+        plan = _plan_without(self.simulation, wide)
+        for sites, spec in _parts(self.simulation, set(survey.index.nodes) - wide) if wide else ():
+            old = everything[sites[0]]
+            if old.group in self.activations:
+                plan |= dict.fromkeys(sites, self._widened(old, sites))
+            elif not sources(spec):  # A bias gets a finer scale along with its input.
+                plan |= dict.fromkeys(sites, old)
+        return plan
+
+    def _widened(self, old: Rounder, sites: list[EdgeOrNode]) -> Rounder:
+        grid, simulation = Grid(old.observer), self.simulation
+        own, whole = (
+            simulation.range_of(old.group, x) for x in (sites, simulation.sites[old.group])
+        )
+        span = grid.fixed or calibrated_range(old.observer)
+        if not span or grid.bits >= 16:
+            return old
+        span = own if own and grid.width(own) < grid.width(whole) else span
+        if (old.group, span) not in self._wide:
+            observer = MinMaxObserver(
+                torch.int16, torch.per_tensor_symmetric, quant_min=-_WIDE, quant_max=_WIDE
+            )
+            observer(torch.tensor(span))
+            self._wide[old.group, span] = Rounder(observer, old.tensor, old.group)
+        return self._wide[old.group, span]
+
+    def share(self, plan: Plan) -> float:
+        """The part of the activations that are in 16 bits at one of their sites or more."""
+        sites = [
+            (tensor_of(x), rounder)
+            for x, rounder in plan.items()
+            if rounder.group in self.activations
+        ]
+        wide = {tensor for tensor, rounder in sites if Grid(rounder.observer).bits > 15}
+        return len(wide) / max(len(dict(sites)), 1)
+
+
+def plan_by_rows(simulation: Simulation) -> Plan:
+    """The linears' dynamic inputs with a scale for each row, or no plan if there are none."""
+    plan = {}
+    for site, rounder in simulation.everything.items():
+        if (
+            getattr(inner(rounder.observer), "is_dynamic", False)
+            and name_of(op_of(site)) == "linear"
+        ):
+            plan[site] = RowRounder(rounder.observer, rounder.tensor, rounder.group)
+    return plan and simulation.everything | plan

@@ -1,0 +1,61 @@
+"""How large the converted model's weights will be, and which of them stay in float."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import torch
+from torch.fx import Node
+
+from ...graph import ops
+from ...graph.constants import Constants
+from ...graph.index import GraphIndex
+from ..grid import dtype_of
+from ..records import Weights
+
+_LARGEST = 5
+WEIGHTED_OPS = {
+    *("linear", "addmm", "convolution", "conv1d", "conv2d", "conv3d"),
+    *("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
+}
+_OTHERS_WITH_WEIGHTS = {"embedding", "embedding_bag", "lstm", "gru", "rnn_tanh", "rnn_relu"}
+
+
+def weights_of(node: Node) -> list[Node]:
+    """The operands that are a layer's weights, but for a bias of its own."""
+    if ops.name_of(node) not in WEIGHTED_OPS | _OTHERS_WITH_WEIGHTS:
+        return []
+    given = ops.arguments(node)
+    return ops.nodes_in([given.get(name) for name in ("weight", "mat2", "params")])
+
+
+def _stored_as(attribute: Node, index: GraphIndex, constants: Constants) -> set[torch.dtype]:
+    """Convert folds each observer that gets the tensor, or a constant that is made of it."""
+    dtypes, due, seen = set(), [attribute], set()
+    while due:
+        for user in due.pop().users.keys() - seen:
+            seen.add(user)
+            if user in index.observer_at:
+                dtypes.add(dtype_of(index.observer_at[user]) or torch.float32)
+            elif user in constants:
+                due.append(user)
+            elif ops.reads_values(user):
+                dtypes.add(ops.attribute(attribute).dtype)
+    return dtypes
+
+
+def weigh(index: GraphIndex) -> Weights:
+    constants, sizes = Constants(index.model, index.storages), {}
+    for node in index.model.graph.find_nodes(op="get_attr"):
+        if isinstance(tensor := ops.attribute(node), torch.Tensor):
+            for dtype in (
+                _stored_as(node, index, constants) if node in constants else [tensor.dtype]
+            ):
+                sizes[str(node.target), dtype] = tensor.numel() * dtype.itemsize
+    by_dtype = Counter[str]()
+    for (_, dtype), size in sizes.items():
+        by_dtype[str(dtype).removeprefix("torch.")] += size
+    in_float = Counter(
+        {name: size for (name, dtype), size in sizes.items() if dtype.is_floating_point}
+    )
+    return Weights(dict(by_dtype.most_common()), dict(in_float.most_common(_LARGEST)))
