@@ -23,6 +23,7 @@ from tqdm import tqdm
 from harness import random_norms, random_writes
 from harness.fingerprint import describe
 from harness.models import image
+from harness.pattern_cache import patterns_cached
 from harness.quantizers import BACKENDS
 from harness.random_models import Step, build, random_steps, shrink
 from harness.sides import FLOWS, MIXED, OURS, STOCK, Flow, warning_kinds
@@ -35,8 +36,8 @@ OUTCOMES = ["ran", "clear error", "crash", "failed elsewhere"]
 VERDICTS = ["right", "warned", "wrong", "crash"]
 # The warnings that announce a difference from stock which docs/differences.md lists.
 CORRECTIONS = {"derived-split", "written-state", "axis-corrected", "output-ignored", "edge-ignored"}
-MODELS = 12
-SLOW = {"xnnpack": 3, "coreml": 1}  # Their annotation takes seconds or more.
+MODELS = 100
+SLOW = {"coreml"}  # Its annotation takes many seconds.
 JUDGED = {"stock": STOCK, "ours": OURS, "ours, then torchao's convert": MIXED}
 # Against the float model: what judges one seed, and how many seeds each flow in JUDGED gets.
 # torchao's convert takes over 20 seconds for any model that has a norm left.
@@ -107,7 +108,7 @@ def _quantizers(args: argparse.Namespace, results: dict[str, Any]) -> list[str]:
     rows, faults = [], []
     for name in (name for name in names if name not in missing):
         trials = results[name] = []
-        for seed in tqdm(range(args.models or SLOW.get(name, MODELS)), name, unit="model"):
+        for seed in tqdm(range(args.models or MODELS), name, unit="model", disable=None):
             trials.append({"seed": seed, **trial(name, random_steps(seed))})
             if trials[-1]["fault"]:
                 steps = shrink(random_steps(seed), lambda s, n=name: trial(n, s)["fault"])  # type: ignore[misc]
@@ -121,9 +122,9 @@ def _quantizers(args: argparse.Namespace, results: dict[str, Any]) -> list[str]:
 def _against_float(part: str, args: argparse.Namespace, results: dict[str, Any]) -> list[str]:
     judge, limits = AGAINST_FLOAT[part]
     trials = results[part] = []
-    for seed in tqdm(range(args.models or max(limits)), part, unit="model"):
+    for seed in tqdm(range(args.models or max(limits)), part, unit="model", disable=None):
         flows = {"ours": OURS}
-        if part == "writes" or not args.quick:
+        if not args.ours_only and (part == "writes" or not args.quick):
             flows |= {
                 side: JUDGED[side] for side, n in zip(JUDGED, limits, strict=True) if seed < n
             }
@@ -148,6 +149,7 @@ def main() -> int:
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--models", type=int, help="for each quantizer and part")
     parser.add_argument("--quantizers", nargs="+", choices=list(BACKENDS))
+    parser.add_argument("--ours-only", action="store_true", help="against the float model")
     parser.add_argument("--json", type=Path, default=Path("build/robustness.json"))
     args = parser.parse_args()
     args.models = args.models or 2 * args.quick
@@ -159,7 +161,8 @@ def main() -> int:
     faults = []
     for part in args.parts:
         run = _quantizers if part == "quantizers" else partial(_against_float, part)
-        faults += run(args, results)
+        with patterns_cached():
+            faults += run(args, results)
         args.json.write_text(json.dumps({"machine": machine(), "results": results}))
     print(*faults, sep="\n")
     return 1 if faults else 0

@@ -2,35 +2,39 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 from torch.fx import GraphModule
 
-from .hosting.compat.names import Quantizer
+from .hosting.compat.names import Quantizer, torchaos_flow
 from .hosting.install import run_flow
 from .options import Options
 
 
 def prepare_pt2e(
-    model: GraphModule, quantizer: Quantizer, *, options: Options | None = None
+    model: GraphModule, quantizer: Quantizer, *, options: Options | None = None, **others: object
 ) -> GraphModule:
     """torchao's `prepare_pt2e` with our steps. It patches nothing.
 
-    Without `options`, it uses those that `install()` was given, if any.
+    Without `options`, it uses those that `install()` was given, if any. Any `others` are torchao's.
     """
-    return run_flow("prepare_pt2e", model, quantizer, options=options)
+    return run_flow("prepare_pt2e", model, quantizer, options=options, **others)
 
 
 def prepare_qat_pt2e(
-    model: GraphModule, quantizer: Quantizer, *, options: Options | None = None
+    model: GraphModule, quantizer: Quantizer, *, options: Options | None = None, **others: object
 ) -> GraphModule:
     """torchao's `prepare_qat_pt2e` with our steps. See `prepare_pt2e`."""
-    return run_flow("prepare_qat_pt2e", model, quantizer, options=options)
+    return run_flow("prepare_qat_pt2e", model, quantizer, options=options, **others)
 
 
 def convert_pt2e(model: GraphModule, *args: Any, **kwargs: Any) -> GraphModule:
     """torchao's `convert_pt2e` with our steps, and with its arguments. It patches nothing."""
     return run_flow("convert_pt2e", model, *args, **kwargs)
+
+
+vars(convert_pt2e)["__signature__"] = inspect.signature(torchaos_flow.convert_pt2e)
 
 
 def move_exported_model_to_eval(model: GraphModule) -> GraphModule:

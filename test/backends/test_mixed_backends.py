@@ -41,7 +41,7 @@ def test_the_advice_holds_in_the_converted_model(pair, flow):
 
 
 @pytest.mark.parametrize("pair", PAIRS, ids=str)
-def test_qat_widens_a_conv_with_its_norm_and_its_relu(pair):
+def test_qat_widens_a_conv_with_the_rest_of_its_pattern(pair):
     net, (narrow, wide) = with_a_huge_channel().train(), map(BACKENDS.get, pair)
     quantizers = (backend.quantizer(is_qat=True) for backend in (narrow, wide))
     quantizer = MixedQuantizer(*quantizers, widen=["norm", "b", "add", "sub"])
@@ -49,7 +49,8 @@ def test_qat_widens_a_conv_with_its_norm_and_its_relu(pair):
     model(X).sum().backward()
     net(X)
     bits = {s.name: round(g.grid.bits) for g in explain(model).groups for s in g.sites}
-    assert (bits["relu"], bits["add"]) == (16, 16) and 8 in bits.values()
+    is_fused = pair[0] == "ethos-u"  # Qualcomm's quantizer takes the relu on its own.
+    assert (bits["relu"], bits["add"]) == (16 if is_fused else 8, 16) and 8 in bits.values()
     assert snr(net.eval()(X), OURS.convert(OURS.to_eval(model))(X)) > 25
 
 

@@ -188,3 +188,9 @@ def test_the_qat_example():
     first, last = map(float, re.findall(r"loss ([\d.]+)", result.stdout))
     assert last < first / 2 and "0 batch norms left" in result.stdout, result.stderr
     assert float(re.search(r"([\d.]+) dB", result.stdout)[1]) > 25
+
+
+def test_the_minilm_example(tmp_path):
+    result = python("examples/minilm_to_pte.py", tmp_path / "minilm.pte")
+    assert (tmp_path / "minilm.pte").stat().st_size < 25e6, result.stderr
+    assert float(re.search(r"([\d.]+) at worst", result.stdout)[1]) > 0.995

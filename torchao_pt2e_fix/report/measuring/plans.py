@@ -140,7 +140,7 @@ class Widening:
 
 def plan_by_rows(simulation: Simulation) -> Plan:
     """The linears' dynamic inputs with a scale for each row, or no plan if there are none."""
-    plan = {}
+    plan: Plan = {}
     for site, rounder in simulation.everything.items():
         if (
             getattr(inner(rounder.observer), "is_dynamic", False)

@@ -37,8 +37,8 @@ def _calibrate(replica: Replica) -> None:
     if any(map(calibrated_range, observers)):
         observers = set(filter(is_waiting_for_calibration, observers))
     for observer in observers:
-        if hasattr(observer, "enable_observer"):
-            observer.enable_observer()
+        if enable := getattr(observer, "enable_observer", None):
+            enable()
     if observers:
         with torch.random.fork_rng(devices=[]):
             try:
@@ -56,7 +56,12 @@ def probe(replica: Replica, calibrate: bool) -> dict[int, dict[str, Probe]]:
     def record(gate: Gate, value: Any) -> Any:
         if gate.is_first:
             span = calibrated_range(gate.observer) if gate.tensor in replica.masked else None
-            is_floored = span is not None and value.min() < 2 * span[0] and value.min() <= MASK
+            is_floored = (
+                span is not None
+                and value.numel()
+                and value.min() < 2 * span[0]
+                and value.min() <= MASK
+            )
             seen = value.clamp(min=span[0]) if span and is_floored else value
             probes[gate.group][gate.tensor.name].see(seen)
         return value

@@ -31,7 +31,7 @@ def weights_of(node: Node) -> list[Node]:
 
 def _stored_as(attribute: Node, index: GraphIndex, constants: Constants) -> set[torch.dtype]:
     """Convert folds each observer that gets the tensor, or a constant that is made of it."""
-    dtypes, due, seen = set(), [attribute], set()
+    dtypes, due, seen = set(), [attribute], set[Node]()
     while due:
         for user in due.pop().users.keys() - seen:
             seen.add(user)
