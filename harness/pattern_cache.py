@@ -28,7 +28,10 @@ def _key(value: Any) -> Hashable:
     if isinstance(value, torch.Tensor):
         return value.shape, value.dtype
     if isinstance(value, torch.nn.Module):
-        return _key(value.fn)
+        settings = sorted(item for item in vars(value).items() if not item[0].startswith("_"))
+        return _key([type(value).forward, repr(value), settings])
+    if isinstance(value, type):
+        return value.__qualname__
     if isinstance(value, types.FunctionType):
         return value.__code__, _key([cell.cell_contents for cell in value.__closure__ or ()])
     return tuple(map(_key, value)) if isinstance(value, list | tuple) else value

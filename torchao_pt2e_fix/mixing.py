@@ -15,7 +15,7 @@ import copy
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import networkx as nx
 import torch
@@ -34,7 +34,7 @@ from .sharing.resolution import Resolution, resolve
 from .sites import Edge, op_of
 
 WIDENED = "torchao_pt2e_fix_widened"  # in the metadata of each op that has the wide annotation
-Metadata: TypeAlias = dict[Node, dict[str, Any]]
+Metadata: TypeAlias = dict[Node, dict[str, object]]
 
 
 def with_their_patterns(

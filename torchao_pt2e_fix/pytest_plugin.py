@@ -25,7 +25,7 @@ class _CallCounter(Watcher):
             session.config.workeroutput[_KEY] = self.calls
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_testnodedown(self, node: Any) -> None:
+    def pytest_testnodedown(self, node: object) -> None:
         self.calls += getattr(node, "workeroutput", {}).get(_KEY, 0)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:

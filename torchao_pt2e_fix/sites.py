@@ -10,7 +10,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch.fx import Node
@@ -119,14 +119,14 @@ class Site:
         return f"{self.name} [{self.where}]"
 
 
-def site_name(site: Any) -> str:
+def site_name(site: object) -> str:
     """`conv` or `(conv, relu)`. Whatever is no site is shown by its repr."""
     if isinstance(site, tuple):
         return f"({', '.join(map(site_name, site))})"
     return site.name if isinstance(site, Node) else repr(site)
 
 
-def describe(site: Any) -> str:
+def describe(site: object) -> str:
     """A site's name with its op, module path and source line. It also takes a malformed site."""
     node = site[-1] if isinstance(site, tuple) and site else site
     where = f" [{Site.of(node).where}]" if isinstance(node, Node) else ""

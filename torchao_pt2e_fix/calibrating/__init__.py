@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 from collections import Counter
 from collections.abc import Container, Iterable
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -124,7 +123,7 @@ class Calibration:
         )
 
 
-def calibrate(prepared: GraphModule, batches: Iterable[Any]) -> GraphModule:
+def calibrate(prepared: GraphModule, batches: Iterable[object]) -> GraphModule:
     """Show the observers of `prepared` each batch, without gradients, and return the model.
 
     Only the observers' statistics change: buffers that the model writes to get their values back.

@@ -16,10 +16,10 @@ from ..hosting.compat.tensors import tree_leaves
 _REMEDY = "Pass an iterable of argument tuples or dicts, such as [(x, y)] or a DataLoader."
 _CONSTANTS = (bool, int, float, str, type(None))
 
-Arguments = tuple[Any, ...]
+Arguments = tuple[object, ...]
 
 
-def _has_structure(value: Any, example: Any) -> bool:
+def _has_structure(value: object, example: object) -> bool:
     """Whether `value` is nested as the placeholders in `example` are."""
     if isinstance(example, Mapping):
         return isinstance(value, Mapping) and all(key in value for key in example)
@@ -107,14 +107,14 @@ class Batches:
         if hasattr(error, "add_note"):
             error.add_note(f"{failed}.")
 
-    def _with_keywords(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    def _with_keywords(self, args: Sequence[object], keywords: Mapping[str, object]) -> object:
         rest, keywords = list(self.parameters)[len(args) :], {**self.constants, **keywords}
         if all(name in keywords for name in rest):
             arguments = [*args, *(keywords[name] for name in rest)]
             return arguments if _has_structure(arguments, self.examples) else None
         return None
 
-    def _whole(self, batch: Any) -> Any:
+    def _whole(self, batch: object) -> object:
         """The arguments, if all of `batch` is meant for the model."""
         if isinstance(batch, Mapping) and (arguments := self._with_keywords((), batch)):
             return arguments
@@ -126,7 +126,7 @@ class Batches:
         is_argument = isinstance(batch, torch.Tensor | Mapping | list | tuple)
         return [batch] if is_argument and _has_structure([batch], self.examples) else None
 
-    def _arguments(self, batch: Any, number: int) -> Any:
+    def _arguments(self, batch: object, number: int) -> Any:
         if (arguments := self._whole(batch)) is not None:
             return arguments
         takes = f"the model takes {', '.join(self.parameters)}"

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.fx.node import Argument
 
 from ..hosting.compat.fx import PATTERN_METADATA
 from ..hosting.compat.tensors import is_fake, run_on_fakes, set_value
@@ -16,7 +17,7 @@ from ..hosting.compat.tensors import is_fake, run_on_fakes, set_value
 _WHERE = ("stack_trace", "nn_module_stack", "from_node", "custom")
 
 
-def add_op(origin: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
+def add_op(origin: Node, target: Any, *args: Argument, **kwargs: Argument) -> Node:
     """Add a call where the graph is inserting, with its fake result and the line of `origin`."""
     node = origin.graph.call_function(target, args, kwargs)
     node.meta = {key: origin.meta[key] for key in _WHERE if key in origin.meta}

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
+from torchao_pt2e_fix.hosting.compat.tensors import Op
+
 from ..hosting.compat.tensors import (
     example_size,
     higher_order_name,
@@ -43,14 +45,14 @@ class _Schema(NamedTuple):
     name: str
     writes: tuple[str, ...]  # the names of the arguments that it writes to
     returns: str | None  # the argument that the schema says the result is a view of
-    defaults: dict[str, Any]  # for each argument, in order
+    defaults: dict[str, object]  # for each argument, in order
 
 
 _NO_OPERATOR = _Schema("", (), None, {})
 
 
 @functools.lru_cache(maxsize=4096)
-def _read_schema(target: Any) -> _Schema:
+def _read_schema(target: Op) -> _Schema:
     schema = schema_of(target)
     name = schema.name.removeprefix("aten::")
     marked = [argument for argument in schema.arguments if argument.alias_info]
@@ -95,7 +97,7 @@ def is_random(node: Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
-def reshapes_in_place(target: Any) -> bool:
+def reshapes_in_place(target: object) -> bool:
     """True for `t_`, `unsqueeze_` and the like."""
     return torch.Tag.inplace_view in getattr(target, "tags", ())
 
@@ -169,7 +171,7 @@ def region_of(node: Node) -> Region | None:
     return Region(body, dict(zip(placeholders, node.args[at + 1 :], strict=False)))
 
 
-def _sharing_operand(op: Node, result: Any, index: int | None) -> Node | None:
+def _sharing_operand(op: Node, result: object, index: int | None) -> Node | None:
     if index is not None:
         result = result[index] if isinstance(result, list | tuple) else None
     if isinstance(result, torch.Tensor):

@@ -48,7 +48,7 @@ def _keep_settings(old: Node, new: str, user: Node) -> None:
                     )
 
 
-def _suit_stocks_fold(fused: Fused, attributes: Attributes, readers: Counter[Any]) -> None:
+def _suit_stocks_fold(fused: Fused, attributes: Attributes, readers: Counter[object]) -> None:
     """Stock's fold assumes the default eps, and overwrites the weight and the bias."""
     settings = ops.arguments(fused.norm)
     variance, eps = settings["running_var"], settings["eps"]

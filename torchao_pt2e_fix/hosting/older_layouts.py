@@ -55,11 +55,13 @@ class Layout:
     def __copy__(self) -> Layout:
         return Layout(self.writes, self.is_stocks, self.prepare)
 
-    def saving(self, model: GraphModule, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
+    def saving(
+        self, model: GraphModule, state: object, prefix: str, metadata: dict[str, object]
+    ) -> None:
         metadata[_KEY] = self.writes
 
     def loading(
-        self, model: GraphModule, state: Mapping[str, Any], prefix: str, metadata: Any, *_: Any
+        self, model: GraphModule, state: Mapping[str, object], prefix: str, metadata: Any, *_: Any
     ) -> None:
         state = {k.removeprefix(prefix): x for k, x in state.items() if k.startswith(prefix)}
         is_older = metadata and self.writes == WRITES[0] and not self.is_stocks

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.fx.node import Argument
 
 from ..graph import ops
 from ..graph.constants import Constants
@@ -40,7 +41,7 @@ class _Foldable(NamedTuple):
         return kind, not per_channel, self.zeros is None, not self.bias_ops
 
 
-def _round_trip(node: Any) -> tuple[Any, list[Node]]:
+def _round_trip(node: object) -> tuple[Any, list[Node]]:
     """The float tensor behind `node`, and the quantize and dequantize ops between the two."""
     if isinstance(node, Node) and node.target in _ROUND_TRIPS and len(node.users) == 1:
         quantize = node.all_input_nodes[0]
@@ -70,7 +71,7 @@ def _foldable(fused: Fused, constants: Constants) -> _Foldable | None:
     return _Foldable(fused, weight_ops, bias_ops, zeros)
 
 
-def _copy(old: Node, *first_args: Any, suffix: str = "") -> Node:
+def _copy(old: Node, *first_args: Argument, suffix: str = "") -> Node:
     target: Any = old.target
     args, name = (*first_args, *old.args[len(first_args) :]), target.overloadpacket.__name__
     node = old.graph.create_node("call_function", target, args, old.kwargs, name=name + suffix)

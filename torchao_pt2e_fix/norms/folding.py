@@ -6,7 +6,6 @@ import operator
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -72,7 +71,7 @@ class _Folder:
         folded = set()
         for fold in folds:
             folded |= set(zip((fold.weight, fold.bias), fold.readers(), strict=True))
-        readers: dict[Any, list[Edge]] = defaultdict(list)
+        readers: dict[object, list[Edge]] = defaultdict(list)
         for node in model.graph.find_nodes(op="get_attr"):
             readers[node.target] += [(node, user) for user in node.users]
         self.spare = {name for name, edges in readers.items() if folded.issuperset(edges)}

@@ -14,6 +14,10 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.fx.node import Argument
+
+from torchao_pt2e_fix.hosting.compat.tensors import Op
+from torchao_pt2e_fix.sharing.annotations import Spec
 
 from ..graph.editing import Attributes, add_pattern_op, tidy
 from ..graph.ops import attribute, name_of
@@ -61,7 +65,7 @@ def _obstacle(pair: Pair, placement: Placement) -> str | None:
     return None
 
 
-def _shaped(like: Node, shape: list[int] | None = None) -> Any:
+def _shaped(like: Node, shape: list[int] | None = None) -> object:
     value = like.meta.get("val")
     return value if value is None or shape is None else value.reshape(shape)
 
@@ -104,14 +108,16 @@ class _Fuser:
         by_channel = [1, -1] + [1] * (rank - 2)
         by_filter = by_channel if pair.is_transposed else [-1] + [1] * (rank - 1)
 
-        def op(name: str, target: Any, *args: Any, like: Node) -> Node:
+        def op(name: str, target: Op, *args: Argument, like: Node) -> Node:
             return add_pattern_op(norm, name, target, args, _shaped(like))
 
         def reshape(name: str, vector: Node, shape: list[int]) -> Node:
             value = _shaped(vector, shape)
             return add_pattern_op(norm, name, aten.reshape.default, (vector, shape), value)
 
-        def standing_for(old: Node, name: str, target: Any, *args: Any, **kwargs: Any) -> Node:
+        def standing_for(
+            old: Node, name: str, target: Any, *args: Argument, **kwargs: Argument
+        ) -> Node:
             node = conv.graph.create_node("call_function", target, args, kwargs, name=name)
             node.meta = old.meta
             if old is weight or old is bias:
@@ -156,7 +162,7 @@ class _Fuser:
             }
             annotation.output_qspec = self._spec(annotation.output_qspec)
 
-    def _spec(self, spec: Any) -> Any:
+    def _spec(self, spec: Spec) -> object:
         return redirected(spec, self._moved) if references(spec) else spec
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
+
+from torchao_pt2e_fix.hosting.compat.tensors import Op
 
 from ..graph import ops
 from .fuse_qat import FUSED_CONVS
@@ -35,7 +36,7 @@ class Fused:
         return self.bias_shift and self.bias_shift.all_input_nodes[0]
 
 
-def _calls(node: Any, target: Any, users: int = 1) -> bool:
+def _calls(node: object, target: Op, users: int = 1) -> bool:
     return isinstance(node, Node) and node.target is target and len(node.users) == users
 
 

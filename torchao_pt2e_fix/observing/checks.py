@@ -37,7 +37,7 @@ def device_of(model: GraphModule) -> torch.device | None:
     return next(iter(devices), None)
 
 
-def _is_size(value: Any) -> bool:
+def _is_size(value: object) -> bool:
     items = value if isinstance(value, list | tuple) else (value,)
     return all(isinstance(item, _NUMBERS) for item in items)
 

@@ -48,17 +48,17 @@ def _arguments(spec: Any) -> dict[str, Any]:
     return {k: v if isinstance(v, IMMUTABLE) else copy.deepcopy(v) for k, v in fields.items()}
 
 
-def _named_per_channel(constructor: Any) -> bool:
+def _named_per_channel(constructor: object) -> bool:
     return "PerChannel" in getattr(unwrap(constructor)[0], "__name__", "")
 
 
-def _sets_axis(constructor: Any) -> bool:
+def _sets_axis(constructor: object) -> bool:
     keywords = unwrap(constructor)[1]
     inner = unwrap(keywords.get("observer"))[1]
     return "ch_axis" in {**keywords, **inner, **getattr(constructor, "callable_args", {})}
 
 
-def stock_drops_axis(spec: Any) -> bool:
+def stock_drops_axis(spec: Spec) -> bool:
     """Whether the spec has a channel axis that stock never hands to the constructor."""
     return (
         isinstance(spec, QuantizationSpec)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 
@@ -18,7 +17,7 @@ def hull(ranges: Iterable[Range | None]) -> Range | None:
     return (min(low for low, _ in known), max(high for _, high in known)) if known else None
 
 
-def dtype_of(observer: Any) -> torch.dtype | None:
+def dtype_of(observer: torch.nn.Module) -> torch.dtype | None:
     """What it quantizes to. Affine observers call that `target_dtype`."""
     return getattr(inner(observer), "target_dtype", getattr(observer, "dtype", None))
 

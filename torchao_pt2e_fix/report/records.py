@@ -106,7 +106,7 @@ class Group:
         state = vars(self) | state | {"spec": None if references(self.spec) else self.spec}
         return state | {key: _if_picklable(state[key]) for key in ("spec", "observer")}
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Group:
+    def __deepcopy__(self, memo: dict[int, object]) -> Group:
         return self  # It never changes, and its observer is the model's.
 
     def __repr__(self) -> str:

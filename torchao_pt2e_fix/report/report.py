@@ -107,7 +107,7 @@ class Report:
             message = f"The noise at the output was not measured, because {obstacle}."
             self.findings.append(Finding("not-simulated", message))
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """A pickle has the results, but neither the model nor the batches."""
         return vars(self) | {"_simulation": None}
 
@@ -116,7 +116,7 @@ class Report:
         vars(duplicate).update(vars(self))
         return duplicate
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Report:
+    def __deepcopy__(self, memo: dict[int, object]) -> Report:
         duplicate = object.__new__(Report)
         vars(duplicate).update(copy.deepcopy(vars(self), memo))
         return duplicate

@@ -27,7 +27,7 @@ class _Feed:
     """A model that the program has run, and copies of its first batches."""
 
     model: GraphModule
-    batches: list[tuple[Any, ...]] = field(default_factory=list)
+    batches: list[tuple[object, ...]] = field(default_factory=list)
 
 
 # By the report's path, which a model and its deep copies know. A hook that held this table would
@@ -39,7 +39,7 @@ def _path_of(model: GraphModule) -> str | None:
     return getattr(prepare_record(model), _PATH, None)
 
 
-def _keep_batch(model: GraphModule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _keep_batch(model: GraphModule, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
     if torch.compiler.is_compiling() or not (path := _path_of(model)):
         return
     feed = _feeds.setdefault(path, _Feed(model))

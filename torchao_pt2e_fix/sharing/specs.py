@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import Any
 
 import torch
 
@@ -16,9 +15,9 @@ COMPARED_FIELDS = (
 )
 
 
-def unwrap(constructor: Any) -> tuple[Any, dict[str, Any]]:
+def unwrap(constructor: object) -> tuple[object, dict[str, object]]:
     """The class behind any number of `with_args`, and the keywords bound to it."""
-    keywords: dict[str, Any] = {}
+    keywords: dict[str, object] = {}
     while isinstance(constructor, PartialWrapper):
         keywords = {**constructor.p.keywords, **keywords}
         constructor = constructor.p.func
@@ -33,7 +32,7 @@ def fields_key(spec: Spec) -> Hashable:
     return tuple(v if isinstance(v, Hashable) else repr(v) for v in values)
 
 
-def _value_key(value: Any) -> Hashable:
+def _value_key(value: object) -> Hashable:
     if isinstance(value, PartialWrapper):
         target, keywords = unwrap(value)
         keywords |= value.callable_args

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from torchao_pt2e_fix.hosting.compat.tensors import Op
+
 from ..graph import ops
 from ..hosting.compat.tensors import is_fake, schema_of
 from .views import Emit
@@ -25,12 +27,12 @@ ASSIGNMENTS = (aten.copy_.default, aten.fill_.Tensor)  # They take the value fro
 FILLS = {aten.fill_.Scalar: aten.full_like.default, aten.zero_.default: aten.zeros_like.default}
 
 
-def _signature(target: Any) -> list[tuple[str, str]]:
+def _signature(target: Op) -> list[tuple[str, str]]:
     return [(argument.name, str(argument.type)) for argument in schema_of(target).arguments]
 
 
 @functools.cache
-def counterpart_of(target: Any) -> Any:
+def counterpart_of(target: Op) -> object:
     """The op that takes the same arguments and writes to none of them, or None."""
     if target in FILLS:
         return FILLS[target]

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node, map_arg
+from torch.fx.node import Argument
 
 from ..graph import ops
 from ..graph.editing import add_op, erase_unused
@@ -30,7 +31,7 @@ _JOIN = "torchao_pt2e_fix_join"  # in `meta["custom"]`, which a quantizer's pass
 _MOST_VIEWS = 8
 
 # A view's new parent may have other strides than its old one.
-_LENIENT: dict[Any, Any] = {
+_LENIENT: dict[object, object] = {
     aten.view.default: aten.reshape.default,
     aten.view_as.default: aten.reshape_as.default,
 }
@@ -163,7 +164,7 @@ class _Rewriter:
         ]
         self.last_strict_view = by_strides[-1] if by_strides else None
 
-    def emit(self, target: Any, *args: Any, **kwargs: Any) -> Node:
+    def emit(self, target: object, *args: Argument, **kwargs: Argument) -> Node:
         self.made.append(add_op(self.origin, target, *args, **kwargs))
         return self.made[-1]
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from ..graph import ops
@@ -21,7 +19,7 @@ def memory_order(layout: torch.Tensor) -> list[int]:
     return sorted(range(layout.ndim), key=lambda axis: -layout.stride()[axis])
 
 
-def has_known_sizes(value: Any) -> bool:
+def has_known_sizes(value: object) -> bool:
     if not is_fake(value):
         return False
     return None not in map(example_size, (*value.shape, value.storage_offset()))

@@ -20,7 +20,7 @@ def is_erased(node: Node) -> bool:
     return node._erased
 
 
-def example_arguments(model: GraphModule) -> dict[str, Any]:
+def example_arguments(model: GraphModule) -> dict[str, object]:
     """Each parameter of `forward`, with the placeholders in the structure that it takes."""
     placeholders = model.graph.find_nodes(op="placeholder")
     info = getattr(model.graph._codegen, "pytree_info", None)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule
@@ -15,7 +14,7 @@ def is_legacy_observer(module: torch.nn.Module) -> bool:
     return any(base.__module__.startswith("torch.ao.quantization.") for base in type(module).mro())
 
 
-def integer_limits(dtype: Any) -> tuple[int, int] | None:
+def integer_limits(dtype: object) -> tuple[int, int] | None:
     """The least and the greatest value that the quantize ops accept for `dtype`."""
     try:
         limits = torch.iinfo(to_underlying_dtype(dtype))
@@ -24,14 +23,14 @@ def integer_limits(dtype: Any) -> tuple[int, int] | None:
     return limits.min, limits.max
 
 
-def behaves_as_torchaos(observer: Any) -> bool:
+def behaves_as_torchaos(observer: object) -> bool:
     """Whether the observer runs and converts by torchao's own code."""
     parts = (observer, getattr(observer, "activation_post_process", observer))
     is_plain = all(is_torchaos(getattr(type(part), "forward", None)) for part in parts)
     return is_plain and not hasattr(observer, "convert")
 
 
-def as_converted(observer: torch.nn.Module, example: Any) -> GraphModule:
+def as_converted(observer: torch.nn.Module, example: object) -> GraphModule:
     """What `convert_pt2e` puts in the place of `observer`, for tensors like the fake `example`."""
     graph = Graph()
     tensor = graph.placeholder("x")

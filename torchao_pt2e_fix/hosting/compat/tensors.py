@@ -17,15 +17,15 @@ tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 
 
 def higher_order_name(node: Node) -> str | None:
-    target: Any = node.target
+    target: object = node.target
     return target.name() if isinstance(target, torch._ops.HigherOrderOperator) else None
 
 
-def is_fake(value: Any) -> TypeGuard[FakeTensor]:
+def is_fake(value: object) -> TypeGuard[FakeTensor]:
     return isinstance(value, FakeTensor)
 
 
-def schema_of(target: Any) -> Any:
+def schema_of(target: object) -> Any:
     return getattr(target, "_schema", None)
 
 
@@ -52,7 +52,7 @@ def run_on_fakes(node: Node, near: Node | None = None) -> Any:
         return target(*args, **kwargs)
 
 
-def set_value(node: Node, value: Any) -> None:
+def set_value(node: Node, value: object) -> None:
     """Record a node's fake result, as export does."""
     node.meta["val"] = value
     if isinstance(value, torch.Tensor):

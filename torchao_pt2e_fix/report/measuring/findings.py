@@ -8,6 +8,8 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
+from torchao_pt2e_fix.sharing.annotations import Spec
+
 from ...calibrating.masks import find_regions
 from ...graph.index import GraphIndex
 from ...hosting.compat.flow import loop_bodies, prepared_for_qat
@@ -73,7 +75,7 @@ def _floored_scales(survey: Survey) -> Iterator[Problem]:
             yield Problem.at("scale-floor", message, owner)
 
 
-def _observer_class(spec: Any) -> str | None:
+def _observer_class(spec: Spec) -> str | None:
     if isinstance(spec, QuantizationSpec):
         outer, keywords = unwrap(spec.observer_or_fake_quant_ctr)
         inner = unwrap(keywords.get("observer"))[0]
@@ -107,7 +109,7 @@ def _undone_opt_outs(survey: Survey) -> Iterator[Problem]:
 
 
 def _near_equal_specs(survey: Survey) -> Iterator[Problem]:
-    first: dict[Any, Any] = {}
+    first: dict[object, Any] = {}
     for raw in survey.grouping.group_of:
         spec = survey.resolution.specs.get(raw)
         if isinstance(spec, QuantizationSpec) and raw in survey.observed:

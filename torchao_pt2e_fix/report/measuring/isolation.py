@@ -84,7 +84,7 @@ class _Planner:
                 self.graph.add_edge(
                     ("site", site), hub, **({"capacity": 1} if site.consumer else {})
                 )
-        self.part: dict[Any, int] = {}  # the connected part of each unit, site and hub
+        self.part: dict[object, int] = {}  # the connected part of each unit, site and hub
         self.units: list[list[Site]] = []  # of each part, widest first
         shared: dict[Site, Range | None] = {}
         for number, part in enumerate(nx.connected_components(self.graph)):
@@ -132,7 +132,7 @@ class _Planner:
         ]
         return narrow, [unit for unit in wide if unit not in narrow]
 
-    def _boundary(self, narrow: set[Site], wide: list[Site]) -> dict[str, list[Any]]:
+    def _boundary(self, narrow: set[Site], wide: list[Site]) -> dict[str, list[object]]:
         """The ops to isolate, each with the nodes on the narrow side of its cuts."""
         flow: Any = self.graph.copy()
         flow.add_edges_from([("narrow", unit) for unit in narrow] + [(u, "wide") for u in wide])

@@ -20,7 +20,7 @@ class Probe:
         self.range: Range | None = None
         self.non_finite = False
 
-    def see(self, value: Any) -> None:
+    def see(self, value: object) -> None:
         if isinstance(value, torch.Tensor) and value.numel():
             finite = value.detach() if value.element_size() > 1 else value.float()
             if not (mask := finite.isfinite()).all():

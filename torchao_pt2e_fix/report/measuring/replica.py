@@ -41,9 +41,9 @@ class Gate(torch.nn.Module):
         self.group = replica.survey.grouping.group_of[sites[0]]
         self.is_constant = node.args[0] is self.tensor and self.tensor in replica.constants
         self.replica = replica
-        self.observer: Any = replica.survey.index.observer_at[node]
+        self.observer: torch.nn.Module = replica.survey.index.observer_at[node]
 
-    def forward(self, value: Any) -> Any:
+    def forward(self, value: object) -> object:
         return self.replica.mode(self, value)
 
 
@@ -58,10 +58,10 @@ class BodyGate(torch.nn.Module):
         return self.ops()(value).to(value.dtype) if self.replica.rounds_bodies else value
 
 
-Mode = Callable[[Gate, Any], Any]  # what the gates do in one pass
+Mode = Callable[[Gate, object], object]  # what the gates do in one pass
 
 
-def in_float(gate: Gate, value: Any) -> Any:
+def in_float(gate: Gate, value: object) -> object:
     return value
 
 
@@ -73,8 +73,10 @@ def _copy(model: GraphModule, copy_observer: Callable[[Any, dict[int, Any]], Any
     index, nodes = GraphIndex(model), dict[Node, Node]()
     graph, written = copy_graph(model.graph, nodes), _written(index)
     # An observer that holds nodes of the graph, as one of Qualcomm's does, gets the copy's.
-    memo: dict[int, Any] = {id(model.graph): graph} | {id(old): new for old, new in nodes.items()}
-    parts: dict[str, Any] = {}
+    memo: dict[int, object] = {id(model.graph): graph} | {
+        id(old): new for old, new in nodes.items()
+    }
+    parts: dict[str, object] = {}
     for node in index.nodes:
         if node.op not in ("get_attr", "call_module") or node.target in parts:
             continue
@@ -103,7 +105,7 @@ class Replica:
         self.obstacle: str | None = None  # why the observers cannot be simulated
         originals: dict[int, torch.nn.Module] = {}
 
-        def copy_observer(observer: Any, memo: dict[int, Any]) -> Any:
+        def copy_observer(observer: torch.nn.Module, memo: dict[int, object]) -> object:
             try:
                 replica = copy.deepcopy(observer, memo)
             except Exception as error:

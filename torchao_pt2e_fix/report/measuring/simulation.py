@@ -50,7 +50,7 @@ def _is_same(a: object, b: object) -> bool:
     )
 
 
-def is_roundable(value: Any) -> bool:
+def is_roundable(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point() and value.numel() > 0
 
 
@@ -71,7 +71,7 @@ class Simulation:
         self._weights: dict[tuple[Rounder, Node], torch.Tensor] = {}
         self._float_runs: dict[int, tuple[list[object], list[torch.Tensor]]] = {}  # by batch
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Simulation:
+    def __deepcopy__(self, memo: dict[int, object]) -> Simulation:
         return self  # Each pass starts afresh, so copies of a report can share it.
 
     def only(self, groups: Iterable[int]) -> Plan:
@@ -90,7 +90,7 @@ class Simulation:
         self._float_runs.clear()
 
     def _mode(self, plan: Plan) -> Mode:
-        def quantize(gate: Gate, value: Any) -> Any:
+        def quantize(gate: Gate, value: Any) -> object:
             if is_roundable(value):
                 for rounder in dict.fromkeys(filter(None, map(plan.get, gate.sites))):
                     value = self.rounded(gate, rounder, value)

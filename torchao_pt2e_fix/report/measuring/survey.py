@@ -18,7 +18,8 @@ from ...sharing.patterns import OpIndex
 from ...sharing.resolution import resolve
 from ...sites import EdgeOrNode, op_of, tensor_of
 
-UNKNOWN_SPEC: Any = object()  # stands for `Options.fallback_spec`, which the model does not record
+# It stands for `Options.fallback_spec`, which the model does not record.
+UNKNOWN_SPEC = object()
 
 
 def _annotations(model: GraphModule) -> SpecBySite:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-from typing import Any
 
 from ...sites import Site
 from ..records import Contents, Group, Link, Loss, Noise
@@ -13,7 +12,7 @@ FORMAT_VERSION = 1
 CHAINS = 20  # Every loss's chain would make the file quadratic in the size of a group.
 
 
-def _site(site: Site) -> dict[str, Any]:
+def _site(site: Site) -> dict[str, object]:
     fields = {name: getattr(site, name) for name in ("name", "tensor", "consumer", "op", "module")}
     return {**fields, "source": site.source and site.source._asdict()}
 
@@ -22,7 +21,7 @@ def _link(link: Link) -> dict[str, str]:
     return {"a": link.a.name, "b": link.b.name, "kind": link.kind}
 
 
-def _group(group: Group) -> dict[str, Any]:
+def _group(group: Group) -> dict[str, object]:
     return {
         "index": group.index,
         "observer": group.observer_name,
@@ -33,7 +32,7 @@ def _group(group: Group) -> dict[str, Any]:
     }
 
 
-def _loss(rank: int, loss: Loss) -> dict[str, Any]:
+def _loss(rank: int, loss: Loss) -> dict[str, object]:
     names = ("tensor", "range", "group_range", "bits", "set_by", "clipped", "non_finite")
     return {
         "group": loss.group.index,
@@ -42,13 +41,13 @@ def _loss(rank: int, loss: Loss) -> dict[str, Any]:
     }
 
 
-def _decibels(sqnr: float | None) -> dict[str, Any]:
+def _decibels(sqnr: float | None) -> dict[str, object]:
     """JSON has no infinity."""
     is_finite = sqnr is not None and math.isfinite(sqnr)
     return {"sqnr": sqnr if is_finite else None, "non_finite": sqnr == -math.inf}
 
 
-def _noise(noise: Noise) -> dict[str, Any]:
+def _noise(noise: Noise) -> dict[str, object]:
     return {
         "group": noise.group.index,
         **{name: getattr(noise, name) for name in ("share", "cause", "measured", "range")},
