@@ -15,7 +15,7 @@ from .options import Options
 from .problems import AnnotationError, AnnotationWarning
 from .report import explain
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "AnnotationError",
     "AnnotationWarning",
