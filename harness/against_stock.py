@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .lowering import as_pte
+from .lowering import lowered, run_apart
 from .quantizers import BACKENDS
 from .random_programs import SHAPE, Program, build, parts_of, random_program
 from .sides import Flow
@@ -94,7 +94,7 @@ def _quantized(case: Case, flow: Flow) -> tuple[nn.Module, dict[str, float]]:
 def _lowering_error(model: nn.Module, case: Case) -> str:
     x = _batch(0, case.program.dtype)
     try:
-        as_pte(copy.deepcopy(model), (x,))(x)
+        run_apart(lowered(copy.deepcopy(model), (x,)), (x,))
     except Exception as error:
         return repr(error)[:300]
     return ""

@@ -3,25 +3,57 @@
 from __future__ import annotations
 
 import csv
+import functools
+import multiprocessing
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 
+def lowered(converted: torch.nn.Module, inputs: tuple[Any, ...]) -> bytes:
+    """The model's .pte, through XNNPACK."""
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.exir import to_edge_transform_and_lower
+
+    program = torch.export.export(converted, inputs)
+    edge = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
+    return edge.to_executorch().buffer
+
+
+def _run_once(pte: bytes, inputs: tuple[Any, ...]) -> None:
+    _loaded(pte)(*inputs)
+
+
+@functools.cache
+def _worker() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def run_apart(pte: bytes, inputs: tuple[Any, ...]) -> None:
+    """Load and run it in another process. One that fails can corrupt the heap, so that one ends."""
+    try:
+        _worker().submit(_run_once, pte, inputs).result()
+    except Exception:
+        _worker().shutdown()
+        _worker.cache_clear()
+        raise
+
+
 def as_pte(
     converted: torch.nn.Module, inputs: tuple[Any, ...]
 ) -> Callable[..., list[torch.Tensor]]:
     """Lower the model through XNNPACK to a .pte, and load that."""
-    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-    from executorch.exir import to_edge_transform_and_lower
+    return _loaded(lowered(converted, inputs))
+
+
+def _loaded(pte: bytes) -> Callable[..., list[torch.Tensor]]:
     from executorch.runtime import Runtime
 
-    program = torch.export.export(converted, inputs)
-    lowered = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
-    loaded = Runtime.get().load_program(lowered.to_executorch().buffer)
+    loaded = Runtime.get().load_program(pte)
     method = loaded.load_method("forward")
 
     def run(*arguments: Any, _keep_alive: object = loaded) -> list[torch.Tensor]:
@@ -43,14 +75,14 @@ def on_ethos_u(converted: torch.nn.Module, inputs: tuple[Any, ...]) -> Delegatio
 
     with tempfile.TemporaryDirectory() as folder:
         spec = EthosUCompileSpec("ethos-u85-128").dump_intermediate_artifacts_to(folder)
-        lowered = to_edge_transform_and_lower(
+        edge = to_edge_transform_and_lower(
             torch.export.export(converted, inputs),
             partitioner=[EthosUPartitioner(spec)],
             compile_config=EdgeCompileConfig(_check_ir_validity=False),
         )
         summaries = [path.read_text().splitlines() for path in Path(folder).rglob("*summary*.csv")]
     cycles = sum(float(row["cycles_total"]) for x in summaries for row in csv.DictReader(x))
-    calls = [x.target for x in lowered.exported_program().graph.nodes if x.op == "call_function"]
+    calls = [x.target for x in edge.exported_program().graph.nodes if x.op == "call_function"]
     names = [target.__name__ for target in calls]
     on_cpu = [name.split(".")[1] for name in names if "." in name and "quantize" not in name]
     return Delegation(names.count("executorch_call_delegate"), on_cpu, int(cycles))

@@ -11,7 +11,7 @@ from torchao.quantization.pt2e import allow_exported_model_train_eval
 import torchao_pt2e_fix as fix
 from harness.fingerprint import describe, outline
 from harness.graphs import ByFunction, aten
-from harness.marks import NEEDS_STOCKS_NORM_STEPS
+from harness.marks import IS_STOCK, NEEDS_STOCKS_NORM_STEPS
 from harness.models import Net
 from harness.random_norms import (
     batch,
@@ -68,11 +68,11 @@ def test_norms_that_stock_folds_wrongly(step, layer):
     prepared = fix.prepare_pt2e(torch.export.export(net, (batch(),)).module(), ByFunction(len))
     assert snr(net(batch()), prepared(batch())) > 100 and not norms_in(prepared)
     torch.testing.assert_close(net.state_dict(), before, atol=0, rtol=0)
-    if layer is None:
+    if IS_STOCK and layer is None:
         assert not is_right(net, STOCK, is_qat=False)
-    else:
+    elif IS_STOCK:
         with pytest.raises(
-            (RuntimeError, ValueError, AssertionError), match="must match the size|get_attr|^$"
+            (RuntimeError, ValueError), match="must match the size|Expected get_attr"
         ):
             STOCK.prepare(export(net, batch()), ByFunction(len))
 

@@ -13,6 +13,7 @@ import torchao_pt2e_fix as fix
 from harness import random_writes
 from harness.fingerprint import describe
 from harness.graphs import ByFunction, annotate_all, aten, every_op, fine_spec
+from harness.marks import IS_STOCK
 from harness.models import Net
 from harness.random_writes import EXAMPLES, example_net, is_right
 from harness.sides import MIXED, OURS, STOCK, export, our_prepare, snr, verdict, warning_kinds
@@ -39,7 +40,8 @@ def prepared(net, flow=OURS, is_qat=False, **settings):
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_writes_come_out_right(name, is_qat):
     net = example_net(EXAMPLES[name])
-    assert verdict(lambda: is_right(net, prepared(net, STOCK, is_qat), STOCK)) == "wrong"
+    if IS_STOCK:
+        assert verdict(lambda: is_right(net, prepared(net, STOCK, is_qat), STOCK)) == "wrong"
     assert all(
         is_right(net, prepared(net, flow, is_qat), flow) for flow in (OURS, MIXED, REWRITING)
     )
