@@ -107,6 +107,7 @@ def test_a_norm_that_cannot_be_folded_is_left_and_explained(net, words, expected
     assert words in reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_qat", [False, True])
 def test_random_models_follow_the_float_model(is_qat):
     assert [outcomes(seed, {"ours": OURS}, is_qat)["ours"] for seed in range(20)] == ["right"] * 20

@@ -225,6 +225,7 @@ def test_a_report_can_be_copied_and_pickled(handle):
     assert twin.why("x", "y") == report.why("x", "y") != [] and twin.noise[0].group in twin.groups
 
 
+@pytest.mark.slow
 def test_a_report_on_20000_ops_stays_small():
     b = Builder()
     hub = node = annotate(b.input(), output=INT8)

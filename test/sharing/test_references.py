@@ -64,6 +64,7 @@ def test_a_derived_spec_may_come_before_its_sources():
     assert on_bias.obs_or_fqs == [on_x, on_add]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("forwards", [False, True])
 def test_a_chain_20000_deep(forwards):
     b = Builder()

@@ -71,6 +71,7 @@ def test_torchaos_convert_on_a_model_with_no_observer_is_warned_of():
     assert is_right(net, model, OURS)
 
 
+@pytest.mark.slow
 def test_random_programs():
     flows = {"stock": STOCK, "ours": OURS, "mixed": MIXED, "rewriting": REWRITING}
     tally = Counter(item for s in range(40) for item in random_writes.outcomes(s, flows).items())
