@@ -283,6 +283,14 @@ def test_a_rewritten_random_write_keeps_its_default():
     assert set(prepared(net, REWRITING)(*X)[:2].flatten().tolist()) <= {0, 1}
 
 
+def test_an_addition_to_an_input_stays_quantized_and_is_copied_back():
+    net = example_net(lambda m, x, y: m.fc(x.add_(m.fc(y))))
+    model = prepared(net)
+    (addition,) = model.graph.find_nodes(op="call_function", target=aten.add_.Tensor)
+    assert [operand.op for operand in addition.args] == ["call_module"] * 2
+    assert is_right(net, model, OURS) and not is_right(net, prepared(net, STOCK), STOCK)
+
+
 def test_a_write_in_float_is_a_finding():
     report = fix.explain(prepared(example_net(EXAMPLES["a slice of an intermediate"])))
     (finding,) = [finding for finding in report.findings if finding.kind == "write-in-float"]

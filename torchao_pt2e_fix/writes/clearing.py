@@ -48,7 +48,10 @@ class _Clearing:
 
     def run(self, model: GraphModule, storages: list[Storage]) -> None:
         for state in (storage for storage in storages if storage.is_state):
-            self._part_before_from_after(state)
+            if _is_one_update_of_an_input(state) and self.specs.get(state.writes[0]):
+                self._update_a_copy(*state.writes[0])
+            else:
+                self._part_before_from_after(state)
         storages = [storage for storage in storages if not storage.is_state]
         exposed = [x for x in storages if x.late_reads and is_exposed(x, self.specs)]
         for storage in exposed:
@@ -67,6 +70,14 @@ class _Clearing:
                 if user not in self.floated and is_quantized(user, self.specs)
             }
         )
+
+    def _update_a_copy(self, tensor: Node, write: Node) -> None:
+        """As in `x.add_(conv(y))`: the op stays quantized, and its result is copied back."""
+        with tensor.graph.inserting_before(write):
+            write.replace_input_with(tensor, clone := add_op(write, aten.clone.default, tensor))
+        with tensor.graph.inserting_after(write):
+            add_op(write, aten.copy_.default, tensor, write)
+        self.moved[tensor, write] = (clone, write)
 
     def _part_before_from_after(self, state: Storage) -> None:
         """`prepare` keeps observers off the way to an input or a buffer, but would let a read
@@ -109,6 +120,13 @@ class _Clearing:
             with copy.graph.inserting_before(copy):
                 copy.replace_input_with(operand, add_op(copy, aten.clone.default, operand))
             self.floated.add(copy)
+
+
+def _is_one_update_of_an_input(storage: Storage) -> bool:
+    """Whether one addition changes all of an input, and only its result is read afterwards."""
+    if storage.base.op != "placeholder" or storage.late_reads or len(storage.writes) > 1:
+        return False
+    return storage.writes[0][0] is storage.base and storage.writes[0][1].target is aten.add_.Tensor
 
 
 def _ops_on_the_way(storage: Storage) -> Iterator[Node]:
@@ -162,7 +180,9 @@ def _without_links_across(resolution: Resolution, clearing: _Clearing) -> SpecBy
 def clear_the_way(model: GraphModule, fallback: Spec) -> list[Problem] | None:
     """Returns the writes that now run in float, or None if nothing had to change."""
     storages = [
-        x for x in find_storages(model) if x.late_reads or is_fragile(x) or is_unset(x.base)
+        x
+        for x in find_storages(model)
+        if x.late_reads or is_fragile(x) or is_unset(x.base) or _is_one_update_of_an_input(x)
     ]
     joins = take_joins(model)
     if not storages and not joins:
