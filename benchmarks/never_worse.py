@@ -48,7 +48,7 @@ def _counts(verdicts: list[Verdict]) -> list[int]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.never_worse", description=__doc__)
-    parser.add_argument("--programs", type=int, default=1100)
+    parser.add_argument("--programs", type=int, default=1200)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--keep", type=Path, help="keeps stock's results for the next run")
     args = parser.parse_args()
