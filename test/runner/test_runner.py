@@ -4,8 +4,6 @@ import json
 import re
 import socket
 import sys
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
@@ -157,17 +155,23 @@ def test_a_wrong_command_line(arguments, words, monkeypatch, capsys):
     assert caught.value.code == 2 and words in capsys.readouterr().err
 
 
-def test_executorchs_quantizer_tests_pass_under_the_plugin(tmp_path):
-    folder = Path(*find_spec("executorch").submodule_search_locations)
-    folder /= "backends/xnnpack/test/quantizer"
-    for name in ("test_pt2e_quantization.py", "test_xnnpack_quantizer.py"):
-        (tmp_path / name).write_bytes((folder / name).read_bytes())
-    quick = " or ".join("same_node inplace_add obs_sharing propagate multi_users save".split())
-    result = python(
-        "-m", "pytest", "-q", "-p", "torchao_pt2e_fix.pytest_plugin", "-k", quick, cwd=tmp_path
-    )
-    assert result.returncode == 0 and "6 passed" in result.stdout, result.stdout
-    assert int(re.search(r"torchao_pt2e_fix: (\d+) calls reached", result.stdout)[1]) >= 6
+A_BACKENDS_TEST = """
+from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
+from harness.models import conv_net, image, pooling_block
+from harness.quantizers import BACKENDS
+
+def test_a_model_on_which_stock_recurses():
+    backend = BACKENDS["cortex-m"]
+    prepare_pt2e(backend.export(conv_net(pooling_block), (image(),)), backend.quantizer())
+"""
+
+
+def test_a_backends_own_test_passes_only_under_the_plugin(tmp_path):
+    (tmp_path / "test_backend.py").write_text(A_BACKENDS_TEST)
+    command = "-m", "pytest", "-q", "--tb=line"
+    assert "RecursionError" in python(*command, cwd=tmp_path).stdout
+    result = python(*command, "-p", "torchao_pt2e_fix.pytest_plugin", cwd=tmp_path)
+    assert "1 passed" in result.stdout and "1 call reached our prepare" in result.stdout
 
 
 def test_the_quickstart():
