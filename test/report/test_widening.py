@@ -69,11 +69,37 @@ def test_it_says_when_16_bits_everywhere_fall_short():
     assert advice == [] and not advice.reached and "even with 16 bits everywhere" in advice.note
 
 
+@pytest.mark.parametrize("cure", ["suggest_widening", "suggest_float"])
+def test_advice_does_not_count_on_errors_that_cancel(cure):
+    def step(m, x, y):
+        return (x.tanh() - y.tanh()) * 4 + (x.sin() + m.offset - m.offset) + x.cos()
+
+    def annotator(nodes):
+        for name in ("tanh", "tanh_1", "add", "cos"):
+            annotate(nodes[name], output=INT8)
+
+    net = Net(step, offset=torch.tensor([60.0] + [0] * 15))
+    report = explain(calibrated(net, ByFunction(annotator), X, X), inputs=[(X, X)])
+    assert {"add"} < set(getattr(report, cure)(38)) <= {"add", "tanh", "tanh_1"}
+
+
 @pytest.mark.parametrize("power", [-12, -24])
 def test_an_eps_that_floors_the_scale(power):
     spec = built_by(MinMaxObserver.with_args(eps=2.0**power), WIDE)
     found = findings(explain(calibrated(nn.Tanh(), every_op(spec)))).get("scale-floor")
     assert (found and [site.name for site in found.sites]) == (["tanh"] if power == -12 else None)
+
+
+@pytest.mark.parametrize(
+    "spec, power, size",
+    [(WIDE, -24, 1e-5), (WIDE, -12, 1e-12), (built_by(MinMaxObserver, dtype=torch.int32), -12, 1)],
+    ids=["small already", "too small for any", "a bias"],
+)
+def test_no_floor_is_reported_where_a_smaller_eps_is_no_cure(spec, power, size):
+    limit = torch.iinfo(spec.dtype).max
+    observer = MinMaxObserver.with_args(eps=2.0**power)
+    spec = built_by(observer, spec, quant_min=-limit, quant_max=limit)
+    assert "scale-floor" not in findings(explain(calibrated(nn.Tanh(), every_op(spec), X * size)))
 
 
 def test_a_ruinous_group_hides_no_other():

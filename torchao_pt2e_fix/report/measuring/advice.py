@@ -1,7 +1,11 @@
 """Choose a short list of ops to keep in float, or to widen, so that the output reaches a target.
 
 The groups take the cure from the noisiest on, and bisection finds how many it takes. Then ops that
-gain almost nothing go back. Each list that is tried is measured.
+gain almost nothing go back.
+
+A list must pass twice: by the sum of the noise of the groups that it leaves, and when it is run.
+Errors can cancel on a few inputs, and a search by the runs alone would pick the list on which they
+happen to. The sum also costs nothing, and spares most of the runs.
 """
 
 from __future__ import annotations
@@ -14,10 +18,10 @@ from typing import TypeAlias
 from torch.fx import Node
 
 from ...graph.ops import name_of
-from ...sites import op_of
+from ...sites import op_of, tensor_of
 from ..records import Noise, show_count, show_decibels
 from .plans import Widening, plan_with
-from .simulation import Plan, Simulation
+from .simulation import Plan, Simulation, decibels
 from .weights import WEIGHTED_OPS, weights_of
 
 _MOST_TRIALS = 48  # in pruning
@@ -51,16 +55,17 @@ class WideningSuggestion(_Advice):
 
 
 class _Search:
-    """`plan` says what is quantized once some ops have the cure. `groups` come noisiest first."""
+    """`plan` says what is quantized once some ops have the cure. `noise` comes worst first."""
 
     def __init__(
-        self, simulation: Simulation, groups: list[int], plan: Callable[[Ops], Plan]
+        self, simulation: Simulation, noise: list[Noise], plan: Callable[[Ops], Plan]
     ) -> None:
-        self.batches, self.plan = simulation.replica.batches, functools.cache(plan)
+        self.simulation, self.plan = simulation, functools.cache(plan)
         self.sqnr = functools.cache(lambda ops: simulation.sqnr(self.plan(ops)))
+        self.alone = {entry.group.index: entry.sqnr for entry in noise}
         self.steps: list[list[str]] = []  # the ops that each group adds to those before it
         seen = set[str]()
-        for group in groups:
+        for group in self.alone:
             names = dict.fromkeys(op_of(site).name for site in simulation.sites[group])
             if new := [name for name in names if name not in seen]:
                 self.steps.append(new)
@@ -69,18 +74,32 @@ class _Search:
     def first(self, count: int) -> Ops:
         return tuple(name for step in self.steps[:count] for name in step)
 
+    def _uncured(self, ops: Ops) -> set[int]:
+        """The groups whose tensors are all still rounded as before, for one reader or more."""
+        plan, before = self.plan(ops), self.simulation.everything
+        tensors = {(x.group, tensor_of(site)) for site, x in before.items()}
+        kept = {(x.group, tensor_of(site)) for site, x in before.items() if plan.get(site) is x}
+        return self.alone.keys() - {group for group, _ in tensors - kept}
+
+    def _without_luck(self, ops: Ops, best: Ops) -> float:
+        """The dB if the noise of the groups that `best` cures, and `ops` do not, just adds up."""
+        parts = [self.alone[group] for group in self._uncured(ops) - self._uncured(best)]
+        return decibels(1, sum(10 ** (-part / 10) for part in (self.sqnr(best), *parts)))
+
     def shortest(self, target: float, most: int) -> Ops:
         """The ops that reach `target` within `most` steps. None if none are needed, or enough."""
-        if self.sqnr(()) >= target or self.sqnr(self.first(most)) < target:
+        if self.sqnr(()) >= target or self.sqnr(best := self.first(most)) < target:
             return ()
-        count = bisect.bisect_left(
-            range(most), True, key=lambda n: self.sqnr(self.first(n)) >= target
-        )
+
+        def is_enough(ops: Ops, floor: float = target) -> bool:
+            return self._without_luck(ops, best) >= target and self.sqnr(ops) >= floor
+
+        count = bisect.bisect_left(range(most), True, key=lambda n: is_enough(self.first(n)))
         ops = self.first(count)
         floor = max(target, min(self.sqnr(ops) - _SLACK, target + _MARGIN))
         units = [[name] for name in ops] if len(ops) <= _MOST_TRIALS else self.steps[:count]
         for unit in reversed(units[-_MOST_TRIALS:]):
-            if self.sqnr(fewer := tuple(name for name in ops if name not in unit)) >= floor:
+            if is_enough(fewer := tuple(name for name in ops if name not in unit), floor):
                 ops = fewer
         return ops
 
@@ -94,8 +113,9 @@ class _Search:
             note = f"The output has {old} already."
         else:
             note = f"{target:g} dB is out of reach. The output has {old}, and {at_best}"
+        batches = self.simulation.replica.batches
         advice.note = (
-            f"{note}\nThis is for {show_count(self.batches.samples, self.batches.count)}. Expect "
+            f"{note}\nThis is for {show_count(batches.samples, batches.count)}. Expect "
             "less on others, above all if calibration has seen these."
         )
 
@@ -107,8 +127,8 @@ def _weighted(plan: Plan) -> set[Node]:
 
 
 def suggest_float(simulation: Simulation, noise: list[Noise], target: float) -> FloatSuggestion:
-    groups, layers = [entry.group.index for entry in noise], _weighted(simulation.everything)
-    search = _Search(simulation, groups, lambda ops: plan_with(simulation, keep_float=ops))
+    layers = _weighted(simulation.everything)
+    search = _Search(simulation, noise, lambda ops: plan_with(simulation, keep_float=ops))
 
     def is_all_float(count: int) -> bool:
         plan = search.plan(search.first(count))
@@ -131,8 +151,8 @@ def suggest_widening(
     simulation: Simulation, noise: list[Noise], target: float
 ) -> WideningSuggestion:
     widening = Widening(simulation)
-    groups = [entry.group.index for entry in noise if entry.group.index in widening.activations]
-    search = _Search(simulation, groups, widening.plan)
+    of_activations = [entry for entry in noise if entry.group.index in widening.activations]
+    search = _Search(simulation, of_activations, widening.plan)
     ops = search.shortest(target, len(search.steps))
     suggestion = WideningSuggestion([*widening.already, *ops])
     suggestion.ceiling = search.sqnr(search.first(len(search.steps)))

@@ -8,8 +8,6 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from torchao_pt2e_fix.sharing.annotations import Spec
-
 from ...calibrating.masks import find_regions
 from ...graph.index import GraphIndex
 from ...hosting.compat.flow import loop_bodies, prepared_for_qat
@@ -24,6 +22,7 @@ from ...observing.notices import find_notices
 from ...observing.records import recorded_problems
 from ...observing.statistics import Range, calibrated_range, inner
 from ...problems import Problem, merged
+from ...sharing.annotations import Spec
 from ...sharing.implicit import allows_sharing
 from ...sharing.specs import COMPARED_FIELDS, unwrap
 from ...sites import Site, tensor_of
@@ -34,6 +33,7 @@ from .weights import weights_of
 
 _HUGE = 1e8  # Models mask with -1e9 or with the least float. No activation comes near.
 _LEAST_MILD = -250  # Some quantizers turn -inf into -255.
+_SMALL_EPS = 2**-24
 
 
 def _masks(survey: Survey, ranges: dict[str, Range | None]) -> Iterator[Problem]:
@@ -57,18 +57,14 @@ def _masks(survey: Survey, ranges: dict[str, Range | None]) -> Iterator[Problem]
 def _floored_scales(survey: Survey) -> Iterator[Problem]:
     for owner in survey.grouping.owners.values():
         observer = survey.observers[owner]
-        eps, grid, span = (
-            getattr(inner(observer), "eps", None),
-            Grid(observer),
-            calibrated_range(observer),
-        )
-        if (
-            eps is not None
-            and grid.calibrated
-            and 0 < grid.width(span) < float(eps) * 2 ** (grid.bits - THRESHOLD)
-        ):
+        eps, grid = float(getattr(inner(observer), "eps", None) or 0), Grid(observer)
+        if not grid.calibrated or grid.bits > 16:  # A bias has bits to spare.
+            continue
+        width = grid.width(calibrated_range(observer))
+        cured = max(width / 2**grid.bits, _SMALL_EPS)  # the scale that the remedy would give
+        if width > _SMALL_EPS and eps > cured * 2**THRESHOLD:
             message = (
-                f"An observer's eps of 2**{math.log2(float(eps)):.3g} is a floor on its scale, "
+                f"An observer's eps of 2**{math.log2(eps):.3g} is a floor on its scale, "
                 f"which costs this group over {THRESHOLD:g} of its {grid.bits:.0f} bits. Give it "
                 "a smaller eps, such as 2**-24. Arm's 16-bit config calls that epsilon."
             )
