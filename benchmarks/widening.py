@@ -9,10 +9,13 @@ dB are the converted model's in Python, and the cycles are Vela's estimates.
 from __future__ import annotations
 
 import argparse
+import bisect
+import itertools
 import logging
+import math
 import sys
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -25,14 +28,16 @@ from harness.quantizers import BACKENDS
 from harness.sides import snr
 from harness.table import table
 from torchao_pt2e_fix import MixedQuantizer, calibrate, convert_pt2e, explain, prepare_pt2e
+from torchao_pt2e_fix.report import Report, WideningSuggestion
 
 from .machine import machine
-from .precision import DISTILBERT, Case, image_classifier, text_classifier
+from .precision import DISTILBERT, Batch, Case, image_classifier, text_classifier
 from .sentences import REVIEWS
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 PAIRS = {"ethos-u": ("ethos-u", "ethos-u-16a8w"), "qualcomm": ("qualcomm-8a8w", "qualcomm-16a8w")}
 SHORT_OF_ALL = 1.0  # The target is so many dB under what the report measures for all 16 bits.
+MOST_WIDE = 0.5  # of the activations
 
 
 def minilm(layers: int) -> Case:
@@ -75,29 +80,45 @@ def _lowered(converted: GraphModule, case: Case) -> str:
     return f"{delegates} delegates, {len(cpu_ops)} CPU ops, {cycles / 1e6:.1f} M cycles"
 
 
+def lists_to_try(report: Report) -> Iterator[WideningSuggestion]:
+    """The list for nearly all that 16 bits give. If that is long, also the best short one."""
+    advise = cache(report.suggest_widening)
+    target = advise(-math.inf).ceiling - SHORT_OF_ALL
+    yield advise(target)
+    if advise(target).share > MOST_WIDE:
+        targets = [target - step / 2 for step in range(1, 64)]
+        at = bisect.bisect_left(targets, True, key=lambda x: advise(x).share <= MOST_WIDE)
+        yield advise(targets[at])
+
+
 @torch.no_grad()
-def measure(name: str, backend: str, lower: bool) -> list[Any]:
+def measure(name: str, backend: str, lower: bool) -> Iterator[list[Any]]:
     case, (narrow, wide) = MODELS[name](), (BACKENDS[x] for x in PAIRS[backend])
-    expected = torch.cat([case.net.eval()(*batch) for batch in case.scored])
+    case.net.eval()
 
     def calibrated(quantizer: Any) -> GraphModule:
         model = prepare_pt2e(narrow.export(case.net, case.scored[0]), quantizer)
         return calibrate(model, case.calibration)
 
+    def decibels(converted: GraphModule, batches: list[Batch]) -> float:
+        return snr(*(torch.cat([x(*batch) for batch in batches]) for x in (case.net, converted)))
+
+    def row(recipe: str, prepared: GraphModule, promised: float) -> list[Any]:
+        model = convert_pt2e(prepared)
+        figures = decibels(model, case.scored), promised, decibels(model, case.advice)
+        cells = [name, backend, recipe, f"{wide_share(model):.0%}", *(f"{x:.1f}" for x in figures)]
+        cells.append(_lowered(model, case) if lower and backend == "ethos-u" else "")
+        print(*cells, file=sys.stderr, flush=True)
+        return cells
+
     int8 = calibrated(narrow.quantizer())
     report = explain(int8, inputs=case.advice)
-    advice = report.suggest_widening(report.suggest_widening(0).ceiling - SHORT_OF_ALL)
-    mixed = calibrated(MixedQuantizer(narrow.quantizer(), wide.quantizer(), widen=advice))
-    models = list(map(convert_pt2e, (int8, mixed, calibrated(wide.quantizer()))))
-    scored = [snr(expected, torch.cat([x(*batch) for batch in case.scored])) for x in models]
-    on_advice = (torch.cat([x(*batch) for batch in case.advice]) for x in (case.net, models[1]))
-    figures = [f"{x:.1f}" for x in (*scored, advice.sqnr, snr(*on_advice))]
-    row = [name, backend, len(advice), f"{wide_share(models[1]):.0%}", *figures]
-    print(*row, flush=True)
-    for title, model in zip(("int8", "mixed", "16 bits"), models, strict=True):
-        if lower and backend == "ethos-u":
-            print(f"{name}, {title}: {_lowered(model, case)}", flush=True)
-    return row
+    lists = list(lists_to_try(report))
+    yield row("int8", int8, report.sqnr or 0)
+    for advice in reversed(lists):
+        mixed = MixedQuantizer(narrow.quantizer(), wide.quantizer(), widen=advice)
+        yield row(f"{len(advice)} ops", calibrated(mixed), advice.sqnr)
+    yield row("16 bits", calibrated(wide.quantizer()), lists[0].ceiling)
 
 
 def main() -> int:
@@ -107,8 +128,9 @@ def main() -> int:
     parser.add_argument("--lower", action="store_true", help="also through Vela, for Ethos-U")
     args = parser.parse_args()
     logging.disable(logging.WARNING)
-    rows = [measure(name, x, args.lower) for name in args.models for x in args.backends]
-    header = ["Model", "Backend", "Ops", "Wide", "int8", "Mixed", "16 bits", "Promised", "Kept"]
+    runs = itertools.product(args.models, args.backends)
+    rows = [row for name, backend in runs for row in measure(name, backend, args.lower)]
+    header = ["Model", "Backend", "Recipe", "Wide", "Scored", "Promised", "Kept", "Through Vela"]
     print(machine(), table(header, rows), sep="\n\n")
     return 0
 

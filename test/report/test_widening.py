@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torchao.quantization.pt2e import MinMaxObserver
+from torchao.quantization.pt2e.quantizer import SharedQuantizationSpec
 
 from harness.graphs import INT8, INT16, ByFunction, annotate, aten, built_by, derived, every_op
 from harness.models import Net
@@ -60,7 +61,22 @@ def test_the_list_gives_what_it_promises():
     assert snr(net(X), convert_pt2e(model)(X)) == pytest.approx(advice.sqnr, abs=2)
     everywhere = convert_pt2e(calibrated(net, layers(WIDE)))
     assert snr(net(X), everywhere(X)) == pytest.approx(advice.ceiling, abs=2)
-    assert str(advice).startswith("widen=[") and "% of the activations wide" in advice.note
+    assert str(advice).startswith("widen=[") and 0 < advice.share < 1
+    assert f"{advice.share:.0%} of the activations wide" in advice.note
+
+
+def test_one_tensor_is_widened_before_a_chain_that_is_as_noisy():
+    def annotator(nodes):
+        for name in ("tanh", "sin"):
+            annotate(nodes[name], output=INT8)
+        for name in ("clone", "clone_1", "clone_2"):
+            shared = SharedQuantizationSpec(nodes[name].args[0])
+            annotate(nodes[name], {nodes[name].args[0]: shared}, shared)
+
+    net = Net(lambda m, x: x.tanh().clone().clone().clone() * 1.1 + x.sin())
+    report = explain(calibrated(net, ByFunction(annotator)), inputs=[X])
+    assert report.noise[0].group.tensors[0] == "tanh"
+    assert report.suggest_widening(report.sqnr + 1.5) == ["sin"]
 
 
 def test_it_says_when_16_bits_everywhere_fall_short():

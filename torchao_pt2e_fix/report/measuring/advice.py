@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import bisect
 import functools
+import math
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -52,10 +53,11 @@ class WideningSuggestion(_Advice):
 
     parameter = "widen"
     ceiling: float  # the output's dB with every activation in 16 bits
+    share: float  # of the activations, that this list puts in 16 bits
 
 
 class _Search:
-    """`plan` says what is quantized once some ops have the cure. `noise` comes worst first."""
+    """`plan` says what is quantized once some ops have the cure. `noise` gives the order."""
 
     def __init__(
         self, simulation: Simulation, noise: list[Noise], plan: Callable[[Ops], Plan]
@@ -152,13 +154,15 @@ def suggest_widening(
 ) -> WideningSuggestion:
     widening = Widening(simulation)
     of_activations = [entry for entry in noise if entry.group.index in widening.activations]
+    # Each wide tensor costs cycles, so a chain of views must be noisier to earn its place.
+    of_activations.sort(key=lambda entry: entry.sqnr + 10 * math.log10(len(entry.group.tensors)))
     search = _Search(simulation, of_activations, widening.plan)
     ops = search.shortest(target, len(search.steps))
     suggestion = WideningSuggestion([*widening.already, *ops])
     suggestion.ceiling = search.sqnr(search.first(len(search.steps)))
     ceiling = show_decibels(suggestion.ceiling)
-    share = widening.share(search.plan(ops))
-    cost = f", with {share:.0%} of the activations wide. All would give {ceiling}"
+    suggestion.share = widening.share(search.plan(ops))
+    cost = f", with {suggestion.share:.0%} of the activations wide. All would give {ceiling}"
     at_best = (
         f"{ceiling} even with 16 bits everywhere. Try per-channel weights, more calibration or QAT."
     )

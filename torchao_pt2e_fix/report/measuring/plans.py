@@ -129,11 +129,8 @@ class Widening:
 
     def share(self, plan: Plan) -> float:
         """The part of the activations that are in 16 bits at one of their sites or more."""
-        sites = [
-            (tensor_of(x), rounder)
-            for x, rounder in plan.items()
-            if rounder.group in self.activations
-        ]
+        constants = self.simulation.replica.constants
+        sites = [(tensor_of(x), plan[x]) for x in plan if tensor_of(x) not in constants]
         wide = {tensor for tensor, rounder in sites if Grid(rounder.observer).bits > 15}
         return len(wide) / max(len(dict(sites)), 1)
 
