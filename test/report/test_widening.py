@@ -65,6 +65,17 @@ def test_the_list_gives_what_it_promises():
     assert f"{advice.share:.0%} of the activations wide" in advice.note
 
 
+def test_unsigned_activations_stay_affine_and_so_clip_as_before():
+    narrow = built_by(MinMaxObserver, dtype=torch.uint8, quant_min=0, quant_max=255)
+    wide = built_by(MinMaxObserver, dtype=torch.int32, quant_min=0, quant_max=2**16 - 1)
+    net, seen = nn.Tanh(), X.clamp(min=-1)
+    ceiling = (
+        explain(calibrated(net, every_op(narrow), seen), inputs=[X]).suggest_widening(9).ceiling
+    )
+    converted = convert_pt2e(calibrated(net, every_op(wide), seen))
+    assert snr(net(X), converted(X)) == pytest.approx(ceiling, abs=0.1)
+
+
 def test_one_tensor_is_widened_before_a_chain_that_is_as_noisy():
     def annotator(nodes):
         for name in ("tanh", "sin"):

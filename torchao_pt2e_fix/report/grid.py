@@ -30,7 +30,7 @@ class Grid:
         low, high = getattr(observer, "quant_min", None), getattr(observer, "quant_max", None)
         if low is None or high is None:
             low, high = integer_limits(dtype) or (0, 255)
-        self.bits = math.log2(high - low + 1)
+        self.bits, self.unsigned = math.log2(high - low + 1), low >= 0
         # How much wider the group may be, in bits, before a tensor loses any.
         self.headroom = 0.0
         is_float = getattr(dtype, "is_floating_point", False)

@@ -24,7 +24,12 @@ from .rounding import Rounder, RowRounder
 from .simulation import Plan, Simulation
 from .survey import UNKNOWN_SPEC
 
-_WIDE = 2**15 - 1  # the greatest step of a symmetric int16
+# Backends widen int8 to a symmetric int16, as Arm does, and uint8 to an affine uint16, as Qualcomm
+# does. That matters on new inputs, since the symmetric range has room to spare on one side.
+_SIGNED = MinMaxObserver.with_args(
+    dtype=torch.int16, qscheme=torch.per_tensor_symmetric, quant_min=1 - 2**15, quant_max=2**15 - 1
+)
+_UNSIGNED = MinMaxObserver.with_args(dtype=torch.int32, quant_min=0, quant_max=2**16 - 1)
 
 
 def _parts(
@@ -85,7 +90,7 @@ def plan_with(
 
 
 class Widening:
-    """Plans for a `MixedQuantizer` whose wide side has int16 activations and the same weights."""
+    """Plans for a `MixedQuantizer` whose wide side has 16-bit activations and the same weights."""
 
     def __init__(self, simulation: Simulation) -> None:
         self.simulation, self.survey = simulation, simulation.survey
@@ -120,9 +125,7 @@ class Widening:
             return old
         span = own if own and grid.width(own) < grid.width(whole) else span
         if (old.group, span) not in self._wide:
-            observer = MinMaxObserver(
-                torch.int16, torch.per_tensor_symmetric, quant_min=-_WIDE, quant_max=_WIDE
-            )
+            observer = _UNSIGNED() if grid.unsigned and not grid.symmetric else _SIGNED()
             observer(torch.tensor(span))
             self._wide[old.group, span] = Rounder(observer, old.tensor, old.group)
         return self._wide[old.group, span]

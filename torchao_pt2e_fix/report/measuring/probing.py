@@ -10,7 +10,7 @@ import torch
 from ...calibrating import Calibration
 from ...calibrating.masks import MASK
 from ...observing.statistics import Range, calibrated_range, is_waiting_for_calibration
-from .replica import Gate, Replica
+from .replica import Gate, Replica, seeded
 
 
 class Probe:
@@ -40,7 +40,7 @@ def _calibrate(replica: Replica) -> None:
         if enable := getattr(observer, "enable_observer", None):
             enable()
     if observers:
-        with torch.random.fork_rng(devices=[]):
+        with seeded(0):
             try:
                 Calibration(replica.survey.model, observers).run(replica.batches)
             except Exception as error:  # The ranges are still worth having.

@@ -5,6 +5,7 @@ The user's model is never run. The two share only the parameters that are not wr
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -63,6 +64,16 @@ Mode = Callable[[Gate, object], object]  # what the gates do in one pass
 
 def in_float(gate: Gate, value: object) -> object:
     return value
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the CPU and the GPUs, if those are in use, and give the user's states back after."""
+    on_gpus = torch.cuda.default_generators
+    with torch.random.fork_rng(devices=range(len(on_gpus))):
+        for generator in (torch.default_generator, *on_gpus):
+            generator.manual_seed(seed)
+        yield
 
 
 def _written(index: GraphIndex) -> set[Node]:
@@ -181,8 +192,7 @@ class Replica:
             arguments = tree_map_only(torch.Tensor, torch.clone, batch)
             self.mode, self.rounds_bodies = mode, bodies
             try:
-                with torch.set_grad_enabled(gradients), torch.random.fork_rng(devices=[]):
-                    torch.default_generator.manual_seed(self.number)
+                with torch.set_grad_enabled(gradients), seeded(self.number):
                     outputs = tree_leaves(self.model(*arguments))
             except Exception as error:
                 self.batches.explain_failure(error, batch, self.number)
