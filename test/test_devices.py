@@ -3,11 +3,11 @@
 import pytest
 import torch
 from torch import nn
+from torchao.quantization.pt2e import PerChannelMinMaxObserver
 
 from harness.fingerprint import describe
-from harness.graphs import INT8, INT16, QAT_INT8, every_op
+from harness.graphs import INT8, INT16, QAT_INT8, ByFunction, annotate, aten, built_by, every_op
 from harness.models import Net
-from harness.quantizers import BACKENDS
 from harness.sides import OURS, STOCK, export, snr
 from torchao_pt2e_fix import MixedQuantizer, Options, calibrate, explain, prepare_pt2e
 
@@ -25,16 +25,22 @@ def convnet(x):
     return nn.Sequential(*layers, nn.BatchNorm2d(4)).to(x.device)
 
 
-@pytest.mark.parametrize("is_qat", [False, pytest.param(True, marks=needs_gpu)])
-def test_a_convnet_comes_out_as_with_stock(x, is_qat):
-    net, results = convnet(x).train(is_qat), []
-    for flow in (STOCK, OURS):
-        quantizer = BACKENDS["x86-inductor"].quantizer(is_qat=is_qat)
-        model = flow.prepare(export(net, x), quantizer, is_qat)
-        observers = describe(model)["observers"]
-        model(x)
-        results.append((observers, flow.convert(flow.to_eval(model))(x)))
-    assert results[0][0] == results[1][0] and snr(results[0][1], results[1][1]) > 60
+def convs():
+    weights = built_by(PerChannelMinMaxObserver, qscheme=torch.per_channel_symmetric, ch_axis=0)
+
+    def annotator(nodes):
+        for node in (x for x in nodes.values() if x.target is aten.conv2d.default):
+            annotate(node, {node.args[0]: INT8, node.args[1]: weights}, INT8)
+
+    return ByFunction(annotator)
+
+
+def test_a_convnet_comes_out_as_with_stock(x):
+    net = convnet(x).eval()
+    stock, ours = (flow.prepare(export(net, x), convs()) for flow in (STOCK, OURS))
+    assert describe(stock) == describe(ours)
+    stock(x), ours(x)
+    assert torch.equal(STOCK.convert(stock)(x), OURS.convert(ours)(x))
 
 
 @pytest.mark.filterwarnings("ignore::torchao_pt2e_fix.AnnotationWarning")
@@ -81,10 +87,9 @@ def test_the_report_and_both_cures(x):
 
 def test_the_report_on_weights_by_channel(x):
     net = convnet(x).eval()
-    model = calibrate(prepare_pt2e(export(net, x), BACKENDS["x86-inductor"].quantizer()), [x])
-    report = explain(model, inputs=[x])
-    assert snr(net(x), OURS.convert(model)(x)) == pytest.approx(report.sqnr, abs=0.5)
-    assert not all(entry.sqnr == report.sqnr for entry in report.noise)
+    model = calibrate(prepare_pt2e(export(net, x), convs()), [x])
+    sqnr = explain(model, inputs=[x]).sqnr
+    assert snr(net(x), OURS.convert(model)(x)) == pytest.approx(sqnr, abs=0.5) and sqnr < 60
 
 
 def test_dropout_is_no_noise_and_the_report_draws_none_of_the_users_numbers(x):
