@@ -107,7 +107,7 @@ def test_advice_does_not_count_on_errors_that_cancel(cure):
 
     net = Net(step, offset=torch.tensor([60.0] + [0] * 15))
     report = explain(calibrated(net, ByFunction(annotator), X, X), inputs=[(X, X)])
-    assert {"add"} < set(getattr(report, cure)(38)) <= {"add", "tanh", "tanh_1"}
+    assert {"add"} < set(getattr(report, cure)(42)) <= {"add", "tanh", "tanh_1"}
 
 
 @pytest.mark.parametrize("power", [-12, -24])

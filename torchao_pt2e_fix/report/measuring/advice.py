@@ -27,7 +27,7 @@ from .weights import WEIGHTED_OPS, weights_of
 
 _MOST_TRIALS = 48  # in pruning
 _SLACK, _MARGIN = 0.5, 3.0  # Pruning may cost so many dB, or whatever is this far over the target.
-
+_FLOAT_LEEWAY = 3.0  # dB. A float op costs far more than a wide one, so its list is kept shorter.
 
 Ops: TypeAlias = tuple[str, ...]  # node names
 
@@ -88,13 +88,16 @@ class _Search:
         parts = [self.alone[group] for group in self._uncured(ops) - self._uncured(best)]
         return decibels(1, sum(10 ** (-part / 10) for part in (self.sqnr(best), *parts)))
 
-    def shortest(self, target: float, most: int) -> Ops:
-        """The ops that reach `target` within `most` steps. None if none are needed, or enough."""
+    def shortest(self, target: float, most: int, leeway: float = 0) -> Ops:
+        """The ops that reach `target` within `most` steps. None if none are needed, or enough.
+
+        The sum of the groups' noise may miss the target by `leeway`.
+        """
         if self.sqnr(()) >= target or self.sqnr(best := self.first(most)) < target:
             return ()
 
         def is_enough(ops: Ops, floor: float = target) -> bool:
-            return self._without_luck(ops, best) >= target and self.sqnr(ops) >= floor
+            return self._without_luck(ops, best) >= target - leeway and self.sqnr(ops) >= floor
 
         count = bisect.bisect_left(range(most), True, key=lambda n: is_enough(self.first(n)))
         ops = self.first(count)
@@ -137,7 +140,7 @@ def suggest_float(simulation: Simulation, noise: list[Noise], target: float) -> 
         return not (_weighted(plan) if layers else plan)
 
     most = bisect.bisect_left(range(1, len(search.steps) + 1), True, key=is_all_float)
-    ops = search.shortest(target, most)
+    ops = search.shortest(target, most, _FLOAT_LEEWAY)
     quantized = len(_weighted(search.plan(ops)))
     left = f", with {quantized} of {len(layers)} convs and linears still quantized"
     at_best = (
