@@ -8,10 +8,17 @@ import multiprocessing
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from packaging.version import Version
+
+
+def is_old_executorch() -> bool:
+    """Whether XNNPACK may have the faults that docs/releases.md lists for ExecuTorch 1.4.1."""
+    return Version(version("executorch")) < Version("1.6")
 
 
 def lowered(converted: torch.nn.Module, inputs: tuple[Any, ...]) -> bytes:

@@ -84,7 +84,9 @@ def _coreml() -> Any:
 
 def _qualcomm(dtype: str = "use_8a8w", is_qat: bool = False) -> Any:
     os.environ["EXECUTORCH_BUILDING_WHEEL"] = "1"  # Without it, the import downloads an SDK.
-    from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
+    # In ExecuTorch 1.4.1 it also sets a flag that torch's test helpers have frozen.
+    with torch.backends.__allow_nonbracketed_mutation():
+        from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
 
     quantizer = QnnQuantizer()
     quantizer.set_default_quant_config(
