@@ -17,7 +17,7 @@ from packaging.version import Version
 
 
 def is_old_executorch() -> bool:
-    """Whether XNNPACK may have the faults that docs/releases.md lists for ExecuTorch 1.4.1."""
+    """Whether it may have the faults that docs/releases.md lists for ExecuTorch 1.4.1."""
     return Version(version("executorch")) < Version("1.6")
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from harness.lowering import as_pte, on_ethos_u
+from harness.lowering import as_pte, is_old_executorch, on_ethos_u
 from harness.models import Net, image
 from harness.quantizers import BACKENDS
 from harness.sides import FLOWS, OURS, snr
@@ -42,6 +42,8 @@ def test_the_advice_holds_in_the_converted_model(pair, flow):
 
 @pytest.mark.parametrize("pair", PAIRS, ids=str)
 def test_qat_widens_a_conv_with_the_rest_of_its_pattern(pair):
+    if "qualcomm-16a8w" in pair and is_old_executorch():
+        pytest.skip("this release has no 16a8w config for QAT")
     net, (narrow, wide) = with_a_huge_channel().train(), map(BACKENDS.get, pair)
     quantizers = (backend.quantizer(is_qat=True) for backend in (narrow, wide))
     quantizer = MixedQuantizer(*quantizers, widen=["norm", "b", "add", "sub"])

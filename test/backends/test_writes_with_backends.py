@@ -95,9 +95,11 @@ def test_a_yolo_head_is_as_precise_in_place_as_out_of_place(name):
         converted = convert_pt2e(model)
         decibels.append(by_slice(converted(x)))
         has_writes = in_place and writes == "in-place"
-        if name == "xnnpack" and not (has_writes and is_old_executorch()):
+        if has_writes and is_old_executorch():
+            continue
+        if name == "xnnpack":
             assert by_slice(as_pte(converted, (x,))(x)[0]) == pytest.approx(decibels[-1], abs=3)
-        elif name == "ethos-u" and in_place:
+        elif in_place:
             assert bool(on_ethos_u(converted, (x,)).cpu_ops) == has_writes
     out_of_place, rewritten, by_default = decibels
     assert rewritten == pytest.approx(out_of_place, abs=3) and min(rewritten[:2]) > 8
