@@ -167,6 +167,33 @@ def test_suggest_float_gives_a_short_list_and_its_true_decibels():
         pickle.loads(pickle.dumps(report)).suggest_float(20)
 
 
+def test_many_batches_get_fewer_backward_passes_each():
+    def reads_of_saved_tensors(batches):
+        reads = []
+        with torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda x: reads.append(1) or x):
+            explain(model, inputs=map(sample, range(batches)))
+        return len(reads)
+
+    model = calibrated(outlier_net())
+    one = reads_of_saved_tensors(1)
+    assert one and (reads_of_saved_tensors(2), reads_of_saved_tensors(8)) == (2 * one, 4 * one)
+
+
+def test_pruning_gives_up_when_every_op_is_needed():
+    def annotator(nodes):
+        for node in (node for name, node in nodes.items() if name.startswith("sin")):
+            annotate(node, output=INT8)
+
+    def count(module, _):
+        passes.append(isinstance(module, torch.fx.GraphModule))
+
+    net = Net(lambda m, x: torch.cat([(x * (1 + at / 10)).sin() for at in range(40)]))
+    report, passes = explain(calibrated(net, ByFunction(annotator)), inputs=[sample(0)]), []
+    with nn.modules.module.register_module_forward_pre_hook(count):
+        suggestion = report.suggest_float(report.sqnr + 6)
+    assert suggestion.reached and len(suggestion) > 25 and 4 < sum(passes) < 16
+
+
 def test_a_target_out_of_reach():
     report = explain(calibrated(outlier_net()), inputs=[sample(1)])
     suggestion = report.suggest_float(150)

@@ -26,6 +26,7 @@ from .simulation import Plan, Simulation, decibels
 from .weights import WEIGHTED_OPS, weights_of
 
 _MOST_TRIALS = 48  # in pruning
+_MOST_MISSES = 4  # runs in a row. Pruning starts from the quietest ops, so the rest would miss too.
 _SLACK, _MARGIN = 0.5, 3.0  # Pruning may cost so many dB, or whatever is this far over the target.
 _FLOAT_LEEWAY = 3.0  # dB. A float op costs far more than a wide one, so its list is kept shorter.
 
@@ -96,16 +97,26 @@ class _Search:
         if self.sqnr(()) >= target or self.sqnr(best := self.first(most)) < target:
             return ()
 
-        def is_enough(ops: Ops, floor: float = target) -> bool:
-            return self._without_luck(ops, best) >= target - leeway and self.sqnr(ops) >= floor
+        def adds_up(ops: Ops) -> bool:
+            return self._without_luck(ops, best) >= target - leeway
 
-        count = bisect.bisect_left(range(most), True, key=lambda n: is_enough(self.first(n)))
-        ops = self.first(count)
+        def is_enough(count: int) -> bool:
+            return adds_up(ops := self.first(count)) and self.sqnr(ops) >= target
+
+        return self._pruned(bisect.bisect_left(range(most), True, key=is_enough), target, adds_up)
+
+    def _pruned(self, count: int, target: float, adds_up: Callable[[Ops], bool]) -> Ops:
+        """The ops of the first `count` steps, without those that gain almost nothing."""
+        ops, misses = self.first(count), 0
         floor = max(target, min(self.sqnr(ops) - _SLACK, target + _MARGIN))
         units = [[name] for name in ops] if len(ops) <= _MOST_TRIALS else self.steps[:count]
         for unit in reversed(units[-_MOST_TRIALS:]):
-            if is_enough(fewer := tuple(name for name in ops if name not in unit), floor):
-                ops = fewer
+            if not adds_up(fewer := tuple(name for name in ops if name not in unit)):
+                continue
+            if self.sqnr(fewer) >= floor:
+                ops, misses = fewer, 0
+            elif (misses := misses + 1) == _MOST_MISSES:
+                break
         return ops
 
     def fill_in(self, advice: _Advice, ops: Ops, target: float, cost: str, at_best: str) -> None:

@@ -16,7 +16,8 @@ from ...calibrating.masks import MASK
 from .replica import Gate, in_float
 from .simulation import Simulation, is_roundable, scored
 
-PROJECTIONS = 8
+_PROJECTIONS = 8  # a batch
+_MANY_BATCHES = 4  # From so many on, each gets half the projections: their errors average out.
 
 
 class _Tap(torch.autograd.Function):
@@ -48,14 +49,16 @@ class Estimates:
         return "clipping" if table[group, 1] > table[group, 0] else "rounding"
 
 
-def _projections(outputs: list[torch.Tensor], generator: torch.Generator) -> list[list[Any]]:
+def _projections(
+    outputs: list[torch.Tensor], most: int, generator: torch.Generator
+) -> list[list[Any]]:
     """Vectors whose outer products add up to the identity: exactly, or on average."""
     sizes = [x.numel() for x in outputs]
-    if sum(sizes) <= PROJECTIONS:
+    if sum(sizes) <= most:
         rows = torch.eye(sum(sizes))
     else:
-        signs = torch.randint(2, (PROJECTIONS, sum(sizes)), generator=generator, dtype=torch.int8)
-        rows = (signs * 2 - 1) / PROJECTIONS**0.5
+        signs = torch.randint(2, (most, sum(sizes)), generator=generator, dtype=torch.int8)
+        rows = (signs * 2 - 1) / most**0.5
     return [
         [
             part.view(x.shape).to(x) * x.isfinite()
@@ -70,6 +73,8 @@ def estimate(simulation: Simulation) -> Estimates:
     local, output = (torch.zeros(count, 3, dtype=torch.float64) for _ in range(2))
     ts = [torch.zeros(2, requires_grad=True) for _ in range(count)]
     generator, has_gradient = torch.Generator().manual_seed(0), True
+    projections = _PROJECTIONS if replica.batches.count < _MANY_BATCHES else _PROJECTIONS // 2
+    unclipped_weights = set[Gate]()  # They need no second look in later batches.
 
     def tap(gate: Gate, value: Any) -> Any:
         if not is_roundable(value):
@@ -78,15 +83,19 @@ def estimate(simulation: Simulation) -> Estimates:
         error = simulation.rounded(gate, rounder, value) - value.detach()
         if gate.tensor in replica.masked:  # To clip a masked score costs nothing.
             error = error.where(value.detach() > MASK, 0)
-        clipping = rounder.clipping(
-            value.detach() + error if gate.tensor in replica.masked else value
-        )
+        clipping = None
+        if gate not in unclipped_weights:
+            clipping = rounder.clipping(
+                value.detach() + error if gate.tensor in replica.masked else value
+            )
+        if gate.is_constant and clipping is None:
+            unclipped_weights.add(gate)
         total, clipped = (0 if x is None else float(x.norm()) ** 2 for x in (error, clipping))
         local[gate.group] += torch.tensor([total - clipped, clipped, total])
         return _Tap.apply(value, ts[gate.group], error, clipping, not gate.is_constant)
 
     def add_slopes(outputs: list[torch.Tensor]) -> None:
-        for vectors in _projections(outputs, generator):
+        for vectors in _projections(outputs, projections, generator):
             slopes = torch.autograd.grad(
                 outputs, ts, vectors, retain_graph=True, allow_unused=True, materialize_grads=True
             )
@@ -94,7 +103,7 @@ def estimate(simulation: Simulation) -> Estimates:
             output.add_(torch.stack([total - clipped, clipped, total], 1).square())
             replica.tick()
 
-    for batch in replica.each_batch("Ranking the groups", passes=1 + PROJECTIONS):
+    for batch in replica.each_batch("Ranking the groups", passes=1 + projections):
         try:
             outputs = [x for x in scored(replica.run(batch, tap, has_gradient)) if x.requires_grad]
             if has_gradient := bool(outputs):

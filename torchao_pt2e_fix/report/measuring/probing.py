@@ -23,8 +23,8 @@ class Probe:
     def see(self, value: object) -> None:
         if isinstance(value, torch.Tensor) and value.numel():
             finite = value.detach() if value.element_size() > 1 else value.float()
-            if not (mask := finite.isfinite()).all():
-                self.non_finite, finite = True, finite[mask]
+            if not torch.stack(finite.aminmax()).isfinite().all():
+                self.non_finite, finite = True, finite[finite.isfinite()]
             if finite.numel():
                 low, high = map(float, finite.aminmax())
                 old = self.range or (low, high)
