@@ -26,7 +26,7 @@ from .simulation import Plan, Simulation, decibels
 from .weights import WEIGHTED_OPS, weights_of
 
 _MOST_TRIALS = 48  # in pruning
-_MOST_MISSES = 4  # runs in a row. Pruning starts from the quietest ops, so the rest would miss too.
+_MOST_MISSES = 4  # runs in a row. The ops that follow are noisier, so a single one is not tried.
 _SLACK, _MARGIN = 0.5, 3.0  # Pruning may cost so many dB, or whatever is this far over the target.
 _FLOAT_LEEWAY = 3.0  # dB. A float op costs far more than a wide one, so its list is kept shorter.
 
@@ -111,12 +111,13 @@ class _Search:
         floor = max(target, min(self.sqnr(ops) - _SLACK, target + _MARGIN))
         units = [[name] for name in ops] if len(ops) <= _MOST_TRIALS else self.steps[:count]
         for unit in reversed(units[-_MOST_TRIALS:]):
-            if not adds_up(fewer := tuple(name for name in ops if name not in unit)):
+            fewer = tuple(name for name in ops if name not in unit)
+            if (misses >= _MOST_MISSES and len(unit) == 1) or not adds_up(fewer):
                 continue
             if self.sqnr(fewer) >= floor:
                 ops, misses = fewer, 0
-            elif (misses := misses + 1) == _MOST_MISSES:
-                break
+            else:
+                misses += 1
         return ops
 
     def fill_in(self, advice: _Advice, ops: Ops, target: float, cost: str, at_best: str) -> None:
