@@ -9,6 +9,7 @@ import torch
 
 from ...calibrating import Calibration
 from ...calibrating.masks import MASK
+from ...calibrating.origins import is_finite
 from ...observing.statistics import Range, calibrated_range, is_waiting_for_calibration
 from .replica import Gate, Replica, seeded
 
@@ -23,7 +24,7 @@ class Probe:
     def see(self, value: object) -> None:
         if isinstance(value, torch.Tensor) and value.numel():
             finite = value.detach() if value.element_size() > 1 else value.float()
-            if not torch.stack(finite.aminmax()).isfinite().all():
+            if not is_finite(finite):
                 self.non_finite, finite = True, finite[finite.isfinite()]
             if finite.numel():
                 low, high = map(float, finite.aminmax())
