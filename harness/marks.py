@@ -2,7 +2,7 @@
 
 import pytest
 
-from torchao_pt2e_fix.hosting.compat.releases import is_at_least, torchao_version
+from torchao_pt2e_fix.compat.releases import is_at_least, torchao_version
 
 NEEDS_STOCKS_NORM_STEPS = pytest.mark.skipif(
     torchao_version().startswith("0.14."),

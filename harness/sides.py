@@ -16,8 +16,8 @@ from torchao.quantization.pt2e import quantize_pt2e
 
 import torchao_pt2e_fix as fix
 from torchao_pt2e_fix import AnnotationWarning
-from torchao_pt2e_fix.hosting.compat.flow import with_steps
-from torchao_pt2e_fix.hosting.compat.names import torchaos_flow
+from torchao_pt2e_fix.compat.flow import with_steps
+from torchao_pt2e_fix.compat.names import torchaos_flow
 from torchao_pt2e_fix.prepare import prepare as our_prepare
 
 from .fingerprint import describe

@@ -13,7 +13,7 @@ import torchao_pt2e_fix as fix
 from harness.graphs import INT8, every_op
 from harness.sides import OURS, STOCK, export
 from torchao_pt2e_fix import pipeline
-from torchao_pt2e_fix.hosting.compat.flow import is_called_in
+from torchao_pt2e_fix.compat.flow import is_called_in
 
 # What torchao calls the steps that we leave to it.
 THEIR_NAMES = {
@@ -87,7 +87,7 @@ LAYERS = [
     ["graph"],
     ["options", "problems"],
     ["sites"],
-    ["hosting.compat", "_affinity", "__version__"],
+    ["compat", "_affinity", "__version__"],
 ]
 
 

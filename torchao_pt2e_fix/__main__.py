@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from . import __version__, _affinity  # noqa: I001
-from .hosting.compat.flow import check_torchao
-from .hosting.compat.releases import CompatibilityError
+from .compat.flow import check_torchao
+from .compat.releases import CompatibilityError
 
 _NAME = "torchao-pt2e-fix"
 _STARTUP = Path(__file__).resolve().parent / "runner" / "startup"

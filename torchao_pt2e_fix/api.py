@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from .hosting.compat.names import Quantizer, torchaos_flow
+from .compat.names import Quantizer, torchaos_flow
 from .hosting.install import run_flow
 from .options import Options
 

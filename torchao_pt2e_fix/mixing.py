@@ -21,8 +21,8 @@ import networkx as nx
 import torch
 from torch.fx import GraphModule, Node
 
+from .compat.names import Q_ANNOTATION_KEY, Quantizer
 from .graph.index import GraphIndex
-from .hosting.compat.names import Q_ANNOTATION_KEY, Quantizer
 from .observing.keep_float import write_annotations
 from .observing.observers import ObserverBySite
 from .options import as_patterns

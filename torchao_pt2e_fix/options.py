@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .hosting.compat.names import FixedQParamsQuantizationSpec, QuantizationSpec
+from .compat.names import FixedQParamsQuantizationSpec, QuantizationSpec
 
 PATTERN_OPTIONS = ("isolate", "keep_float")
 WRITES = ("in-place", "rewrite", "buffers")

@@ -13,10 +13,10 @@ from typing import NamedTuple, TypeAlias
 from torch.fx import GraphModule
 
 from . import norms
+from .compat.names import Quantizer
 from .converting import Conversion
 from .converting.dropped import delete_unread_tensors, drop
 from .graph.collector import collector_paused
-from .hosting.compat.names import Quantizer
 from .norms.pairs import CONVS
 from .observing.records import record_problems
 from .options import Options

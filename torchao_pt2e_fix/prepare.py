@@ -7,10 +7,10 @@ from collections.abc import Callable
 import torch
 from torch.fx import GraphModule, Node
 
+from .compat.flow import mark_prepared
+from .compat.names import is_observer
 from .graph.collector import collector_paused
 from .graph.index import GraphIndex
-from .hosting.compat.flow import mark_prepared
-from .hosting.compat.names import is_observer
 from .observing import checks, foreign, notices
 from .observing.insertion import insert_observers
 from .observing.keep_float import write_annotations

@@ -28,7 +28,7 @@ from harness.random_models import build, random_steps
 from harness.sides import our_prepare, pipeline, stock_prepare
 from harness.table import table
 from torchao_pt2e_fix import AnnotationError
-from torchao_pt2e_fix.hosting.compat.names import torchaos_prepare
+from torchao_pt2e_fix.compat.names import torchaos_prepare
 
 from .pull_request import PREPARE
 from .transplant import new_prepare

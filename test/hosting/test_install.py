@@ -17,8 +17,8 @@ import torchao_pt2e_fix as fix
 from harness.graphs import INT8, Builder, ByFunction, Shared, annotate, annotate_all, aten
 from harness.models import Net
 from harness.sides import export, observers_of, our_prepare, stock_prepare
-from torchao_pt2e_fix.hosting.compat.flow import legacy_pipeline
-from torchao_pt2e_fix.hosting.compat.names import torchaos_flow, torchaos_prepare, torchaos_switch
+from torchao_pt2e_fix.compat.flow import legacy_pipeline
+from torchao_pt2e_fix.compat.names import torchaos_flow, torchaos_prepare, torchaos_switch
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchao_pt2e_fix.AnnotationWarning")
 

@@ -31,7 +31,7 @@ from harness.graphs import (
 from harness.models import Net, conv_net, image
 from harness.sides import export, observers_of, our_prepare, pipeline, stock_prepare, warning_kinds
 from torchao_pt2e_fix import AnnotationError, prepare_pt2e
-from torchao_pt2e_fix.hosting.compat.flow import STOCK_TRACES_BUFFER_WRITES
+from torchao_pt2e_fix.compat.flow import STOCK_TRACES_BUFFER_WRITES
 
 
 def run(net, inputs, annotator, is_qat=False, prepare=our_prepare, **settings):

@@ -26,7 +26,7 @@ from harness.models import Net, conv_net, image, pooling_block
 from harness.random_graphs import random_graph
 from harness.sides import PREPARE, export, observers_of, pipeline, warning_kinds
 from torchao_pt2e_fix import Options, prepare_pt2e
-from torchao_pt2e_fix.hosting.compat.flow import loop_bodies, prepares_bodies_of
+from torchao_pt2e_fix.compat.flow import loop_bodies, prepares_bodies_of
 
 
 def on_both_sides(work):

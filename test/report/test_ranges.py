@@ -32,7 +32,7 @@ from harness.graphs import (
 from harness.models import Net, image
 from harness.sides import export, our_prepare, snr
 from torchao_pt2e_fix import Options, convert_pt2e, explain, prepare_pt2e, prepare_qat_pt2e
-from torchao_pt2e_fix.hosting.compat.flow import prepares_bodies_of
+from torchao_pt2e_fix.compat.flow import prepares_bodies_of
 
 RAMP = torch.linspace(-1, 1, 8).view(2, 4)
 

@@ -14,7 +14,7 @@ from harness.graphs import INT8, INT16, ByFunction, annotate, aten, built_by, de
 from harness.models import Net
 from harness.sides import export, snr
 from torchao_pt2e_fix import MixedQuantizer, calibrate, convert_pt2e, explain, prepare_pt2e
-from torchao_pt2e_fix.hosting.compat.flow import prepares_bodies_of
+from torchao_pt2e_fix.compat.flow import prepares_bodies_of
 
 X = torch.randn(64, 16, generator=torch.Generator().manual_seed(0))
 WEIGHTS = built_by(MinMaxObserver, qscheme=torch.per_tensor_symmetric, quant_min=-127)

@@ -18,7 +18,7 @@ from harness.random_graphs import random_graph
 from harness.sides import PREPARE, observers_of
 from torchao_pt2e_fix import AnnotationError
 from torchao_pt2e_fix import prepare as ours_module
-from torchao_pt2e_fix.hosting.compat.names import torchaos_prepare
+from torchao_pt2e_fix.compat.names import torchaos_prepare
 from torchao_pt2e_fix.prepare import _get_edge_or_node_to_qspec, _union
 from torchao_pt2e_fix.sharing.forest import find_root, ordering_map
 from torchao_pt2e_fix.sharing.groups import Grouping, group_sites

@@ -23,8 +23,8 @@ from harness.graphs import (
 from harness.models import Net
 from harness.sides import export, observers_of, our_prepare, stock_prepare, warning_kinds
 from torchao_pt2e_fix import Options, prepare, prepare_pt2e
-from torchao_pt2e_fix.hosting.compat.names import torchaos_prepare
-from torchao_pt2e_fix.hosting.compat.releases import torchao_version
+from torchao_pt2e_fix.compat.names import torchaos_prepare
+from torchao_pt2e_fix.compat.releases import torchao_version
 
 
 def prepared_sites(model, **options):

@@ -13,13 +13,13 @@ from collections.abc import Container, Iterable
 import torch
 from torch.fx import GraphModule, Node
 
+from ..compat.flow import prepared_for_qat
+from ..compat.fx import example_arguments
+from ..compat.names import is_observer
+from ..compat.tensors import tree_leaves, tree_map_only
 from ..graph import ops
 from ..graph.constants import Constants
 from ..graph.index import GraphIndex
-from ..hosting.compat.flow import prepared_for_qat
-from ..hosting.compat.fx import example_arguments
-from ..hosting.compat.names import is_observer
-from ..hosting.compat.tensors import tree_leaves, tree_map_only
 from ..sites import describe
 from .batches import Arguments, Batches
 from .floors import Floors

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from ..hosting.compat.fx import example_arguments
-from ..hosting.compat.tensors import tree_leaves
+from ..compat.fx import example_arguments
+from ..compat.tensors import tree_leaves
 
 _REMEDY = "Pass an iterable of argument tuples or dicts, such as [(x, y)] or a DataLoader."
 _CONSTANTS = (bool, int, float, str, type(None))

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 from torch.fx import Node
 
-from ..hosting.compat.names import DerivedObserverOrFakeQuantize, pt2e
-from ..hosting.compat.observers import behaves_as_torchaos, restorer
+from ..compat.names import DerivedObserverOrFakeQuantize, pt2e
+from ..compat.observers import behaves_as_torchaos, restorer
 from ..observing.statistics import inner, is_waiting_for_calibration
 from .floors import Floors
 from .origins import is_finite

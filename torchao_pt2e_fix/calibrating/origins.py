@@ -9,8 +9,8 @@ from collections.abc import Container
 import torch
 from torch.fx import GraphModule, Node
 
+from ..compat.tensors import tree_leaves
 from ..graph.index import GraphIndex
-from ..hosting.compat.tensors import tree_leaves
 
 
 def is_finite(value: object) -> bool:

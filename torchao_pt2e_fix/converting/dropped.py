@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from torch.fx import GraphModule
 
-from ..hosting.compat.fx import add_state_hooks
+from ..compat.fx import add_state_hooks
 
 
 @dataclass

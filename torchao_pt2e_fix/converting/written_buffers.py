@@ -10,14 +10,14 @@ from __future__ import annotations
 import torch
 from torch.fx import GraphModule, Node
 
+from ..compat.flow import STOCK_TRACES_BUFFER_WRITES
+from ..compat.fx import is_erased
+from ..compat.tensors import higher_order_name
 from ..graph import ops
 from ..graph.constants import computed_from
 from ..graph.editing import erase_unused, with_ancestors
 from ..graph.index import GraphIndex
 from ..graph.storages import Storage
-from ..hosting.compat.flow import STOCK_TRACES_BUFFER_WRITES
-from ..hosting.compat.fx import is_erased
-from ..hosting.compat.tensors import higher_order_name
 from ..observing.writes import destinations_from_buffers
 
 aten = torch.ops.aten

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
-from ..hosting.compat.tensors import schema_of
+from ..compat.tensors import schema_of
 from . import ops
 from .editing import with_ancestors
 from .storages import Storage

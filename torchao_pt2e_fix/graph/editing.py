@@ -11,8 +11,8 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import Argument
 
-from ..hosting.compat.fx import PATTERN_METADATA
-from ..hosting.compat.tensors import is_fake, run_on_fakes, set_value
+from ..compat.fx import PATTERN_METADATA
+from ..compat.tensors import is_fake, run_on_fakes, set_value
 
 _WHERE = ("stack_trace", "nn_module_stack", "from_node", "custom")
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import torch
 from torch.fx import GraphModule, Node
 
-from ..hosting.compat.names import is_observer
-from ..hosting.compat.tensors import is_fake
+from ..compat.names import is_observer
+from ..compat.tensors import is_fake
 from ..sites import Edge
 from .storages import Storage, find_storages
 

@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
-from torchao_pt2e_fix.hosting.compat.tensors import Op
-
-from ..hosting.compat.tensors import (
+from ..compat.tensors import (
+    Op,
     example_size,
     higher_order_name,
     is_composite,

@@ -19,7 +19,7 @@ from types import MappingProxyType
 import torch
 from torch.fx import GraphModule, Node
 
-from ..hosting.compat.tensors import memory_of
+from ..compat.tensors import memory_of
 from ..sites import Edge
 from . import ops
 

@@ -1,5 +1,1 @@
-"""How our steps are hung into torchao's own functions.
-
-`install`, `hooks` and `older_layouts` stand above the pipeline, and run it. `compat` stands below
-everything: it has each private name of torch and torchao, and each difference between releases.
-"""
+"""How our steps are hung into torchao's own functions: `install()`, the slots and the hooks."""

@@ -13,6 +13,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from ..compat.flow import prepared_for_qat, running_frame
+from ..compat.fx import add_erase_hook, add_replace_hook, keep_hooks_in_copies, remove_erase_hook
+from ..compat.names import is_observer
 from ..converting.fences import fence_float_ops
 from ..converting.written_buffers import hide_written_tensors, misfolded
 from ..graph import ops
@@ -25,9 +28,6 @@ from ..norms.pairs import BATCH_NORM
 from ..observing.keep_float import KEPT_FLOAT
 from ..pipeline import Call, Watcher
 from ..problems import Problem
-from .compat.flow import prepared_for_qat, running_frame
-from .compat.fx import add_erase_hook, add_replace_hook, keep_hooks_in_copies, remove_erase_hook
-from .compat.names import is_observer
 
 STOCK_EPS = 1e-5
 

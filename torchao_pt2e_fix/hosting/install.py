@@ -14,13 +14,13 @@ from typing import Any, TypeAlias
 from torch.fx import GraphModule
 
 from .. import prepare
+from ..compat.flow import check_torchao, is_legacy_quantizer, legacy_pipeline, with_steps
+from ..compat.names import is_torchaos, torchaos_flow, torchaos_prepare, torchaos_switch
+from ..compat.observers import is_legacy_observer
+from ..compat.releases import torchao_version
 from ..options import Options, check_options
 from ..pipeline import Watcher
 from ..problems import Problem
-from .compat.flow import check_torchao, is_legacy_quantizer, legacy_pipeline, with_steps
-from .compat.names import is_torchaos, torchaos_flow, torchaos_prepare, torchaos_switch
-from .compat.observers import is_legacy_observer
-from .compat.releases import torchao_version
 from .hooks import Guard
 from .older_layouts import LayoutKeeper
 from .slots import SLOTS, Slot, warn_of_missing_slots

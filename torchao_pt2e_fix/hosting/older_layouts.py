@@ -15,12 +15,12 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from ..compat.flow import switched_to_train
+from ..compat.fx import add_state_hooks, take_over
 from ..observing.checks import device_of
 from ..options import WRITES
 from ..pipeline import Call, Watcher
 from ..problems import Problem
-from .compat.flow import switched_to_train
-from .compat.fx import add_state_hooks, take_over
 
 _KEY = "torchao_pt2e_fix_writes"  # in the metadata that torch keeps beside a state_dict
 

@@ -13,12 +13,12 @@ from types import ModuleType
 from torch.fx import GraphModule
 
 from .. import pipeline
+from ..compat.flow import is_called_in, running_frame
+from ..compat.names import torchaos_flow, torchaos_switch
+from ..compat.releases import OLDEST, is_at_least, torchao_version
 from ..options import Options
 from ..pipeline import Call, Step, Torchaos, Watcher
 from ..problems import Problem
-from .compat.flow import is_called_in, running_frame
-from .compat.names import torchaos_flow, torchaos_switch
-from .compat.releases import OLDEST, is_at_least, torchao_version
 
 _ENTRY_POINTS = (
     "prepare_pt2e",

@@ -11,9 +11,9 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.nn.utils.fusion import fuse_conv_bn_weights, fuse_linear_bn_weights
 
+from ..compat.flow import stock_gives_new_bias_a_value
 from ..graph.constants import Constants
 from ..graph.editing import Attributes
-from ..hosting.compat.flow import stock_gives_new_bias_a_value
 from ..sites import Edge
 from .pairs import BATCH_NORM, Pair
 

@@ -16,15 +16,13 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import Argument
 
-from torchao_pt2e_fix.hosting.compat.tensors import Op
-from torchao_pt2e_fix.sharing.annotations import Spec
-
+from ..compat.names import Q_ANNOTATION_KEY
+from ..compat.tensors import Op
 from ..graph.editing import Attributes, add_pattern_op, tidy
 from ..graph.ops import attribute, name_of
 from ..graph.storages import find_storages
-from ..hosting.compat.names import Q_ANNOTATION_KEY
 from ..problems import Problem
-from ..sharing.annotations import is_annotated, redirected, references
+from ..sharing.annotations import Spec, is_annotated, redirected, references
 from ..sites import Edge, EdgeOrNode
 from .pairs import BATCH_NORM, CONVS, Pair, find_pairs, has_norms
 from .placement import Placement

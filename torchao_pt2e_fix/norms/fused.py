@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch.fx import GraphModule, Node
 
-from torchao_pt2e_fix.hosting.compat.tensors import Op
-
+from ..compat.tensors import Op
 from ..graph import ops
 from .fuse_qat import FUSED_CONVS
 from .pairs import BATCH_NORM

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator
 
 from torch.fx import GraphModule, Node
 
+from ..compat.fx import is_erased
 from ..graph import ops
 from ..graph.storages import Storage
-from ..hosting.compat.fx import is_erased
 
 
 def _first_user(node: Node) -> Node:

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from ..compat.names import DerivedObserverOrFakeQuantize, FixedQParamsQuantizationSpec
+from ..compat.observers import behaves_as_torchaos, integer_limits
 from ..graph.index import GraphIndex
 from ..graph.ops import nodes_in
-from ..hosting.compat.names import DerivedObserverOrFakeQuantize, FixedQParamsQuantizationSpec
-from ..hosting.compat.observers import behaves_as_torchaos, integer_limits
 from ..problems import Problem, RefusedError
 from ..sharing.annotations import Spec, is_annotated
 from ..sharing.groups import Grouping

@@ -5,7 +5,7 @@ Libraries do that to make observers for spec classes of their own.
 
 from __future__ import annotations
 
-from ..hosting.compat.flow import replaced_helpers
+from ..compat.flow import replaced_helpers
 from ..problems import Problem
 from ..sharing.groups import Grouping
 from .observers import ObserverBySite, create_observer, make_observers

@@ -17,9 +17,9 @@ from collections.abc import Iterator
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
+from ..compat.fx import has_create_hooks, has_replace_hooks
+from ..compat.names import FROM_NODE_KEY, is_equalization_observer, is_observer
 from ..graph.index import GraphIndex
-from ..hosting.compat.fx import has_create_hooks, has_replace_hooks
-from ..hosting.compat.names import FROM_NODE_KEY, is_equalization_observer, is_observer
 from ..sharing.annotations import is_annotated
 from ..sites import Edge
 from .observers import ObserverBySite

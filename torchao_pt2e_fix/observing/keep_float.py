@@ -7,7 +7,7 @@ from collections import defaultdict
 
 from torch.fx import Node
 
-from ..hosting.compat.names import Q_ANNOTATION_KEY
+from ..compat.names import Q_ANNOTATION_KEY
 from ..sharing.annotations import Spec, SpecBySite, is_annotated
 
 KEPT_FLOAT = "torchao_pt2e_fix_kept_float"  # in the metadata of each op that lost its annotation

@@ -13,8 +13,8 @@ from typing import Any
 
 from torch.fx import Node
 
+from ..compat.fx import is_erased
 from ..graph.index import GraphIndex
-from ..hosting.compat.fx import is_erased
 from ..problems import Problem
 from ..sharing.annotations import SpecBySite
 from ..sharing.groups import Grouping

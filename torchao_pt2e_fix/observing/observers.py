@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from ..hosting.compat.names import (
+from ..compat.names import (
     IMMUTABLE,
     DerivedObserverOrFakeQuantize,
     DerivedQuantizationSpec,

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from torch.fx import GraphModule
 
-from ..hosting.compat.flow import prepare_record
+from ..compat.flow import prepare_record
 from ..options import Options
 from ..problems import Problem
 from ..sites import Site, Source

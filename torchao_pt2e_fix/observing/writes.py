@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from torch.fx import GraphModule, Node
 
+from ..compat.flow import STOCK_TRACES_BUFFER_WRITES
 from ..graph import ops
 from ..graph.index import GraphIndex, WriteEdges
 from ..graph.storages import Storage
-from ..hosting.compat.flow import STOCK_TRACES_BUFFER_WRITES
 from ..sharing.annotations import SpecBySite
 from ..sites import Edge
 

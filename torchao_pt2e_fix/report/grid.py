@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 import torch
 
-from ..hosting.compat.names import DerivedObserverOrFakeQuantize, FixedQParamsObserver
-from ..hosting.compat.observers import integer_limits
+from ..compat.names import DerivedObserverOrFakeQuantize, FixedQParamsObserver
+from ..compat.observers import integer_limits
 from ..observing.statistics import Range, inner
 
 

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from ..hosting.compat.flow import prepare_record
-from ..hosting.compat.fx import add_deepcopy_hook
-from ..hosting.compat.tensors import tree_map_only
+from ..compat.flow import prepare_record
+from ..compat.fx import add_deepcopy_hook
+from ..compat.tensors import tree_map_only
 from ..pipeline import Call, Watcher
 from ..report.report import explain
 

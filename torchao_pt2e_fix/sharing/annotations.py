@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 from torch.fx import Graph, GraphModule, Node
 
-from ..hosting.compat.fx import is_erased
-from ..hosting.compat.names import (
+from ..compat.fx import is_erased
+from ..compat.names import (
     Q_ANNOTATION_KEY,
     DerivedQuantizationSpec,
     QuantizationSpecBase,

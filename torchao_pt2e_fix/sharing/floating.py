@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from torch.fx import Node
 
-from ..hosting.compat.names import SharedQuantizationSpec
+from ..compat.names import SharedQuantizationSpec
 from ..sites import Edge, EdgeOrNode, op_of, tensor_of
 from .annotations import Spec, SpecBySite, redirected, sources
 from .resolution import Resolution

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from ..hosting.compat.names import Q_ANNOTATION_KEY
+from ..compat.names import Q_ANNOTATION_KEY
 from ..sites import Edge, EdgeOrNode, op_of, tensor_of
 from .annotations import SpecBySite, distinct
 from .specs import constructor_key, fields_key

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from ..hosting.compat.names import DerivedQuantizationSpec, SharedQuantizationSpec
+from ..compat.names import DerivedQuantizationSpec, SharedQuantizationSpec
 from ..problems import AnnotationError
 from ..sites import EdgeOrNode, describe_cycle, op_of, tensor_of
 from .annotations import Spec, SpecBySite, distinct, sources

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 import torch
 
-from ..hosting.compat.names import DerivedQuantizationSpec, PartialWrapper
+from ..compat.names import DerivedQuantizationSpec, PartialWrapper
 from .annotations import Spec
 
 COMPARED_FIELDS = (

@@ -17,9 +17,9 @@ from dataclasses import dataclass, field
 
 from torch.fx import GraphModule
 
+from ..compat.fx import copy_graph
+from ..compat.names import Quantizer
 from ..graph.storages import find_storages
-from ..hosting.compat.fx import copy_graph
-from ..hosting.compat.names import Quantizer
 from ..options import Options
 from ..problems import Problem, warn_of
 from .clearing import clear_the_way

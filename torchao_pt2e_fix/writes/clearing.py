@@ -15,10 +15,10 @@ import networkx as nx
 import torch
 from torch.fx import GraphModule, Node
 
+from ..compat.names import FixedQParamsQuantizationSpec, SharedQuantizationSpec
 from ..graph import ops
 from ..graph.editing import add_op
 from ..graph.storages import Storage, find_storages
-from ..hosting.compat.names import FixedQParamsQuantizationSpec, SharedQuantizationSpec
 from ..observing.keep_float import write_annotations
 from ..observing.writes import is_exposed, is_quantized
 from ..problems import Problem

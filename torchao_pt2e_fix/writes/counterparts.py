@@ -9,10 +9,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torchao_pt2e_fix.hosting.compat.tensors import Op
-
+from ..compat.tensors import Op, is_fake, schema_of
 from ..graph import ops
-from ..hosting.compat.tensors import is_fake, schema_of
 from .views import Emit
 
 aten = torch.ops.aten

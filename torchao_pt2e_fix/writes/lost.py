@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from torch.fx import GraphModule
 
+from ..compat.names import Quantizer
 from ..graph.ops import attribute
 from ..graph.storages import Storage, attribute_memory, find_storages
-from ..hosting.compat.names import Quantizer
 from ..problems import Problem
 from ..sites import Site
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import torch
 
+from ..compat.tensors import example_size, is_fake
 from ..graph import ops
 from ..graph.storages import Storage
-from ..hosting.compat.tensors import example_size, is_fake
 
 
 def layout_of(value: torch.Tensor) -> torch.Tensor:

@@ -9,13 +9,13 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from ...calibrating.masks import find_regions
-from ...graph.index import GraphIndex
-from ...hosting.compat.flow import loop_bodies, prepared_for_qat
-from ...hosting.compat.names import (
+from ...compat.flow import loop_bodies, prepared_for_qat
+from ...compat.names import (
     DerivedQuantizationSpec,
     FixedQParamsQuantizationSpec,
     QuantizationSpec,
 )
+from ...graph.index import GraphIndex
 from ...observing.checks import find_doubts
 from ...observing.keep_float import KEPT_FLOAT
 from ...observing.notices import find_notices

@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterator
 import torch
 from torch.fx import Node
 
+from ...compat.names import FixedQParamsQuantizationSpec, MinMaxObserver, QuantizationSpec
 from ...graph.ops import name_of
-from ...hosting.compat.names import FixedQParamsQuantizationSpec, MinMaxObserver, QuantizationSpec
 from ...mixing import WIDENED, with_their_patterns
 from ...observing.observers import PER_CHANNEL, create_observer
 from ...observing.statistics import Range, calibrated_range, inner

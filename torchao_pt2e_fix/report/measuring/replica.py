@@ -17,13 +17,13 @@ from torch.fx import GraphModule, Node
 from ...calibrating.batches import Arguments, Batches
 from ...calibrating.masks import find_regions
 from ...calibrating.progress import progress
+from ...compat.fx import copy_graph
+from ...compat.names import is_observer
+from ...compat.observers import as_converted
+from ...compat.tensors import tree_leaves, tree_map_only
 from ...graph.constants import Constants
 from ...graph.index import GraphIndex
 from ...graph.ops import attribute
-from ...hosting.compat.fx import copy_graph
-from ...hosting.compat.names import is_observer
-from ...hosting.compat.observers import as_converted
-from ...hosting.compat.tensors import tree_leaves, tree_map_only
 from ...sites import EdgeOrNode, tensor_of
 from .survey import Survey
 

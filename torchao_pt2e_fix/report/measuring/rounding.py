@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ...hosting.compat.observers import as_converted
+from ...compat.observers import as_converted
 from ...observing.statistics import inner
 from ..grid import Grid
 

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from ...calibrating.batches import Arguments
-from ...hosting.compat.tensors import tree_leaves, tree_map_only
+from ...compat.tensors import tree_leaves, tree_map_only
 from ...observing.statistics import Range
 from ...sites import EdgeOrNode, tensor_of
 from ..grid import hull
