@@ -1,6 +1,9 @@
-"""Hold ours to stock on random programs, with shipped quantizers at int8, down to the .pte.
+"""Hold ours to stock with shipped quantizers at int8, and `calibrate` to a plain loop.
 
-python -m benchmarks.never_worse [--programs N] [--first SEED] [--keep DIR]
+python -m benchmarks.never_worse [--parts PART ...] [--programs N] [--first SEED] [--keep DIR]
+
+`programs` are random ones with writes and norms, taken down to the .pte. `softmaxes` have data at
+any offset and scale, and `architectures` are tiny models from transformers.
 """
 
 from __future__ import annotations
@@ -10,23 +13,40 @@ import contextlib
 import dataclasses
 import gc
 import io
+import itertools
 import json
 import logging
+import statistics
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 from tqdm import tqdm
 
+from harness import against_a_loop
+from harness.against_a_loop import Subject
 from harness.against_stock import Case, Result, Verdict, attempt, judge
+from harness.architectures import ARCHITECTURES
 from harness.pattern_cache import patterns_cached
+from harness.quantizers import BACKENDS
 from harness.sides import OURS, STOCK
 from harness.table import table
 
 from .machine import machine
 
 HEADER = ["Quantizer", "Flow", "Programs", "Stock ran", "Right parts", "Lowered", "Paid", "Faults"]
+LOOP_HEADER = [
+    "Quantizer",
+    "Models",
+    "Stock ran",
+    "Ours ran",
+    "Over 1 dB better",
+    "Least gain (dB)",
+]
+LOOP_HEADER += ["Median gain (dB)", "Faults"]
+PARTS = ["programs", "softmaxes", "architectures"]
 
 
 def _stock(folder: Path | None, seed: int, case: Case) -> Result:
@@ -46,28 +66,74 @@ def _counts(verdicts: list[Verdict]) -> list[int]:
     return list(map(sum, zip(*rows, strict=True)))
 
 
+def check_programs(seeds: range, keep: Path | None) -> int:
+    """Prints a table, and returns the number of faults."""
+    verdicts = defaultdict(list)
+    for seed in tqdm(seeds, disable=None):
+        case = Case.of(seed)
+        with contextlib.redirect_stdout(io.StringIO()):  # Qualcomm's quantizer prints.
+            verdict = judge(case, OURS, partial(_stock, keep, seed))
+        verdicts[case.backend, "QAT" if case.is_qat else "PTQ"].append(verdict)
+        for fault in verdict.faults:
+            print(f"Seed {seed}: {fault}", flush=True)
+    everything = [verdict for each in verdicts.values() for verdict in each]
+    rows = [[*setting, *_counts(each)] for setting, each in verdicts.items()]
+    print(table(HEADER, [*rows, ["Total", "", *_counts(everything)]]), end="\n\n", flush=True)
+    return sum(bool(verdict.faults) for verdict in everything)
+
+
+def check_calibration(subjects: Iterator[Subject], quantizers: list[str]) -> int:
+    """Likewise. A gain counts where the loop has over 0 dB."""
+    outcomes = defaultdict(list)
+    for subject in tqdm(subjects, disable=None):
+        for backend in quantizers:
+            with contextlib.redirect_stdout(io.StringIO()):
+                outcomes[backend].append(outcome := against_a_loop.compare(subject, backend))
+            print(subject.name, backend, *outcome, sep=" | ", file=sys.stderr, flush=True)
+            if outcome.fault:
+                print(f"{subject.name}, with {backend}: {outcome.fault}", flush=True)
+    rows = []
+    for backend, each in outcomes.items():
+        both = [(x.loop, x.ours) for x in each if x.loop is not None and x.ours is not None]
+        gains = [0 if ours == loop else ours - loop for loop, ours in both if loop > 0] or [0]
+        ran = [sum(x[side] is not None for x in each) for side in (0, 1)]
+        better = sum(ours > loop + against_a_loop.MARGIN for loop, ours in both)
+        figures = [f"{min(gains):.1f}", f"{statistics.median(gains):.1f}"]
+        rows.append([backend, len(each), *ran, better, *figures, sum(bool(x.fault) for x in each)])
+    print(table(LOOP_HEADER, rows), end="\n\n", flush=True)
+    return sum(bool(x.fault) for x in itertools.chain(*outcomes.values()))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.never_worse", description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--programs", type=int, default=1200)
+    parser.add_argument("--softmaxes", type=int, default=200)
+    parser.add_argument("--architectures", nargs="+", choices=ARCHITECTURES, default=ARCHITECTURES)
+    parser.add_argument(
+        "--quantizers",
+        nargs="+",
+        choices=BACKENDS,
+        default=against_a_loop.QUANTIZERS,
+        help="to calibrate with",
+    )
     parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--keep", type=Path, help="keeps stock's results for the next run")
+    parser.add_argument("--keep", type=Path, help="keeps stock's results on the programs")
     args = parser.parse_args()
     gc.freeze()  # Otherwise each full collection goes through all of torch.
     logging.disable(logging.CRITICAL)
     print(machine(), end="\n\n")
-    verdicts = defaultdict(list)
+    faults = 0
     with patterns_cached():
-        for seed in tqdm(range(args.first, args.first + args.programs), disable=None):
-            case = Case.of(seed)
-            with contextlib.redirect_stdout(io.StringIO()):  # Qualcomm's quantizer prints.
-                verdict = judge(case, OURS, partial(_stock, args.keep, seed))
-            verdicts[case.backend, "QAT" if case.is_qat else "PTQ"].append(verdict)
-            for fault in verdict.faults:
-                print(f"Seed {seed}: {fault}", flush=True)
-    everything = [verdict for each in verdicts.values() for verdict in each]
-    rows = [[*setting, *_counts(each)] for setting, each in verdicts.items()]
-    print(table(HEADER, [*rows, ["Total", "", *_counts(everything)]]))
-    return 1 if any(verdict.faults for verdict in everything) else 0
+        if "programs" in args.parts:
+            faults += check_programs(range(args.first, args.first + args.programs), args.keep)
+        if "softmaxes" in args.parts:
+            seeds = range(args.first, args.first + args.softmaxes)
+            faults += check_calibration(map(against_a_loop.random_softmax, seeds), args.quantizers)
+        if "architectures" in args.parts:
+            subjects = map(against_a_loop.architecture, args.architectures)
+            faults += check_calibration(subjects, args.quantizers)
+    return 1 if faults else 0
 
 
 if __name__ == "__main__":

@@ -75,11 +75,12 @@ def test_the_steps_run_in_the_order_that_is_listed(installed, is_qat):
 # A module imports only from its own folder, and from the lines below its own.
 LAYERS = [
     ["__main__", "pytest_plugin", "runner"],
+    ["tuning"],
     ["report"],
     ["api"],
     ["hosting"],
     ["pipeline"],
-    ["prepare"],
+    ["prepare", "guarding"],
     ["calibrating", "mixing"],
     ["writes", "norms", "converting"],
     ["observing"],

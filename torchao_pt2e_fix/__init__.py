@@ -14,8 +14,9 @@ from .mixing import MixedQuantizer
 from .options import Options
 from .problems import AnnotationError, AnnotationWarning
 from .report import explain
+from .tuning import tune
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "AnnotationError",
     "AnnotationWarning",
@@ -30,5 +31,6 @@ __all__ = [
     "move_exported_model_to_train",
     "prepare_pt2e",
     "prepare_qat_pt2e",
+    "tune",
     "uninstall",
 ]

@@ -82,15 +82,13 @@ def _specs_on(resolution: Resolution, others: set[Node]) -> SpecBySite:
     return {x: specs[x] for x in resolution.specs if x in specs and op_of(x) not in others}
 
 
-def _snapshot(model: GraphModule) -> Metadata:
+def _copied(meta: dict[str, object]) -> dict[str, object]:
     """A quantizer may change an annotation, or a dict such as `meta["custom"]`, in place."""
-    return {
-        node: {
-            key: copy.copy(value) if key in (Q_ANNOTATION_KEY, "custom") else value
-            for key, value in node.meta.items()
-        }
-        for node in model.graph.nodes
-    }
+    return {k: copy.copy(x) if k in (Q_ANNOTATION_KEY, "custom") else x for k, x in meta.items()}
+
+
+def _snapshot(model: GraphModule) -> Metadata:
+    return {node: _copied(node.meta) for node in model.graph.nodes}
 
 
 class MixedQuantizer(Quantizer):
@@ -115,18 +113,9 @@ class MixedQuantizer(Quantizer):
         if not self._is_body:
             names.require("widen", self.widen)
             self._bodies = weakref.WeakSet(x for x in model.modules() if x is not model)
-        chosen, before = names.ops(self.widen), _snapshot(model)
-        self.wide.annotate(model)
-        of_wide, wide_meta = resolve(checked_specs(model)), _snapshot(model)
-        for node, meta in before.items():
-            node.meta = meta
-        self.narrow.annotate(model)
-        of_narrow, nodes = resolve(checked_specs(model)), list(model.graph.nodes)
-        if nodes != list(before):
-            raise AnnotationError(
-                "A quantizer in this MixedQuantizer changed the graph while it annotated, so the "
-                "two cannot be mixed. Have it do that in transform_for_annotation."
-            )
+        chosen = names.ops(self.widen)
+        of_wide, wide_meta, of_narrow = self._annotate_twice(model)
+        nodes = list(model.graph.nodes)
         widened = with_their_patterns(
             chosen, GraphIndex(model).edges(), [of_narrow.specs, of_wide.specs]
         )
@@ -135,6 +124,25 @@ class MixedQuantizer(Quantizer):
             node.meta = wide_meta[node] | {WIDENED: True}
         write_annotations(nodes, specs, set())
         return model
+
+    def _annotate_twice(self, model: GraphModule) -> tuple[Resolution, Metadata, Resolution]:
+        """Leaves the narrow metadata on the graph. If one removes dead code, both start again."""
+        while True:
+            before, runs = _snapshot(model), []
+            for quantizer in (self.wide, self.narrow):
+                quantizer.annotate(model)
+                if not (after := _snapshot(model)).keys() <= before.keys():
+                    raise AnnotationError(
+                        "A quantizer in this MixedQuantizer changed the graph by adding ops while "
+                        "it annotated, so the other cannot annotate the same graph. Have it do "
+                        "that in transform_for_annotation."
+                    )
+                if len(after) == len(before):
+                    runs.append((resolve(checked_specs(model)), after))
+                if len(runs) == 2:
+                    return *runs[0], runs[1][0]
+                for node in after:
+                    node.meta = _copied(before[node])
 
     def validate(self, model: GraphModule) -> None:
         """Each of the two checks the graph with only its own annotations on it."""

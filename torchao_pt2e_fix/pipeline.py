@@ -1,7 +1,9 @@
-"""Every step of prepare, convert and the switch, in the order in which they run.
+"""All that touches a model in prepare, convert and the switch, in the order in which it runs.
 
-A function here is a step of ours. A `Torchaos` is one that torchao runs as it always does. The
-sequences at the end of each part are what `hosting/install.py` hangs into torchao's own functions.
+A function here is a step of ours. A `Torchaos` is one that torchao runs as it always does.
+`PREPARE`, `PREPARE_QAT`, `CONVERT` and `SWITCH` are whole calls. torchao's own functions drive
+them, and `hosting/slots.py` hangs our parts into those. `test/test_pipeline.py` traces real calls,
+and fails if they run anything else, or in another order.
 """
 
 from __future__ import annotations
@@ -12,18 +14,21 @@ from typing import NamedTuple, TypeAlias
 
 from torch.fx import GraphModule
 
-from . import norms
+from . import guarding, norms
 from .compat.names import Quantizer
 from .converting import Conversion
 from .converting.dropped import delete_unread_tensors, drop
+from .converting.scales import find_changed_scales
 from .graph.collector import collector_paused
 from .norms.pairs import CONVS
 from .observing.records import record_problems
+from .observing.training import find_lack_of_rounding
 from .options import Options
 from .prepare import Callback, prepare
-from .problems import Problem
+from .problems import Problem, warn_of
 from .sharing.patterns import OpIndex
 from .writes import Writes
+from .writes.layouts import Preparation, accept_older_layouts
 
 
 class Torchaos(NamedTuple):
@@ -34,7 +39,7 @@ class Torchaos(NamedTuple):
 
 
 class Watcher:
-    """Follows the models that go through the pipeline, as the runner and our hooks do."""
+    """Follows the models that go through the pipeline, as the runner does."""
 
     def preparing(self, call: Call) -> None:
         """It may change `call.options`."""
@@ -43,7 +48,13 @@ class Watcher:
 
     def converting(self, call: Call) -> None: ...
 
-    def converted(self, call: Call) -> None: ...
+
+class Host(NamedTuple):
+    """What `hosting/` gives each call."""
+
+    options: Options
+    watchers: Sequence[Watcher]
+    run_flow: Callable[..., GraphModule]  # runs an entry point of torchao's, with our steps
 
 
 @dataclass
@@ -51,8 +62,8 @@ class Call:
     """The state of one call of prepare, convert or the switch. Every step gets it."""
 
     model: GraphModule
+    host: Host
     options: Options
-    watchers: Sequence[Watcher]
     quantizer: Quantizer
     is_loop_body: bool
     # What torchao passes to its steps, under its names.
@@ -111,8 +122,8 @@ def check_writes(call: Call) -> None:
 
 
 def settle_options(call: Call) -> None:
-    """A pattern need not match in a loop body, nor in each of the runner's models."""
-    for watcher in call.watchers:
+    """A pattern need not match in a loop body, nor in each model of a program."""
+    for watcher in call.host.watchers:
         watcher.preparing(call)
     if call.is_loop_body:
         call.options = OpIndex(call.model).with_matching_patterns(call.options)
@@ -123,16 +134,47 @@ def clear_observers_from_writes(call: Call) -> None:
     call.problems += call.writes.clear(call.model, call.options)
 
 
+def check_that_training_rounds(call: Call) -> None:
+    """With a quantizer that is set up for PTQ, QAT would only train the float model."""
+    if call.is_qat:
+        warn_of(problems := find_lack_of_rounding(call.model))
+        call.problems += problems
+
+
 def insert_observers(call: Call) -> None:
     """Each group of tensors that must share a scale gets one observer. See `prepare.py`."""
     arguments = call.node_name_to_scope, call.is_qat, call.obs_or_fq_callback
-    call.model, call.has_observers = prepare(call.model, *arguments, options=call.options), True
+    call.model = prepare(
+        call.model, *arguments, options=call.options, _storages=call.writes.storages
+    )
+    call.has_observers = True
+
+
+def keep_problems_for_the_report(call: Call) -> None:
+    """The prepared graph no longer shows what the earlier steps saw."""
+    record_problems(call.model, call.problems)
+
+
+def guard_against_stocks_switch(call: Call) -> None:
+    """Adds a hook. If torchao's own switch gets the model, it changes nothing but the mode."""
+    guarding.guard_against_stocks_switch(call.model)
+
+
+def guard_against_stocks_convert(call: Call) -> None:
+    """Adds a hook. If torchao's own convert gets the model, it keeps norms and writes right."""
+    guarding.guard_against_stocks_convert(call.model, bool(call.writes.tallies))
+
+
+def accept_older_states(call: Call) -> None:
+    """Adds hooks to the `state_dict`, since stock and older versions treat writes otherwise."""
+    if (skeleton := call.writes.skeleton) is not None:
+        how = Preparation(call.host.run_flow, skeleton, call.quantizer, call.options, call.is_qat)
+        accept_older_layouts(call.model, how, call.writes.is_stocks)
 
 
 def announce_prepared(call: Call) -> None:
-    """`explain` needs what the steps saw, and torchao's own convert needs our hooks."""
-    record_problems(call.model, call.problems)
-    for watcher in call.watchers:
+    """With `--report`, the runner adds a hook that keeps the first batches."""
+    for watcher in call.host.watchers:
         watcher.prepared(call)
 
 
@@ -141,7 +183,12 @@ OBSERVE = (
     check_writes,
     settle_options,
     clear_observers_from_writes,
+    check_that_training_rounds,
     insert_observers,
+    keep_problems_for_the_report,
+    guard_against_stocks_switch,
+    guard_against_stocks_convert,
+    accept_older_states,
     announce_prepared,
 )
 LOOP_BODIES = Torchaos("loop_bodies", "Each scan and while_loop body is a call of its own.")
@@ -159,10 +206,20 @@ PREPARE_QAT = (*START, *QUANTIZER, fuse_norms_with_convs, *OBSERVE)
 # ---- convert_pt2e
 
 
+def drop_guard_against_stocks_convert(call: Call) -> None:
+    """Our own convert has the model, and needs no help."""
+    guarding.drop_guard_against_stocks_convert(call.model)
+
+
 def announce_converting(call: Call) -> None:
     """This is the last chance to look at the observers."""
-    for watcher in call.watchers:
+    for watcher in call.host.watchers:
         watcher.converting(call)
+
+
+def compare_scales_with_training(call: Call) -> None:
+    """Convert computes the scales anew, and not always as QAT did."""
+    warn_of(find_changed_scales(call.model))
 
 
 def fence_float_ops_and_save_subgraphs(call: Call) -> None:
@@ -176,12 +233,6 @@ REPLACE_OBSERVERS = Torchaos("replace_observers", "Each becomes a quantize and a
 def restore_subgraphs(call: Call) -> None:
     """The graph still calls them."""
     call.conversion.after_observers()
-
-
-def announce_converted(call: Call) -> None:
-    """The model is a new object, which torchao's own switch may get next."""
-    for watcher in call.watchers:
-        watcher.converted(call)
 
 
 @collector_paused()
@@ -198,7 +249,7 @@ TIDY = (
 
 def hide_written_buffers(call: Call) -> None:
     """The folder would freeze them, and even run their writes."""
-    call.conversion.before_folding(call.model)
+    call.writes.hide(call.model)
 
 
 FOLD_CONSTANTS = Torchaos("fold_constants", "A weight is rounded once, and stored as integers.")
@@ -206,20 +257,25 @@ FOLD_CONSTANTS = Torchaos("fold_constants", "A weight is rounded once, and store
 
 def reveal_written_buffers(call: Call) -> None:
     """The views that hid them are of no further use."""
-    call.conversion.after_folding(call.model)
+    call.writes.reveal(call.model)
 
 
 def drop_unread_tensors(call: Call) -> None:
-    """The folder leaves the float weight beside its rounded copy, if its name has a dot."""
+    """The folder leaves the float weight beside its rounded copy, if its name has a dot.
+
+    Adds a hook, so that a `state_dict` with those tensors still loads.
+    """
     drop(call.model, delete_unread_tensors)
 
 
 TO_OPS = (
+    drop_guard_against_stocks_convert,
     announce_converting,
+    compare_scales_with_training,
     fence_float_ops_and_save_subgraphs,
     REPLACE_OBSERVERS,
     restore_subgraphs,
-    announce_converted,
+    guard_against_stocks_switch,
 )
 FREEZE = (hide_written_buffers, FOLD_CONSTANTS, reveal_written_buffers, drop_unread_tensors)
 

@@ -10,13 +10,14 @@ from torch.fx import GraphModule, Node
 from .compat.flow import mark_prepared
 from .compat.names import is_observer
 from .graph.collector import collector_paused
+from .graph.devices import device_of, move_scalars
 from .graph.index import GraphIndex
+from .graph.storages import StorageCache
 from .observing import checks, foreign, notices
 from .observing.insertion import insert_observers
 from .observing.keep_float import write_annotations
 from .observing.observers import ObserverBySite
 from .observing.records import record_options
-from .observing.writes import find_write_edges
 from .options import PATTERN_OPTIONS, Options, check_options
 from .problems import Problem, warn_of
 from .sharing import floating, forest
@@ -26,6 +27,7 @@ from .sharing.implicit import Rule
 from .sharing.patterns import OpIndex
 from .sharing.resolution import resolve
 from .sites import EdgeOrNode
+from .writes.edges import find_write_edges
 
 __all__ = [
     "_get_edge_or_node_to_group_id",
@@ -55,21 +57,23 @@ def _group(index: GraphIndex, options: Options) -> tuple[Grouping, set[Node]]:
 
 
 def _add_observers(
-    model: GraphModule, is_qat: bool, callback: Callback | None, options: Options
+    index: GraphIndex, is_qat: bool, callback: Callback | None, options: Options
 ) -> None:
-    index = GraphIndex(model)
+    model = index.model
     grouping, kept_float = _group(index, options)
     index.writes = find_write_edges(index, options.writes, grouping.resolution.specs)
     checks.check_keywords(index.nodes, kept_float)
     observers = foreign.observers_for(grouping, is_qat)
     if callback:
         callback(model, observers)
-    device = checks.device_of(model)
+    device = device_of(model)
     warn_of(checks.find_doubts(grouping, observers, index))
     warn_of(notices.find_notices(grouping, observers, index))
 
     if kept_float:
         write_annotations(index.nodes, grouping.resolution.written, kept_float)
+    if device:
+        move_scalars(model, device)
     insert_observers(model, index, observers, device)
 
 
@@ -81,6 +85,7 @@ def prepare(
     obs_or_fq_callback: Callback | None = None,
     *,
     options: Options | None = None,
+    _storages: StorageCache | None = None,
 ) -> GraphModule:
     """Insert the observers that the annotations on `model` ask for.
 
@@ -90,7 +95,7 @@ def prepare(
     check_options(options)
     options = options or Options()
     # The tables of sites are freed before the code is generated, where memory peaks.
-    _add_observers(model, is_qat, obs_or_fq_callback, options)
+    _add_observers(GraphIndex(model, _storages), is_qat, obs_or_fq_callback, options)
     prepared = GraphModule(model, model.graph)
     mark_prepared(prepared, node_name_to_scope, is_qat)
     record_options(prepared, options)

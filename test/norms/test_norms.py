@@ -245,14 +245,27 @@ def test_recurrent_dropout_and_rrelu_switch(make):
     assert not torch.allclose(fix.move_exported_model_to_train(model)(x), net(x))
 
 
-def test_a_dropout_whose_line_fixes_its_mode_stays_on():
-    class Sampling(nn.Module):
+def test_a_functional_dropout_keeps_its_mode_as_with_stock_and_a_module_follows():
+    class Sampling(nn.Dropout2d):
         def forward(self, x):
-            always = nn.functional.dropout2d(x, 0.9, training=True)
-            return always, nn.functional.dropout2d(x, 0.9, training=self.training)
+            return nn.functional.dropout2d(x, self.p, True)
 
-    always, following = fix.move_exported_model_to_eval(export(Sampling(), batch()))(batch())
-    assert not torch.equal(always, batch()) and torch.equal(following, batch())
+    def step(m, x):
+        never = nn.functional.dropout2d(
+            x,
+            0.9,
+            training=False,
+        )
+        return never, m.always(x), m.following(x)
+
+    net = Net(step, always=Sampling(0.9), following=nn.Dropout2d(0.9))
+    for switch, is_on in (
+        (OURS.to_train, [False, True, True]),
+        (OURS.to_eval, [False, True, False]),
+    ):
+        for exported_in_training in (False, True):
+            results = switch(export(net.train(exported_in_training), batch()))(batch())
+            assert [not torch.equal(x, batch()) for x in results] == is_on
 
 
 @pytest.mark.parametrize("flow", [OURS, pytest.param(MIXED, marks=NEEDS_STOCKS_NORM_STEPS)])

@@ -1,32 +1,30 @@
 """`calibrate`: run batches through a prepared model, as a plain loop does, but with more care.
 
-A gate stands in for each observer meanwhile. It raises masked scores to a floor, looks at a
-constant only once, and refuses a NaN or an inf before the observer has seen it.
+Each batch goes through up to three phases. The model's graph and observers stay where they are.
+
+    floors.py       a float pass finds how far masked entries can be raised, if there is a softmax
+    looks.py        the observers see the batch, with those entries raised
+    non_finite.py   only if one would meet a NaN or an inf: does that matter?
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections import Counter
-from collections.abc import Container, Iterable
+import functools
+from collections.abc import Container, Iterable, Iterator
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from ..compat.flow import prepared_for_qat
-from ..compat.fx import example_arguments
 from ..compat.names import is_observer
-from ..compat.tensors import tree_leaves, tree_map_only
-from ..graph import ops
-from ..graph.constants import Constants
 from ..graph.index import GraphIndex
-from ..sites import describe
-from .batches import Arguments, Batches
-from .floors import Floors
-from .gates import NotFinite, ObserverGate, Turn, one_look_is_enough
-from .masks import find_regions
-from .origins import origin_of
+from .batches import Batches
+from .floors import FloorFinder
+from .looks import Looks, NotFinite
+from .non_finite import find_harm
 from .progress import progress
+from .runs import Rehearsals
 
 
 def require_prepared(model: object, function: str) -> None:
@@ -49,85 +47,61 @@ def require_prepared(model: object, function: str) -> None:
 class Calibration:
     """It calibrates `only` these observers, or all."""
 
-    def __init__(self, model: GraphModule, only: Container[torch.nn.Module] | None = None) -> None:
+    def __init__(
+        self, model: GraphModule, only: Container[torch.nn.Module] | None = None, masks: bool = True
+    ) -> None:
         self.model, self.index = model, GraphIndex(model)
-        self.regions = find_regions(self.index)
-        self.gates: dict[tuple[GraphModule, str], ObserverGate] = {}
-        bodies = [
-            GraphIndex(x) for x in model.modules() if isinstance(x, GraphModule) and x is not model
-        ]
-        for index in (self.index, *bodies):
-            constants = Constants(index.model, index.storages)
-            looks = Counter(index.observer_at.values())
-            for node, observer in index.observer_at.items():
-                is_constant = node.all_input_nodes[0] in constants
-                once = is_constant and one_look_is_enough(observer, looks[observer] == 1)
-                chosen = observer if only is None or observer in only else None
-                gate = ObserverGate(index.tensor(node), chosen, is_constant, once)
-                self.gates[index.model, str(node.target)] = gate
+        self.rehearsals = Rehearsals(self.index)
+        self.finder = FloorFinder(self.index, self.rehearsals) if masks else None
+        self.looks = Looks(self.index, only, self.finder.candidates if self.finder else ())
 
     @torch.no_grad()
     def run(self, batches: Batches) -> None:
-        written = (x.base for x in self.index.storages if x.base.op == "get_attr")
         with (
-            contextlib.ExitStack() as undo,
+            self.rehearsals.buffers_restored(),
+            self._as_forward(),
             progress("Calibrating", batches.expected, "batch") as tick,
         ):
-            for buffer in map(ops.attribute, written):
-                undo.callback(buffer.copy_, buffer.clone())
-            for (owner, name), gate in self.gates.items():
-                undo.callback(setattr, owner, name, getattr(owner, name))
-                setattr(owner, name, gate)
             for number, arguments in enumerate(batches, start=1):
                 try:
-                    self._feed(arguments)
-                except NotFinite as error:
-                    raise ValueError(self._blame(error.tensor, arguments, number)) from None
+                    self.model(*self.rehearsals.own_inputs(arguments))
+                except NotFinite as harm:
+                    raise ValueError(f"Batch {number} {harm}") from None
                 except Exception as error:
                     batches.explain_failure(error, arguments, number)
                     raise
                 tick()
 
-    def _start(self, arguments: Arguments, observes: bool) -> tuple[Turn, Arguments]:
-        if any(storage.base.op == "placeholder" for storage in self.index.storages):
-            arguments = tree_map_only(torch.Tensor, torch.clone, arguments)
-        placeholders = (
-            tree_leaves(list(example_arguments(self.model).values())) if self.regions else ()
+    @contextlib.contextmanager
+    def _as_forward(self) -> Iterator[None]:
+        """Calling the model then runs its hooks around our phases, once a batch, as in a loop."""
+        vars(self.model)["forward"] = functools.wraps(self.model.forward)(
+            lambda *arguments: self._feed(arguments)
         )
-        inputs = dict(zip(placeholders, tree_leaves(arguments), strict=False))
-        turn = Turn(Floors(self.regions, inputs), observes)
-        for gate in self.gates.values():
-            gate.turn = turn
-        return turn, arguments
-
-    def _feed(self, arguments: Arguments) -> None:
-        turn, arguments = self._start(arguments, observes=True)
         try:
-            self.model(*arguments)
-            for look in turn.waiting:
-                look()
-        except BaseException:
-            for restore in turn.undo.values():
-                restore()
-            raise
+            yield
+        finally:
+            del vars(self.model)["forward"]
 
-    def _blame(self, tensor: Node, arguments: Arguments, number: int) -> str:
-        origin = origin_of(tensor, self.index, self._start(arguments, False)[1], self.regions)
-        remedy = "Leave that batch out, or mend the op"
-        if origin.op == "placeholder":
-            remedy = "Leave that batch out, or mend that input"
-        return (
-            f"Batch {number} gives a NaN or an inf, first at {describe(origin)}, and the observer "
-            f"of {describe(tensor)} would get it. The observers are as they were before that "
-            f"batch. {remedy}."
-        )
+    def _feed(self, arguments: tuple[object, ...]) -> object:
+        floors = self.finder.floors_for(arguments) if self.finder else {}
+        try:
+            with self.rehearsals.undone_on_error(arguments) as inputs:
+                return self.looks.show(inputs, floors)
+        except NotFinite:
+            if harm := find_harm(self.looks.observers, self.rehearsals, arguments, floors):
+                raise NotFinite(harm) from None
+        return self.looks.show(arguments, floors, is_checked=True)
 
 
-def calibrate(prepared: GraphModule, batches: Iterable[object]) -> GraphModule:
+def calibrate(
+    prepared: GraphModule, batches: Iterable[object], *, masks: bool = True
+) -> GraphModule:
     """Show the observers of `prepared` each batch, without gradients, and return the model.
 
+    An entry that a softmax turns into zero is shown just below the others, unless `masks` is false.
     Only the observers' statistics change: buffers that the model writes to get their values back.
     """
     require_prepared(prepared, "calibrate")
-    Calibration(prepared).run(Batches(prepared, batches, once=True, name="batches"))
+    Calibration(prepared, masks=masks).run(Batches(prepared, batches, once=True, name="batches"))
     return prepared

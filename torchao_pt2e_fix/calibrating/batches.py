@@ -11,7 +11,8 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ..compat.fx import example_arguments
-from ..compat.tensors import tree_leaves
+from ..compat.tensors import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from ..graph.devices import device_of, input_devices
 
 _REMEDY = "Pass an iterable of argument tuples or dicts, such as [(x, y)] or a DataLoader."
 _CONSTANTS = (bool, int, float, str, type(None))
@@ -65,8 +66,23 @@ def _misfit(value: Any, placeholder: Any) -> str | None:
     return found + "Export with dynamic shapes, or pad the batch. If that is a label, leave it out."
 
 
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone()
+
+
+def _devices(model: GraphModule) -> dict[Node, torch.device]:
+    """Where each input goes: where it was at export, unless the model has moved since."""
+    exported, device = input_devices(model), device_of(model)
+    if device is None or device in exported.values():
+        return exported
+    return dict.fromkeys(exported, device)
+
+
 class Batches:
-    """The user's batches. To go through a generator more than `once`, we must keep its batches."""
+    """The user's batches. To go through them more than `once`, we keep copies of all but a list's.
+
+    Any other iterable may be used up, refill one buffer, or give other batches the next time.
+    """
 
     def __init__(
         self, model: GraphModule, inputs: Iterable[Any], once: bool, name: str = "inputs"
@@ -75,7 +91,8 @@ class Batches:
         is_iterable = isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__")
         if isinstance(inputs, torch.Tensor | Mapping | str) or not is_iterable:
             raise TypeError(f"{name} is a {type(inputs).__name__}. {_REMEDY}")
-        self.inputs = list(inputs) if isinstance(inputs, Iterator) and not once else inputs
+        self.inputs, self.keeps = inputs, not once and not isinstance(inputs, list | tuple)
+        self.kept: list[Arguments] | None = None
         self.parameters = example_arguments(model)
         self.examples = list(self.parameters.values())
         # Export fixes arguments such as use_cache=False, so a batch need not repeat them.
@@ -84,10 +101,25 @@ class Batches:
             for name, example in self.parameters.items()
             if isinstance(example, Node) and isinstance(example.meta.get("val", ...), _CONSTANTS)
         }
+        self.devices = _devices(model)
         self.expected = operator.length_hint(self.inputs) or None
         self.count = self.samples = 0  # known after the first time through
 
     def __iter__(self) -> Iterator[Arguments]:
+        if self.keeps and self.kept is None:
+            self.kept = [tree_map_only(torch.Tensor, _copy, batch) for batch in self._read()]
+        return map(self._on_device, self.kept or self._read())
+
+    def _on_device(self, arguments: Arguments) -> Arguments:
+        values, structure = tree_flatten(arguments)
+        moved = [
+            x.to(self.devices[at]) if isinstance(x, torch.Tensor) and at in self.devices else x
+            for x, at in zip(values, tree_leaves(self.examples), strict=False)
+        ]
+        # A batch with another number of tensors is left for the model to refuse.
+        return tree_unflatten(moved, structure) if len(moved) == len(values) else arguments
+
+    def _read(self) -> Iterator[Arguments]:
         count = samples = 0
         for count, batch in enumerate(self.inputs, start=1):
             arguments = tuple(map(_conformed, self._arguments(batch, count), self.examples))

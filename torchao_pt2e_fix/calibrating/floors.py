@@ -1,58 +1,201 @@
-"""What an observer sees in the place of a masked entry: the mildest value that still masks."""
+"""Find the floor to which an observer's tensor can be clipped with no change to any softmax.
+
+    entries       -1e4   -1e4   -3.1   0.4   2.0
+    kept                        [-3.1 ..... 2.0]     with zero, which every range holds
+    floor                 -20                        so far below the kept that softmax gives 0
+
+No size makes a value a mask. A floor must pass two checks, on the batch's real values:
+
+- It is *sound*: the region is run again with the tensor clipped, and each row's softmax is the same
+  to within `TOLERANCE`. Or else the floor goes deeper, until nothing is left to raise.
+- What it raises lies *apart*, beyond an empty stretch as wide as all that is kept. The low end of
+  ordinary data is not apart, and on other inputs it may matter.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
 
 import torch
 from torch.fx import Node
 
-from .masks import Place, Region, milder, mildest_mask
+from ..graph import ops
+from ..graph.constants import run_op
+from ..graph.index import GraphIndex
+from ..observing.statistics import Range, is_finite, levels_of
+from .batches import Arguments
+from .regions import Region, find_regions
+from .runs import Rehearsals, Run
 
-GAP = 16.0  # A score so far below the others gets a weight of 1e-7.
-_USUAL_SCORES = (-42.0, 42.0)  # if no observer sees them
+TOLERANCE = 2**-16  # of the weight in a row: one step of a probability in 16 bits
+_DEEPER = 1.5  # each try after an unsound one
+
+Floors: TypeAlias = dict[Node, float]  # by the node that calls the observer
+Operands: TypeAlias = Mapping[Node, Mapping[Node, Any]]  # what each op was given
 
 
-class Floors:
-    """The masks of one batch. `inputs` has the value of each placeholder."""
+def masking_depth(entries: int) -> float:
+    """How far below a score so many entries must lie to weigh under `TOLERANCE` of it together,
+    and each too little for a float32 to add to it."""
+    return math.log(max(entries / TOLERANCE, 2 / torch.finfo(torch.float32).eps))
 
-    def __init__(self, regions: Mapping[Node, list[Region]], inputs: Mapping[Node, object]) -> None:
-        self.regions = regions
-        self.masks: dict[Region, float] = {}  # the mildest, as the softmax sees it
-        for region in {region for some in regions.values() for region in some}:
-            given = (mildest_mask(inputs.get(x), region.places[x].gain) for x in region.inputs)
-            if not math.isnan(mask := milder([region.constant, *given])):
-                self.masks[region] = mask
-        self.scores: dict[Region, tuple[float, float]] = {}  # their least and greatest so far
 
-    def _places(self, tensor: Node) -> list[tuple[Region, Place]]:
-        return [(x, x.places[tensor]) for x in self.regions.get(tensor, ()) if x in self.masks]
+def lowest_needed(
+    value: torch.Tensor, kept: Range, least_depth: float, is_sound: Callable[[float], bool]
+) -> tuple[float | None, Range]:
+    """The floor of `value`, or None if it has none, and `kept` with all that it must not raise."""
+    least, greatest = map(float, value.aminmax())
+    if not greatest < math.inf:
+        return None, kept
+    (low, high), depth = (kept[0], max(kept[1], greatest)), least_depth
+    while max(least, torch.finfo(value.dtype).min) < low - depth:
+        reach = max(low - max(high - low, depth), torch.finfo(value.dtype).min)
+        if (near := float(value.where(value >= reach, low).min())) < low:
+            low, depth = near, least_depth
+        elif is_sound(low - depth):
+            return low - depth, (low, high)
+        else:
+            depth *= _DEEPER
+    return None, (min(low, least) if least > -math.inf else low, high)
 
-    def masked(self, tensor: Node, value: torch.Tensor) -> torch.Tensor | None:
-        """Which entries are masked, or None if none is. It notes the range of the others."""
-        if not (places := self._places(tensor)):
-            return None
-        # Half of the mask parts them, unless there are several of very different sizes.
-        cutoff = max(max(self.masks[region] / place.gain, -2e3) for region, place in places) / 2
-        masked = value <= cutoff
-        if (others := value[~masked]).numel():
-            low, high = map(float, others.aminmax())
-            for region, place in places if low < high else ():
-                least, greatest = self.scores.get(region, (math.inf, -math.inf))
-                self.scores[region] = min(least, low * place.gain), max(greatest, high * place.gain)
-        return masked if masked.any() else None
 
-    def must_wait(self, tensor: Node, masked: torch.Tensor) -> bool:
-        """Whether its floor depends on scores that are still to be computed."""
-        places = self._places(tensor)
-        return bool(masked.all()) or any(x.is_addend or r not in self.scores for r, x in places)
+class _Trial:
+    """One softmax on one batch, and what clipping would do to it."""
 
-    def raised(self, tensor: Node, value: torch.Tensor, masked: torch.Tensor) -> torch.Tensor:
-        """`value` with its masked entries at the floor, but no lower than they were."""
-        floors = []
-        for region, place in self._places(tensor):
-            least, greatest = self.scores.get(region, _USUAL_SCORES)
-            # An addend must take the greatest score below the least.
-            floors.append((least - max(greatest, 0) * place.is_addend - GAP) / place.gain)
-        return torch.where(masked, value.clamp(min=min(floors)), value)
+    def __init__(self, region: Region, operands: Operands) -> None:
+        self.region, self.operands, self.axis = region, operands, region.softmax.axis
+        self.given = operands[region.softmax.readers[0]]
+        self.operand: torch.Tensor = self.given[region.softmax.operand]
+
+    @functools.cached_property
+    def _others(self) -> torch.Tensor | int:
+        return self.region.softmax.other_scores(self.given)
+
+    def _rows(self, operand: torch.Tensor) -> torch.Tensor:
+        return torch.atleast_1d(operand.float() + self._others).movedim(self.axis, -1)
+
+    @functools.cached_property
+    def _scores(self) -> torch.Tensor:
+        return self._rows(self.operand)
+
+    @functools.cached_property
+    def _peaks(self) -> torch.Tensor:
+        return self._scores.amax(-1, keepdim=True)
+
+    @functools.cached_property
+    def _weights(self) -> torch.Tensor:
+        return (self._scores - self._peaks).exp_()
+
+    @property
+    def depth(self) -> float:
+        return masking_depth(torch.atleast_1d(self.operand).shape[self.axis])
+
+    def clipped(self, floors: Floors) -> torch.Tensor:
+        """What the softmax would get with these floors."""
+        changed: dict[Node, Any] = {}
+        for step in self.region.steps:
+            given = self.operands[step]
+            if step not in floors and changed.keys().isdisjoint(given):
+                continue
+            values = {x: changed.get(x, value) for x, value in given.items()}
+            if step in self.region.gains:
+                (value,) = values.values()
+                changed[step] = value.clamp(min=floors[step]) if step in floors else value
+            else:
+                values |= {x: values[x].clone() for x in ops.written_operands(step)}
+                changed[step] = run_op(step, values)
+        return changed.get(self.region.softmax.operand, self.operand)
+
+    def is_sound(self, floors: Floors, levels: int) -> bool:
+        """Each row keeps its weights, and its level too: later observers see what we pass on."""
+        weights = (self._rows(self.clipped(floors)) - self._peaks).exp_()
+        change = weights.sub_(self._weights).abs_().sum(-1)
+        is_kept = change <= TOLERANCE * self._weights.sum(-1)
+        return bool(is_kept.all()) or self._are_blank(self._scores[~is_kept], levels)
+
+    def _are_blank(self, rows: torch.Tensor, levels: int) -> bool:
+        """Whether these rows have nothing to lose, as the rows of padding that are all masked.
+
+        Either all their entries are equal, or the unclipped range would ruin them too: one of its
+        steps is deeper than a mask, and holds the row's two best, over a step below the top.
+        """
+        rows = rows[rows.amax(-1) > rows.amin(-1)]
+        if not len(rows):
+            return True
+        low, high = map(float, self._scores.nan_to_num(0, 0, 0).aminmax())
+        step = (max(high, 0) - min(low, 0)) / levels
+        best, second = rows.topk(2).values.unbind(-1)
+        return step > self.depth and bool(((best < high - step) & (best - second < step)).all())
+
+
+class FloorFinder:
+    """It remembers what each observer had to keep in earlier batches."""
+
+    def __init__(self, index: GraphIndex, rehearsals: Rehearsals) -> None:
+        self.index, self.rehearsals = index, rehearsals
+        self.regions = {x.softmax.readers[0]: x for x in find_regions(index)}
+        self.candidates = {node for region in self.regions.values() for node in region.gains}
+        self.last_region = {x: at for at, r in self.regions.items() for x in (*r.steps, at)}
+        self.written = {x for storage in index.storages for x in storage.tensors}
+        self.kept: dict[Node, Range] = dict.fromkeys(self.candidates, (0.0, 0.0))
+
+    def floors_for(self, arguments: Arguments) -> Floors:
+        if not self.regions:
+            return {}
+        search = _Search(self)
+        with self.rehearsals.undone(arguments) as inputs:
+            search.run(*inputs)
+        return {node: floor for node, floor in search.floors.items() if floor > -math.inf}
+
+    def decide(self, trial: _Trial) -> Floors:
+        """The floors that this softmax allows. Each is sound alone, and all are together."""
+        floors: Floors = {}
+        finest = 0
+        for node, gain in trial.region.gains.items():
+            (value,) = trial.operands[node].values()
+            if not value.is_floating_point() or not value.numel() or value.is_meta:
+                continue
+            levels = levels_of(self.index.observer_at[node])
+            is_sound = functools.partial(_is_sound_alone, trial, node, levels)
+            depth = trial.depth / gain
+            floor, self.kept[node] = lowest_needed(value, self.kept[node], depth, is_sound)
+            if floor is not None:
+                floors[node], finest = floor, max(finest, levels)
+        return floors if len(floors) < 2 or trial.is_sound(floors, finest) else {}
+
+
+def _is_sound_alone(trial: _Trial, node: Node, levels: int, floor: float) -> bool:
+    return trial.is_sound({node: floor}, levels)
+
+
+class _Search(Run):
+    """A float pass that stops at each softmax. A mask of several layers gets its lowest floor."""
+
+    def __init__(self, finder: FloorFinder) -> None:
+        super().__init__(finder.index.model, lambda _, value: value)
+        self.finder = finder
+        self.operands: dict[Node, dict[Node, Any]] = {}
+        self.floors: Floors = {}
+
+    def _as_it_is_now(self, node: Node) -> object:
+        is_written = self.finder.index.tensor(node) in self.finder.written
+        return self.env[node].clone() if is_written else self.env[node]
+
+    def run_node(self, node: Node) -> object:
+        if node in self.finder.last_region:
+            self.operands[node] = {x: self._as_it_is_now(x) for x in node.all_input_nodes}
+        if region := self.finder.regions.get(node):
+            trial = _Trial(region, self.operands)
+            floors = self.finder.decide(trial) if trial.operand.numel() else {}
+            for x in region.gains:
+                self.floors[x] = min(self.floors.get(x, math.inf), floors.get(x, -math.inf))
+            if trial.operand.is_floating_point() and not is_finite(trial.operand):
+                # A row of nothing but -inf would give the later layers a NaN.
+                self.env[region.softmax.operand] = trial.clipped(floors)
+            for step in (*region.steps, node):
+                if self.finder.last_region[step] is node:
+                    del self.operands[step]
+        return super().run_node(node)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import array
+import functools
 from collections.abc import Callable
 
 import torch
 from torch.fx import Graph, GraphModule
+from torch.overrides import TorchFunctionMode
 
-from .names import convert_observer, is_torchaos, to_underlying_dtype
+from .names import convert_observer, is_torchaos, pt2e, to_underlying_dtype
 
 
 def is_legacy_observer(module: torch.nn.Module) -> bool:
@@ -56,3 +59,44 @@ def restorer(observer: torch.nn.Module) -> Callable[[], None]:
             tensor.resize_(value.shape).copy_(value)
 
     return restore
+
+
+class _Single(float):
+    """A number that compares as a float32 tensor does, which first rounds the other side."""
+
+    def __lt__(self, other: float) -> bool:
+        return float(self) < array.array("f", [other])[0]
+
+    def __gt__(self, other: float) -> bool:
+        return float(self) > array.array("f", [other])[0]
+
+
+class _SumsAsNumbers(TorchFunctionMode):
+    """A histogram's search for its range reads its running sums one at a time, by the thousand.
+
+    That is nearly all of its time, and ten times quicker from a list than from a tensor.
+    """
+
+    def __torch_function__(
+        self,
+        func: Callable[..., torch.Tensor],
+        types: object,
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        result = func(*args, **(kwargs or {}))
+        is_sums = func is torch.cumsum and result.dtype == torch.float32
+        return list(map(_Single, result.tolist())) if is_sums else result
+
+
+def settle_scale(observer: torch.nn.Module) -> torch.nn.Module:
+    """Let a histogram that will see no more find its scale quickly and once, with the same bits."""
+    if type(observer) is pt2e.HistogramObserver and "calculate_qparams" not in vars(observer):
+
+        @functools.cache
+        def calculate_qparams() -> object:
+            with _SumsAsNumbers():
+                return pt2e.HistogramObserver.calculate_qparams(observer)
+
+        vars(observer)["calculate_qparams"] = calculate_qparams
+    return observer

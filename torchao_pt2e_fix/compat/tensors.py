@@ -14,6 +14,12 @@ from torch.utils import _pytree
 Op: TypeAlias = torch._ops.OpOverload
 Schema: TypeAlias = torch._C.FunctionSchema
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+
+
+def leaves_by_path(tree: object) -> dict[str, object]:
+    """With paths such as `[0]['logits']`."""
+    return {_pytree.keystr(path): x for path, x in _pytree.tree_flatten_with_path(tree)[0]}
 
 
 def higher_order_name(node: Node) -> str | None:
@@ -50,6 +56,20 @@ def run_on_fakes(node: Node, near: Node | None = None) -> Any:
     fakes = filter(is_fake, tree_leaves(values))
     with next(fakes).fake_mode, torch.no_grad():
         return target(*args, **kwargs)
+
+
+def try_on_fakes(node: Node) -> object:
+    """The same, or None if an operand has no fake value, or the op needs real ones."""
+    values = [operand.meta.get("val") for operand in node.all_input_nodes]
+    tensors = [x for x in tree_leaves(values) if isinstance(x, torch.Tensor)]
+    if any(x is None for x in values) or not tensors or not all(map(is_fake, tensors)):
+        return None
+    if len({x.fake_mode for x in filter(is_fake, tensors)}) > 1:
+        return None
+    try:
+        return run_on_fakes(node)
+    except RuntimeError:  # All of torch's errors for data-dependent shapes and values are such.
+        return None
 
 
 def set_value(node: Node, value: object) -> None:

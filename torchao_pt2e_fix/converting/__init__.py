@@ -1,9 +1,8 @@
-"""What we add to torchao's convert, around its two steps.
+"""What we add to torchao's convert, apart from what `writes/` and `norms/` do there.
 
 before observers become ops   dq -> pool (kept in float)    becomes   dq -> alias -> pool
 around that step              a subgraph inside another     is put back once it is deleted
-around the constant folder    q(buffer), which is written   is q(view_as(buffer)) meanwhile
-    after it                      a float weight that is unread   is dropped (`dropped.py`)
+after the constant folder     a float weight that is unread is dropped (`dropped.py`)
 """
 
 from __future__ import annotations
@@ -11,18 +10,16 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from .fences import fence_float_ops
-from .written_buffers import hide_written_tensors, reveal_written_tensors
 
 
 @dataclass
 class Conversion:
-    """What one call sets aside while torchao's steps run."""
+    """What one call sets aside while torchao replaces the observers."""
 
     nested: list[tuple[GraphModule, str, torch.nn.Module]] = field(default_factory=list)
-    hiding_views: list[Node] = field(default_factory=list)
 
     def before_observers(self, model: GraphModule) -> None:
         fence_float_ops(model)
@@ -32,9 +29,3 @@ class Conversion:
     def after_observers(self) -> None:
         for parent, name, child in self.nested:
             setattr(parent, name, child)
-
-    def before_folding(self, model: GraphModule) -> None:
-        self.hiding_views = hide_written_tensors(model)
-
-    def after_folding(self, model: GraphModule) -> None:
-        reveal_written_tensors(model, self.hiding_views)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from torch.fx import GraphModule
 
 from ..compat.fx import add_state_hooks
+from ..graph.editing import tensors_of
 
 
 @dataclass
@@ -34,11 +35,7 @@ def drop(model: GraphModule, delete: Callable[[GraphModule], object]) -> None:
 def delete_unread_tensors(model: GraphModule) -> None:
     """A module that the graph fetches or calls, such as a subgraph, keeps all that it has."""
     read = {str(x.target) for x in model.graph.nodes if x.op in ("get_attr", "call_module")}
-    tensors = (
-        model.named_parameters(remove_duplicate=False),
-        model.named_buffers(remove_duplicate=False),
-    )
-    for name, _ in list(itertools.chain(*tensors)):
+    for name in tensors_of(model):
         if read.isdisjoint(itertools.accumulate(name.split("."), "{}.{}".format)):
             path, _, leaf = name.rpartition(".")
             delattr(model.get_submodule(path), leaf)

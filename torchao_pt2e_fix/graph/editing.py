@@ -70,6 +70,18 @@ def tidy(model: GraphModule) -> None:
     model.recompile()
 
 
+def tensors_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Its parameters and buffers, under all their names."""
+    parameters = model.named_parameters(remove_duplicate=False)
+    return dict([*parameters, *model.named_buffers(remove_duplicate=False)])
+
+
+def in_the_role_of(old: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """`value`, as a parameter if `old` is one."""
+    is_parameter = isinstance(old, torch.nn.Parameter)
+    return torch.nn.Parameter(value, old.requires_grad) if is_parameter else value
+
+
 class Attributes:
     """Sets a model's tensors by their dotted names. No tensor is ever changed in place."""
 

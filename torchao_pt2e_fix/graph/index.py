@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 from ..compat.names import is_observer
 from ..compat.tensors import is_fake
 from ..sites import Edge
-from .storages import Storage, find_storages
+from .storages import Storage, StorageCache, find_storages
 
 
 @dataclass
@@ -21,13 +21,14 @@ class WriteEdges:
     direct: dict[Edge, None] = field(default_factory=dict)  # must carry the memory itself
     late: dict[Edge, Node] = field(default_factory=dict)  # must be observed after this write
     skipped: set[Edge] = field(default_factory=set)  # stock puts no edge observer here
+    blocked: list[Edge] = field(default_factory=list)  # direct or late, where stock would observe
 
 
 class GraphIndex:
     """One reading of a graph, before or after it is prepared."""
 
-    def __init__(self, model: GraphModule) -> None:
-        self.model = model
+    def __init__(self, model: GraphModule, cache: StorageCache | None = None) -> None:
+        self.model, self._cache = model, cache
         self.nodes: list[Node] = list(model.graph.nodes)
         self.observer_at: dict[Node, torch.nn.Module] = {}
         self.behind: dict[Node, Node] = {}  # for an observer's node, the tensor that it observes
@@ -50,6 +51,8 @@ class GraphIndex:
 
     @functools.cached_property
     def storages(self) -> list[Storage]:
+        if self._cache and not self.behind:
+            return self._cache.of(self.model)
         return find_storages(self.model, self.behind)
 
     def tensor(self, node: Node) -> Node:

@@ -19,8 +19,8 @@ from ..compat.tensors import (
     higher_order_name,
     is_composite,
     memory_of,
-    run_on_fakes,
     schema_of,
+    try_on_fakes,
 )
 from ..sites import Edge
 
@@ -31,6 +31,21 @@ UPDATES_STATISTICS = {
     *("batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"),
 }
 DROPOUTS = {"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"}
+WEIGHTED = {
+    *("linear", "addmm", "convolution", "conv1d", "conv2d", "conv3d"),
+    *("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
+}
+_OTHERS_WITH_WEIGHTS = {"embedding", "embedding_bag", "lstm", "gru", "rnn_tanh", "rnn_relu"}
+# These put entries from elsewhere, such as a constant, among those of their operand.
+FILLING = {
+    *("masked_fill", "where", "triu", "tril", "cat", "concat", "concatenate", "stack", "fill"),
+    *("pad", "constant_pad_nd", "copy", "index_put", "index_fill", "scatter", "zero"),
+    *("slice_scatter", "select_scatter"),
+}
+_MOVING = {
+    *("repeat", "clone", "lift_fresh_copy", "_to_copy", "detach", "to", "type_as", "contiguous"),
+    *("reshape", "flatten", "index", "index_select", "gather", "flip", "roll"),
+}
 _UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"}
 _UNMARKED_MAYBE_VIEWS = {
     *("type_as", "einsum", "broadcast_tensors", "meshgrid", "sum_to_size", "conj_physical"),
@@ -87,6 +102,14 @@ def nodes_in(value: Any) -> list[Node]:
     return found
 
 
+def weights_of(node: Node) -> list[Node]:
+    """The operands that are a layer's weights, but for a bias of its own."""
+    if name_of(node) not in WEIGHTED | _OTHERS_WITH_WEIGHTS:
+        return []
+    given = arguments(node)
+    return nodes_in([given.get(name) for name in ("weight", "mat2", "params")])
+
+
 def reads_values(node: Node) -> bool:
     """False for an op that looks only at its operand's shape or dtype, as export's guards do."""
     return name_of(node) not in _READS_NO_VALUES and node.target != "_guards_fn"
@@ -94,6 +117,17 @@ def reads_values(node: Node) -> bool:
 
 def is_random(node: Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def is_pointwise(node: Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ()) and not is_random(node)
+
+
+def moves_entries(node: Node) -> bool:
+    """Whether each entry of its result is one of an operand's, or a constant."""
+    if name_of(node).removesuffix("_") in FILLING | _MOVING:
+        return True
+    return node.op == "call_function" and not written_operands(node) and bool(view_edge(node))
 
 
 def reshapes_in_place(target: object) -> bool:
@@ -189,10 +223,8 @@ def _viewed_operand(op: Node, index: int | None) -> Node | None:
         return op.all_input_nodes[0] if given["train"] is False or given["p"] == 0 else None
     if may_copy(op):
         # The recorded results lose their sharing when a program is saved, so run the op again.
-        try:
-            return _sharing_operand(op, run_on_fakes(op), index)
-        except Exception:  # Fake tensors are missing, or the op needs real values.
-            return op.all_input_nodes[0]
+        result = try_on_fakes(op)
+        return op.all_input_nodes[0] if result is None else _sharing_operand(op, result, index)
     if schema.name in _UNMARKED_VIEWS:
         return op.all_input_nodes[0]
     return next(iter(nodes_in(arguments(op)[schema.returns])), None) if schema.returns else None

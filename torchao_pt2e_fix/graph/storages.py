@@ -192,3 +192,23 @@ def find_storages(
 ) -> list[Storage]:
     """Each piece of memory that `model` writes to. `behind` sees through existing observers."""
     return _Tracer(model, behind).run()
+
+
+class StorageCache:
+    """`find_storages`, whose result is kept for as long as the graph is unchanged."""
+
+    def __init__(self) -> None:
+        self._graph: list[object] = []
+        self._storages: list[Storage] = []
+
+    def of(self, model: GraphModule) -> list[Storage]:
+        graph = [part for node in model.graph.nodes for part in _all_that_matters_of(node)]
+        if len(graph) != len(self._graph) or not all(map(operator.is_, graph, self._graph)):
+            self._graph, self._storages = graph, find_storages(model)
+        return self._storages
+
+
+def _all_that_matters_of(node: Node) -> tuple[object, ...]:
+    """An edit replaces one of these objects, since a node's arguments are immutable."""
+    held = ops.attribute(node) if node.op == "get_attr" else None
+    return node, node.target, node.args, node.kwargs, node.meta.get("val"), held

@@ -1,1 +1,1 @@
-"""How our steps are hung into torchao's own functions: `install()`, the slots and the hooks."""
+"""How our steps are hung into torchao's own functions: `install()`, and the table of slots."""

@@ -18,11 +18,10 @@ from ..compat.flow import check_torchao, is_legacy_quantizer, legacy_pipeline, w
 from ..compat.names import is_torchaos, torchaos_flow, torchaos_prepare, torchaos_switch
 from ..compat.observers import is_legacy_observer
 from ..compat.releases import torchao_version
-from ..options import Options, check_options
-from ..pipeline import Watcher
+from ..options import PATTERN_OPTIONS, Options, check_options
+from ..pipeline import Call, Host, Watcher
 from ..problems import Problem
-from .hooks import Guard
-from .older_layouts import LayoutKeeper
+from ..sharing.patterns import OpIndex
 from .slots import SLOTS, Slot, warn_of_missing_slots
 
 Function: TypeAlias = Callable[..., Any]
@@ -45,6 +44,29 @@ class _Installed:
         return (self.ours if self.place in _installed else self.replaced)(*args, **kwargs)
 
 
+class _InstalledPatterns(Watcher):
+    """Installed options serve every model of the program, so each gets the patterns that fit it."""
+
+    def __init__(self) -> None:
+        self.matched: set[str] = set()
+
+    def preparing(self, call: Call) -> None:
+        if call.options is not _options or call.is_loop_body:
+            return
+        names = OpIndex(call.model)
+        for option in PATTERN_OPTIONS:
+            for pattern in getattr(call.options, option):
+                if (miss := names.miss(option, pattern)) is None:
+                    self.matched.add(pattern)
+                elif pattern not in self.matched:
+                    message = f"{miss} It was given to install(), and has fitted no model so far."
+                    Problem("pattern-unused", message).warn()
+        call.options = names.with_matching_patterns(call.options)
+
+
+_patterns = _InstalledPatterns()
+
+
 def _current(module: ModuleType, name: str) -> Any:
     """What is there now, apart from `install()`."""
     function = getattr(module, name, None)
@@ -52,8 +74,8 @@ def _current(module: ModuleType, name: str) -> Any:
 
 
 def _run_slot(slot: Slot, options: Options | None, *args: Any, **kwargs: Any) -> object:
-    watchers = (Guard(), LayoutKeeper(run_flow), *_watchers)
-    return slot.run(options or _options or Options(), watchers, *args, **kwargs)
+    host = Host(options or installed_options(), (*_watchers, _patterns), run_flow)
+    return slot.run(host, *args, **kwargs)
 
 
 @functools.cache
@@ -153,6 +175,12 @@ def uninstall() -> None:
             _rebind(place, installed, installed.replaced)
         _installed.clear()
         _options = None
+        _patterns.matched.clear()
+
+
+def installed_options() -> Options:
+    """Those that a call without options gets."""
+    return _options or Options()
 
 
 def is_installed() -> bool:

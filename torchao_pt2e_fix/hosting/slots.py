@@ -16,8 +16,7 @@ from .. import pipeline
 from ..compat.flow import is_called_in, running_frame
 from ..compat.names import torchaos_flow, torchaos_switch
 from ..compat.releases import OLDEST, is_at_least, torchao_version
-from ..options import Options
-from ..pipeline import Call, Step, Torchaos, Watcher
+from ..pipeline import Call, Host, Step, Torchaos
 from ..problems import Problem
 
 _ENTRY_POINTS = (
@@ -47,14 +46,13 @@ class Slot:
 
     def run(
         self,
-        options: Options,
-        watchers: Sequence[Watcher],
+        host: Host,
         stock: Callable[..., object],
         model: GraphModule,
         *args: object,
         **kwargs: object,
     ) -> object:
-        call, result = _current_call(model, options, watchers), None
+        call, result = _current_call(model, host), None
         call.model = model
         given = dict(zip(self.parameters, args, strict=False)) | kwargs
         vars(call).update({name: given[name] for name in self.parameters if name in given})
@@ -66,13 +64,13 @@ class Slot:
         return call.model if result is None else result
 
 
-def _current_call(model: GraphModule, options: Options, watchers: Sequence[Watcher]) -> Call:
+def _current_call(model: GraphModule, host: Host) -> Call:
     frame = running_frame(*_ENTRY_POINTS)
     names = frame.f_locals if frame else {}
     if _CALL not in names:
         outer = frame and running_frame("prepare_pt2e", outside=frame)
         is_loop_body = bool(outer and getattr(outer.f_locals.get(_CALL), "has_observers", False))
-        names[_CALL] = Call(model, options, watchers, names.get("quantizer"), is_loop_body)
+        names[_CALL] = Call(model, host, host.options, names.get("quantizer"), is_loop_body)
     return names[_CALL]
 
 

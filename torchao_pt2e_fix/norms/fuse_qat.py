@@ -40,6 +40,8 @@ FUSED_CONVS = (
 
 def _obstacle(pair: Pair, placement: Placement) -> str | None:
     layer, gain = pair.layer, pair.settings["weight"]
+    if pair.is_linear:
+        return "torchao fuses only convs. Use a Conv1d of kernel size 1, or fold it before training"
     if layer.target not in FUSED_CONVS:
         if isinstance(pair.layer.args[4] if len(layer.args) > 4 else None, str):
             return "its padding is given by name. Give it as numbers"
@@ -169,7 +171,7 @@ def fuse_norms(model: GraphModule) -> list[Problem]:
     if not has_norms(model):
         return []
     model.graph.eliminate_dead_code()
-    pairs = find_pairs(model, CONVS)
+    pairs = find_pairs(model, {*CONVS, "linear"})
     inputs = {pair.norm: pair.layer.all_input_nodes + pair.norm.all_input_nodes for pair in pairs}
     placement = Placement(model, find_storages(model), inputs)
     fusable, problems = [], []
@@ -177,7 +179,7 @@ def fuse_norms(model: GraphModule) -> list[Problem]:
         if obstacle := _obstacle(pair, placement):
             del placement.moving[pair.norm]
             message = (
-                "QAT does not fuse this batch norm with its conv, and convert will not fold it, "
+                "QAT does not fuse this batch norm with its layer, and convert will not fold it, "
                 f"because {obstacle}."
             )
             problems.append(Problem.at("norm-left", message, pair.norm))

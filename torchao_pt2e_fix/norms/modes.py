@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 import torch
@@ -12,7 +11,6 @@ from ..graph import ops
 from ..graph.editing import add_pattern_op
 from ..graph.storages import find_storages
 from ..problems import Problem
-from ..sites import source_of
 from .pairs import BATCH_NORM
 from .placement import Placement
 
@@ -22,11 +20,9 @@ aten = torch.ops.aten
 _REPLACED = (aten.dropout.default, aten.dropout_.default, BATCH_NORM)
 _FLAGS = ("train", "training", "use_input_stats")
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
-_FIXED_MODE = re.compile(r"\btraining\s*=\s*(True|False)\b")
 _STOCK_MOMENTUM = 0.1
-_HAS_TRAINED = (
-    "torchao_pt2e_fix_has_trained"  # in the metadata of a norm whose momentum of 0 is meant
-)
+# In the metadata of a norm whose momentum of 0 is meant.
+_HAS_TRAINED = "torchao_pt2e_fix_has_trained"
 
 
 def is_dropout(node: Node) -> bool:
@@ -44,10 +40,13 @@ def _is_random_in_training(node: Node) -> bool:
     return name in ops.DROPOUTS or name == "rrelu"
 
 
-def _has_fixed_mode(node: Node) -> bool:
-    """Whether its line spells the mode out, as `F.dropout2d(x, training=True)` does."""
-    source = source_of(node)
-    return source is not None and bool(_FIXED_MODE.search(source.code))
+def _follows_the_mode(node: Node) -> bool:
+    """Whether a module of torch's own made it, such as `nn.Dropout2d`, which passes its mode on.
+
+    Of a functional call the graph shows only the flag, and not where that came from.
+    """
+    classes = [kind for _, kind in (node.meta.get("nn_module_stack") or {}).values()]
+    return bool(classes) and str(classes[-1]).startswith("torch.nn.modules.")
 
 
 def _in_mode(node: Node, training: bool) -> dict[str, Any]:
@@ -80,7 +79,7 @@ def _switch(model: GraphModule, nodes: list[Node], training: bool) -> None:
     replaced = [node for target in _REPLACED for node in nodes if node.target is target]
     placement = Placement(model, find_storages(model), {x: x.all_input_nodes for x in replaced})
     for node in nodes:
-        if node.target not in _REPLACED and not _has_fixed_mode(node):
+        if node.target not in _REPLACED and _follows_the_mode(node):
             carry_settings(node, node, training)
     for node in replaced:
         with model.graph.inserting_before(placement.before(node)):

@@ -5,12 +5,11 @@ A doubtful spec with which the model would still run gets a warning instead.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
 from ..compat.names import DerivedObserverOrFakeQuantize, FixedQParamsQuantizationSpec
 from ..compat.observers import behaves_as_torchaos, integer_limits
@@ -23,18 +22,6 @@ from ..sites import EdgeOrNode, describe, site_name, tensor_of
 from .observers import PER_CHANNEL, ObserverBySite
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
-
-
-def device_of(model: GraphModule) -> torch.device | None:
-    """The one device of the model's tensors, which the observers move to."""
-    tensors = itertools.chain(model.named_parameters(), model.named_buffers())
-    devices = {tensor.device: name for name, tensor in tensors}
-    if len(devices) > 1:
-        places = ", ".join(f"{name} on {device}" for device, name in devices.items())
-        raise RefusedError(
-            f"The model is on more than one device: {places}. Move it to one before exporting."
-        )
-    return next(iter(devices), None)
 
 
 def _is_size(value: object) -> bool:

@@ -130,21 +130,12 @@ def _not_float(
                 yield site
 
 
-def _blocked_writes(index: GraphIndex, specs: SpecBySite) -> Iterator[EdgeOrNode]:
-    writes = index.writes
-    for edge in (*writes.direct, *writes.late):
-        on_output = specs.get(edge[0]) is not None and edge[0] in index.observable
-        on_edge = specs.get(edge) is not None and edge[0] not in index.not_tensors
-        if on_output or (on_edge and edge not in writes.skipped):
-            yield edge
-
-
 def find_notices(grouping: Grouping, observers: ObserverBySite, index: GraphIndex) -> list[Problem]:
     resolution, specs = grouping.resolution, grouping.resolution.specs
     found: dict[str, list[EdgeOrNode]] = defaultdict(list)
     found["ring"] += resolution.donors
     found["derived-split"] += grouping.split_by_sources()
-    found["written-state"] += _blocked_writes(index, specs)
+    found["written-state"] += index.writes.blocked
     found["output-ignored"] += _ignored_outputs(specs, index, observers)
     found["edge-ignored"] += _ignored_edges(resolution, index, observers)
     found["not-float"] += _not_float(specs, index, observers)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
+
+from ..compat.observers import integer_limits
 
 Range = tuple[float, float]
 
@@ -27,3 +30,30 @@ def calibrated_range(observer: torch.nn.Module) -> Range | None:
 def is_waiting_for_calibration(observer: torch.nn.Module) -> bool:
     keeps_a_range = any(hasattr(inner(observer), name) for name in ("min_val", "target_dtype"))
     return keeps_a_range and calibrated_range(observer) is None
+
+
+def dtype_of(observer: torch.nn.Module) -> torch.dtype | None:
+    """What it quantizes to. Affine observers call that `target_dtype`."""
+    return getattr(inner(observer), "target_dtype", getattr(observer, "dtype", None))
+
+
+def limits_of(observer: torch.nn.Module) -> tuple[int, int]:
+    """The least and the greatest integer that it quantizes to."""
+    low, high = (getattr(inner(observer), name, None) for name in ("quant_min", "quant_max"))
+    if low is None or high is None:
+        return integer_limits(dtype_of(observer)) or (0, 255)
+    return low, high
+
+
+def levels_of(observer: torch.nn.Module) -> int:
+    low, high = limits_of(observer)
+    return high - low + 1
+
+
+def is_finite(value: object) -> bool:
+    if not isinstance(value, torch.Tensor) or not value.is_floating_point():
+        return True
+    if value.is_meta or not value.numel():
+        return True
+    ends = (value if value.element_size() > 1 else value.float()).aminmax()  # NaN spreads to both.
+    return all(map(math.isfinite, ends))

@@ -1,10 +1,11 @@
 """Explain a prepared model: where rounding hurts, its groups, and the reasons for them."""
 
 from ..sites import Site
-from .measuring.advice import FloatSuggestion, WideningSuggestion
-from .measuring.isolation import Cut, Suggestion
+from .advising.advice import FloatSuggestion, WideningSuggestion
+from .advising.isolation import Cut, Suggestion
 from .records import Chain, Finding, Group, Link, Loss, Noise, Weights
 from .report import Report, explain
+from .sums import Share
 
 __all__ = [
     "Chain",
@@ -16,6 +17,7 @@ __all__ = [
     "Loss",
     "Noise",
     "Report",
+    "Share",
     "Site",
     "Suggestion",
     "Weights",

@@ -8,8 +8,7 @@ from collections.abc import Iterable
 import torch
 
 from ..compat.names import DerivedObserverOrFakeQuantize, FixedQParamsObserver
-from ..compat.observers import integer_limits
-from ..observing.statistics import Range, inner
+from ..observing.statistics import Range, dtype_of, inner, limits_of
 
 
 def hull(ranges: Iterable[Range | None]) -> Range | None:
@@ -17,19 +16,12 @@ def hull(ranges: Iterable[Range | None]) -> Range | None:
     return (min(low for low, _ in known), max(high for _, high in known)) if known else None
 
 
-def dtype_of(observer: torch.nn.Module) -> torch.dtype | None:
-    """What it quantizes to. Affine observers call that `target_dtype`."""
-    return getattr(inner(observer), "target_dtype", getattr(observer, "dtype", None))
-
-
 class Grid:
     """How an observer turns a range into quantization steps."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         observer, dtype = inner(module), dtype_of(module) or torch.float32
-        low, high = getattr(observer, "quant_min", None), getattr(observer, "quant_max", None)
-        if low is None or high is None:
-            low, high = integer_limits(dtype) or (0, 255)
+        low, high = limits_of(module)
         self.bits, self.unsigned = math.log2(high - low + 1), low >= 0
         # How much wider the group may be, in bits, before a tensor loses any.
         self.headroom = 0.0

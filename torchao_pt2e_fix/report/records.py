@@ -7,16 +7,15 @@ import math
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
-from ..observing.statistics import Range
+from ..observing.statistics import Range, dtype_of
 from ..problems import Problem
-from ..sharing.annotations import references
+from ..sharing.annotations import Spec, references
 from ..sharing.specs import COMPARED_FIELDS
 from ..sites import Site
-from .grid import Grid, dtype_of
+from .grid import Grid
 
 Finding = Problem  # its public name
 
@@ -52,11 +51,11 @@ class Chain(list[Link]):
     __repr__ = __str__
 
 
-def _if_picklable(value: Any) -> Any:
+def _if_picklable(value: object) -> object:
     try:
         pickle.dumps(value)
-    except Exception:  # It may hold a local function, or a whole graph.
-        return None
+    except (pickle.PicklingError, AttributeError, TypeError, RuntimeError):
+        return None  # It may hold a local function, or a whole graph.
     return value
 
 
@@ -67,7 +66,7 @@ class Group:
     index: int
     sites: tuple[Site, ...]
     owner: Site
-    spec: Any
+    spec: Spec
     observer: torch.nn.Module
     links: tuple[Link, ...]
 
@@ -90,7 +89,7 @@ class Group:
         return Grid(self.observer)
 
     @functools.cached_property
-    def spec_fields(self) -> dict[str, Any] | None:
+    def spec_fields(self) -> dict[str, object] | None:
         """The spec's class and the fields that links compare, as plain values."""
         if self.spec is None:
             return None
@@ -98,7 +97,7 @@ class Group:
         plain = {k: v if isinstance(v, int | float | None) else str(v) for k, v in fields.items()}
         return {"type": type(self.spec).__name__, **plain}
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """All that describes the group. A spec or an observer that pickle cannot take is None."""
         state = {
             key: getattr(self, key) for key in ("observer_name", "dtype", "grid", "spec_fields")
@@ -151,7 +150,7 @@ class Noise:
     group: Group
     share: float  # of the sum of all groups' noise
     cause: str  # "rounding" or "clipping"
-    sqnr: float  # of the output in dB, with only this group quantized; -inf if that gives NaN
+    sqnr: float  # in dB with only this group quantized, each output on its own scale; -inf for NaN
     measured: bool  # by running the model so; otherwise estimated from gradients
     site: Site  # of the group's widest tensor
     range: Range | None  # of the group's tensors on the inputs
@@ -192,19 +191,42 @@ class Contents:
     batches: int = 0
     samples: int = 0
     weights: Weights | None = None
+    outputs: dict[str, float] | None = None
 
     @property
     def headline(self) -> str:
         if self.sqnr is None:
             remedy = "" if self.batches else " Give explain inputs that calibration has not seen."
             return f"Precision was not measured{' at the output' * bool(self.batches)}.{remedy}"
-        return f"Output: {show_decibels(self.sqnr)}, on {show_count(self.samples, self.batches)}."
+        count = show_count(self.samples, self.batches)
+        path, worst = min((self.outputs or {"": self.sqnr}).items(), key=lambda item: item[1])
+        if len(self.outputs or ()) > 1:
+            line = f"Worst output: {show_decibels(worst)} in {path}, on {count}."
+            line += f" All together: {show_decibels(self.sqnr)}."
+        else:
+            line = f"Output: {show_decibels(worst)}, on {count}."
+            if show_decibels(worst) != show_decibels(self.sqnr):
+                line += f" With the entries that the model fills in: {show_decibels(self.sqnr)}."
+        return line + " A part is erased." * any(x.kind == "erased" for x in self.findings)
 
-    def loudest(self, most: int) -> list[Noise]:
-        """The few groups that matter: those that ruin the output, and 2% of the others' noise."""
-        noise = self.noise or []
-        others = sum(entry.share for entry in noise if entry.sqnr > 0)
-        return [x for x in noise[:most] if x.sqnr <= 0 or x.share and x.share >= 0.02 * others]
+    def loudest(self, most: int | None) -> list[Noise]:
+        return loudest(self.noise or [], most)
+
+    @property
+    def costly_losses(self) -> list[Loss]:
+        return costly(self.losses or [], self.noise)
+
+
+def loudest(noise: list[Noise], most: int | None = None) -> list[Noise]:
+    """The few groups that matter: those that ruin the output, and 2% of the others' noise."""
+    others = sum(entry.share for entry in noise if entry.sqnr > 0)
+    return [x for x in noise[:most] if x.sqnr <= 0 or x.share and x.share >= 0.02 * others]
+
+
+def costly(losses: list[Loss], noise: list[Noise] | None) -> list[Loss]:
+    """The losses in the groups that matter to the output. If that was not measured, all."""
+    groups = {entry.group for entry in loudest(noise or [])}
+    return [x for x in losses if x.bits >= 0.05 and (noise is None or x.group in groups)]
 
 
 def show_bytes(size: int) -> str:

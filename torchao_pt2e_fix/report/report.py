@@ -9,28 +9,38 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import fields
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
 from ..calibrating import require_prepared
 from ..norms.fused import find_fused
-from ..observing.statistics import Range
 from ..sites import Site, nearest
+from . import sums
+from .advising.advice import FloatSuggestion, WideningSuggestion, suggest_float, suggest_widening
+from .advising.isolation import Suggestion, suggest
+from .advising.plans import plan_by_rows, plan_with
 from .links import Links
-from .measuring.advice import FloatSuggestion, WideningSuggestion, suggest_float, suggest_widening
 from .measuring.findings import find_findings
-from .measuring.isolation import Suggestion, suggest
 from .measuring.losses import find_losses, range_findings
 from .measuring.noise import NothingToCompare, measure_noise
-from .measuring.plans import plan_by_rows, plan_with
-from .measuring.probing import Probe, probe
+from .measuring.probing import Probes, probe
 from .measuring.replica import Replica
 from .measuring.simulation import Simulation
 from .measuring.survey import Survey
 from .measuring.weights import weigh
-from .records import THRESHOLD, Chain, Contents, Finding, Group, Loss, Noise, Weights, show_decibels
+from .records import (
+    THRESHOLD,
+    Chain,
+    Contents,
+    Finding,
+    Group,
+    Loss,
+    Noise,
+    Weights,
+    costly,
+    show_decibels,
+)
 from .rendering import dot, page, serial, summary
 
 SiteLike = Node | str | Site | tuple[Node | str, Node | str]
@@ -50,7 +60,10 @@ class Report:
         groups: One for each observer, in graph order.
         findings: What deserves a look.
         losses: With `inputs`, the bits that each shared tensor loses, worst first. Otherwise None.
-        sqnr: With `inputs` and `noise`, the output's signal to noise in dB. Otherwise None.
+        sqnr: With `inputs` and `noise`, the signal to noise of all outputs together, in dB.
+            Otherwise None.
+        outputs: Likewise, each output's own dB by its path, but for the entries that the model
+            fills with a constant.
         noise: Likewise, each group's part in that noise, worst first.
         batches: How many batches were used.
         samples: How many inputs they held, along their first axis.
@@ -58,6 +71,7 @@ class Report:
     """
 
     weights: Weights | None = None  # A report that version 0.2 pickled has none.
+    outputs: dict[str, float] | None = None  # Nor has one of 0.3 these.
 
     def __init__(self, survey: Survey, replica: Replica | None = None, noise: bool = True) -> None:
         self._links = Links(survey)
@@ -69,16 +83,15 @@ class Report:
         self._simulation: Simulation | None = None
         self._isolation_sqnr: dict[tuple[str, ...], float] = {}
         self.findings: list[Finding] = []
-        ranges: dict[str, Range | None] = {}
+        probes: Probes = {}
         if replica:
             probes = probe(replica, calibrate=noise and not replica.obstacle)
-            ranges = {name: x.range for group in probes.values() for name, x in group.items()}
             self.batches, self.samples = replica.batches.count, replica.batches.samples
             self.losses = find_losses(self._links, probes)
-            self.findings += range_findings(self.losses, self._links, probes)
             if noise:
                 self._measure_noise(replica, probes)
-        self.findings += find_findings(survey, ranges)
+            self.findings += range_findings(costly(self.losses, self.noise), self._links, probes)
+        self.findings += find_findings(survey, probes, replica.floors if replica else None)
         self.weights = weigh(survey.index)
         self._nodes = {node.name: survey.index.tensor(node).name for node in survey.index.nodes}
         self._edges = {(tensor.name, user.name) for tensor, user in survey.edges}
@@ -87,14 +100,15 @@ class Report:
         for site in self._sites.values():
             self._on_tensor[site.tensor].append(site)
 
-    def _measure_noise(self, replica: Replica, probes: dict[int, dict[str, Probe]]) -> None:
+    def _measure_noise(self, replica: Replica, probes: Probes) -> None:
         obstacle = replica.obstacle
         if not obstacle:
             try:
                 simulation = Simulation(replica, probes)
-                self.sqnr, self.noise = measure_noise(simulation, self.groups)
+                self.sqnr, self.outputs, self.noise, erased = measure_noise(simulation, self.groups)
+                self.findings += erased
                 if by_rows := plan_by_rows(simulation):
-                    message = _PER_TENSOR.format(show_decibels(simulation.sqnr(by_rows)))
+                    message = _PER_TENSOR.format(show_decibels(simulation.score(by_rows).worst))
                     self.findings.append(Finding("dynamic-per-tensor", message))
             except NothingToCompare:
                 obstacle = "the float model's outputs on these batches hold no finite number"
@@ -168,7 +182,7 @@ class Report:
         if cuts := tuple(map(str, suggestion)):
             if self._simulation and cuts not in self._isolation_sqnr:
                 plan = plan_with(self._simulation, isolate=cuts)
-                self._isolation_sqnr[cuts] = self._simulation.sqnr(plan)
+                self._isolation_sqnr[cuts] = self._simulation.score(plan).sqnr
                 self._simulation.forget_weights()
             suggestion.sqnr = self._isolation_sqnr.get(cuts)
             verdict = _verdict(self.sqnr, suggestion.sqnr)
@@ -176,7 +190,7 @@ class Report:
         return suggestion
 
     def suggest_float(self, target_db: float) -> FloatSuggestion:
-        """Entries for `Options.keep_float` that bring the output to `target_db`, if any do.
+        """Entries for `Options.keep_float` that bring each output to `target_db`, if any do.
 
         It runs the batches again, a few dozen times.
         """
@@ -187,7 +201,7 @@ class Report:
         return suggestion
 
     def suggest_widening(self, target_db: float) -> WideningSuggestion:
-        """Entries for `MixedQuantizer`'s `widen` that bring the output to `target_db`, if any do.
+        """Entries for `MixedQuantizer`'s `widen` that bring each output to `target_db`, if any do.
 
         It measures those ops with 16-bit activations, and runs the batches a few dozen times.
         """
@@ -211,9 +225,24 @@ class Report:
         yield self._simulation, self.noise
         self._simulation.forget_weights()
 
-    def to_json(self) -> str:
+    def noise_by_module(self, depth: int | None = None) -> list[sums.Share]:
+        """The noise summed over the first `depth` names of each module path, most first.
+
+        By default a path ends at its first number, which gives the model's repeated layers.
+        """
+        return sums.by_module(self.noise or [], depth)
+
+    def noise_by_kind(self) -> list[sums.Share]:
+        """The noise summed by op and module, with repeated layers taken together, most first."""
+        return sums.by_kind(self.noise or [])
+
+    def to_text(self, depth: int | None = None) -> str:
+        """What `print` shows. `depth` is as for `noise_by_module`."""
+        return summary.to_text(self._contents, depth)
+
+    def to_json(self, depth: int | None = None) -> str:
         """The report as JSON text, in the format of docs/report-format.md."""
-        return serial.to_json(self._contents)
+        return serial.to_json(self._contents, depth)
 
     def to_dot(self, group: Group | int) -> str:
         """One group, or the group with that index, in Graphviz's DOT language."""
@@ -226,10 +255,10 @@ class Report:
             group = self.groups[group]
         return dot.to_dot(group)
 
-    def to_html(self) -> str:
+    def to_html(self, depth: int | None = None) -> str:
         """One self-contained page."""
         isolation = None if self.losses is None else str(self.suggest_isolation())
-        return page.to_html(self._contents, isolation)
+        return page.to_html(self._contents, isolation, depth)
 
     def _repr_html_(self) -> str:
         # A frame keeps the page's styles and script apart from the notebook's.
@@ -239,7 +268,7 @@ class Report:
         )
 
     def __repr__(self) -> str:
-        return summary.to_text(self._contents)
+        return self.to_text()
 
 
 def _verdict(before: float | None, after: float | None) -> str:
@@ -252,7 +281,7 @@ def _verdict(before: float | None, after: float | None) -> str:
 
 
 def explain(
-    prepared: GraphModule, *, inputs: Iterable[Any] | None = None, noise: bool = True
+    prepared: GraphModule, *, inputs: Iterable[object] | None = None, noise: bool = True
 ) -> Report:
     """Report on a model that our `prepare` or stock's has prepared. The model is only read.
 

@@ -7,7 +7,6 @@ import os
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch.fx import GraphModule
@@ -58,7 +57,7 @@ def _listen(model: GraphModule) -> None:
     add_deepcopy_hook(model, _listen)
 
 
-def _write(path: str, model: GraphModule, batches: list[Any] | None) -> None:
+def _write(path: str, model: GraphModule, batches: list[tuple[object, ...]] | None) -> None:
     try:
         report = explain(model, inputs=batches)
         text = report.to_json() if path.lower().endswith(".json") else report.to_html()
@@ -66,7 +65,8 @@ def _write(path: str, model: GraphModule, batches: list[Any] | None) -> None:
     except Exception as error:  # The program's own work matters more than its report.
         print(f"torchao-pt2e-fix: could not write {path}: {error}", file=sys.stderr)
     else:
-        measured = "" if report.sqnr is None else f", with {report.sqnr:.1f} dB at the output"
+        worst = min((report.outputs or {}).values(), default=None)
+        measured = "" if worst is None else f", with {worst:.1f} dB at the output"
         print(f"torchao-pt2e-fix: wrote {path}{measured}", file=sys.stderr)
 
 

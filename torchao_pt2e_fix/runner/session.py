@@ -11,7 +11,6 @@ from pathlib import Path
 from ..hosting.install import install, watched_by
 from ..options import PATTERN_OPTIONS, Options
 from ..pipeline import Call, Watcher
-from ..problems import AnnotationError
 from ..sharing.patterns import OpIndex
 from .reports import Reporter
 
@@ -33,10 +32,8 @@ class _PatternKeeper(Watcher):
         names, misses = OpIndex(call.model), {}
         for option in PATTERN_OPTIONS:
             for pattern in getattr(self.options, option):
-                try:
-                    names.require(option, [pattern])
-                except AnnotationError as error:
-                    misses[f"{option} {pattern}"] = str(error)
+                if miss := names.miss(option, pattern):
+                    misses[f"{option} {pattern}"] = miss
         self._note(misses)
         call.options = names.with_matching_patterns(self.options)
 

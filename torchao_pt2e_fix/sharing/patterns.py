@@ -12,9 +12,11 @@ from collections.abc import Iterable
 
 from torch.fx import GraphModule, Node
 
+from ..graph.index import GraphIndex
 from ..options import PATTERN_OPTIONS, Options
-from ..problems import AnnotationError
+from ..problems import AnnotationError, Problem
 from ..sites import module_paths, nearest
+from .addresses import find_addresses, is_address, module_in
 
 _WILDCARD = re.compile(r"[*?\[\]]")
 
@@ -25,19 +27,37 @@ def _starting_with(prefix: str, names: list[str]) -> range:
 
 
 class OpIndex:
-    """The nodes of a model and of its subgraphs, by node name and by module path."""
+    """The nodes of a model and of its subgraphs, by node name, by module path and by address."""
 
     def __init__(self, model: GraphModule) -> None:
         self._model = model
 
+    def _graphs(self) -> list[GraphModule]:
+        return [module for module in self._model.modules() if isinstance(module, GraphModule)]
+
+    @functools.cached_property
+    def _addresses(self) -> dict[Node, str]:
+        return {k: x for g in self._graphs() for k, x in find_addresses(GraphIndex(g)).items()}
+
+    @functools.cached_property
+    def _at_address(self) -> dict[str, list[Node]]:
+        nodes = defaultdict(list)
+        for node, address in self._addresses.items():
+            nodes[address].append(node)
+        return dict(nodes)
+
+    def portable(self, name: str) -> str:
+        """A node's address. An input has none, and keeps its name, as any other pattern does."""
+        nodes = (node for node in self._named.get(name, ()) if node.name == name)
+        return next((self._addresses.get(node, name) for node in nodes), name)
+
     @functools.cached_property
     def _named(self) -> dict[str, list[Node]]:
         named = defaultdict(list)
-        for module in self._model.modules():
-            if isinstance(module, GraphModule):
-                for node in module.graph.nodes:
-                    for name in (node.name, *module_paths(node)):
-                        named[name].append(node)
+        for graph in self._graphs():
+            for node in graph.graph.nodes:
+                for name in (node.name, *module_paths(node)):
+                    named[name].append(node)
         return dict(named)
 
     @functools.cached_property
@@ -48,7 +68,15 @@ class OpIndex:
     def _backwards(self) -> list[str]:
         return sorted(name[::-1] for name in self._named)
 
-    def names(self, pattern: str) -> list[str]:
+    def _nodes(self, pattern: str) -> list[Node]:
+        """Only a pattern that looks like an address, and matches nothing else, is taken for one."""
+        if (names := self._names(pattern)) or not is_address(pattern):
+            return [node for name in names for node in self._named[name]]
+        if pattern in self._at_address:
+            return self._at_address[pattern]
+        return [x for x, at in self._addresses.items() if fnmatch.fnmatchcase(at, pattern)]
+
+    def _names(self, pattern: str) -> list[str]:
         """The names that match. A glob is tried only on those with its plain start or end."""
         if pattern in self._named:
             return [pattern]
@@ -62,19 +90,32 @@ class OpIndex:
         return [name for name in candidates if fnmatch.fnmatchcase(name, pattern)]
 
     def ops(self, patterns: Iterable[str]) -> set[Node]:
-        names = {name for pattern in patterns for name in self.names(pattern)}
-        return {node for name in names for node in self._named[name]}
+        return {node for pattern in patterns for node in self._nodes(pattern)}
+
+    def miss(self, option: str, pattern: str) -> str | None:
+        """What to say if the pattern matches nothing."""
+        if self._nodes(pattern):
+            return None
+        if is_address(pattern):
+            start = f"The {option} pattern {pattern!r} is the address of no op in this graph."
+            return f"{start} {nearest(pattern, self._at_address)}"
+        start = f"The {option} pattern {pattern!r} matches no node name and no module path."
+        return f"{start} {nearest(pattern, self._named)}"
 
     def require(self, option: str, patterns: Iterable[str]) -> None:
-        """Raise if a pattern matches nothing."""
-        for pattern in patterns:
-            if not self.names(pattern):
-                raise AnnotationError(
-                    f"The {option} pattern {pattern!r} matches no node name and no module path. "
-                    + nearest(pattern, self._named)
-                )
+        """Raise if a pattern matches nothing. Another export may lack an op, so that only warns."""
+        absent = []
+        for pattern in (pattern for pattern in patterns if not self._nodes(pattern)):
+            if not is_address(pattern) or (
+                module_in(pattern) and not self._names(module_in(pattern))
+            ):
+                raise AnnotationError(self.miss(option, pattern))
+            absent.append(pattern)
+        if absent:
+            more = f" Nor are {len(absent) - 1} more." if absent[1:] else ""
+            Problem("pattern-unused", f"{self.miss(option, absent[0])}{more}").warn()
 
     def with_matching_patterns(self, options: Options) -> Options:
         """`options` without the patterns that match nothing here."""
-        kept = {name: list(filter(self.names, getattr(options, name))) for name in PATTERN_OPTIONS}
+        kept = {name: list(filter(self._nodes, getattr(options, name))) for name in PATTERN_OPTIONS}
         return dataclasses.replace(options, isolate=kept["isolate"], keep_float=kept["keep_float"])

@@ -18,15 +18,15 @@ from torch.fx import GraphModule, Node
 from ..compat.names import FixedQParamsQuantizationSpec, SharedQuantizationSpec
 from ..graph import ops
 from ..graph.editing import add_op
-from ..graph.storages import Storage, find_storages
+from ..graph.storages import Storage
 from ..observing.keep_float import write_annotations
-from ..observing.writes import is_exposed, is_quantized
 from ..problems import Problem
 from ..sharing import floating
 from ..sharing.annotations import Spec, SpecBySite, checked_specs, redirected
 from ..sharing.resolution import Resolution, resolve
 from ..sites import Edge, EdgeOrNode, op_of, tensor_of
 from .counterparts import is_unset
+from .edges import is_exposed, is_quantized
 from .out_of_place import take_joins
 from .strides import is_fragile
 
@@ -177,11 +177,13 @@ def _without_links_across(resolution: Resolution, clearing: _Clearing) -> SpecBy
     return written | dict.fromkeys(map(moved, clearing.unobserved))
 
 
-def clear_the_way(model: GraphModule, fallback: Spec) -> list[Problem] | None:
+def clear_the_way(
+    model: GraphModule, written: list[Storage], fallback: Spec
+) -> list[Problem] | None:
     """Returns the writes that now run in float, or None if nothing had to change."""
     storages = [
         x
-        for x in find_storages(model)
+        for x in written
         if x.late_reads or is_fragile(x) or is_unset(x.base) or _is_one_update_of_an_input(x)
     ]
     joins = take_joins(model)

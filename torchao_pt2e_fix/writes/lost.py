@@ -40,11 +40,11 @@ def _keys(storage: Storage, inputs: dict[object, int]) -> tuple[Hashable, ...]:
     return (inputs[base],) if base.op == "placeholder" else (None,)
 
 
-def tally_writes(model: GraphModule) -> list[Tally]:
+def tally_writes(model: GraphModule, storages: list[Storage]) -> list[Tally]:
     """One tally for each input and attribute, and one for all the intermediates."""
     inputs = {node: at for at, node in enumerate(model.graph.find_nodes(op="placeholder"))}
     tallies: dict[tuple[Hashable, ...], Tally] = {}
-    for storage in find_storages(model):
+    for storage in storages:
         if storage.matters:
             keys = _keys(storage, inputs)
             value = attribute(storage.base) if storage.base.op == "get_attr" else None
@@ -63,9 +63,8 @@ def _lost(before: Tally, after: Tally | None) -> list[Site]:
     return before.writes[:1] if after.reads < before.reads else []
 
 
-def _losses(before: list[Tally], model: GraphModule) -> Iterator[tuple[bool, list[Site]]]:
+def _losses(before: list[Tally], after: list[Tally]) -> Iterator[tuple[bool, list[Site]]]:
     """The lost writes of each tally, and whether they are to intermediates."""
-    after = tally_writes(model)
     by_key = {key: tally for tally in after for key in tally.keys}
     for tally in before:
         if tally.is_checked:
@@ -78,23 +77,34 @@ def _losses(before: list[Tally], model: GraphModule) -> Iterator[tuple[bool, lis
             yield True, tally.writes
 
 
-def find_lost_writes(before: list[Tally], model: GraphModule) -> list[Problem]:
-    sites = dict.fromkeys(site for _, sites in _losses(before, model) for site in sites)
+def find_lost_writes(before: list[Tally], after: list[Tally]) -> list[Problem]:
+    sites = dict.fromkeys(site for _, sites in _losses(before, after) for site in sites)
     return [Problem("write-lost", MESSAGE, tuple(sites))] if sites else []
 
 
+def is_refusal(error: Exception) -> bool:
+    """Whether torch refused an op, as it does a write to a tensor that a pass has frozen.
+
+    torch.fx's pass manager wraps that in a bare `Exception`.
+    """
+    cause = error.__cause__ if type(error) is Exception else error
+    return isinstance(cause, RuntimeError)
+
+
 def would_lose_writes(model: GraphModule, quantizer: Quantizer) -> bool:
-    """Whether the quantizer's passes lose a write to an intermediate, or fail, on a copy."""
-    if (
-        getattr(type(quantizer), "transform_for_annotation", None)
-        is Quantizer.transform_for_annotation
-    ):
+    """Whether the quantizer's passes lose a write to an intermediate, or fail on one, in a copy."""
+    own_passes = getattr(type(quantizer), "transform_for_annotation", None)
+    if own_passes is Quantizer.transform_for_annotation:
         return False
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The real run will say it all again.
+        trial = copy.deepcopy(model)
+        before = tally_writes(trial, find_storages(trial))
         try:
-            before = tally_writes(trial := copy.deepcopy(model))
-            losses = _losses(before, quantizer.transform_for_annotation(trial))
-            return any(is_intermediate and sites for is_intermediate, sites in losses)
-        except Exception:
-            return True
+            trial = quantizer.transform_for_annotation(trial)
+        except Exception as error:
+            if not is_refusal(error):
+                raise
+            return True  # If the cause is not a write, the real run raises it again.
+    losses = _losses(before, tally_writes(trial, find_storages(trial)))
+    return any(is_intermediate and sites for is_intermediate, sites in losses)

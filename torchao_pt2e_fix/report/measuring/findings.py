@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
-from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from ...calibrating.masks import find_regions
+from ...calibrating.floors import Floors
 from ...compat.flow import loop_bodies, prepared_for_qat
 from ...compat.names import (
     DerivedQuantizationSpec,
@@ -16,59 +14,19 @@ from ...compat.names import (
     QuantizationSpec,
 )
 from ...graph.index import GraphIndex
+from ...graph.ops import weights_of
 from ...observing.checks import find_doubts
 from ...observing.keep_float import KEPT_FLOAT
 from ...observing.notices import find_notices
 from ...observing.records import recorded_problems
-from ...observing.statistics import Range, calibrated_range, inner
 from ...problems import Problem, merged
 from ...sharing.annotations import Spec
 from ...sharing.implicit import allows_sharing
 from ...sharing.specs import COMPARED_FIELDS, unwrap
-from ...sites import Site, tensor_of
-from ..grid import Grid
-from ..records import THRESHOLD
+from ...sites import EdgeOrNode, Site, tensor_of
+from .probing import Probes
+from .ranges import find_floored_scales, find_masks, find_overflows
 from .survey import Survey
-from .weights import weights_of
-
-_HUGE = 1e8  # Models mask with -1e9 or with the least float. No activation comes near.
-_LEAST_MILD = -250  # Some quantizers turn -inf into -255.
-_SMALL_EPS = 2**-24
-
-
-def _masks(survey: Survey, ranges: dict[str, Range | None]) -> Iterator[Problem]:
-    message = (
-        "A tensor of this group holds a value like a mask's, so the scale is huge and ordinary "
-        "values round to zero. If it is an attention mask, calibrate with "
-        "torchao_pt2e_fix.calibrate. Or else use a smaller value, or keep these ops in float."
-    )
-    owners, regions = survey.grouping.owners, find_regions(survey.index)
-    for site, group in survey.grouping.group_of.items():
-        tensor, span = tensor_of(site), calibrated_range(survey.original(survey.observers[site]))
-        ends = (*(span or ()), *(ranges.get(tensor.name) or ()))
-        if tensor in regions:  # `calibrate` leaves a mild value, and a plain loop the mask itself.
-            is_spoilt = min(span or ends, default=0) <= _LEAST_MILD
-        else:
-            is_spoilt = any(_HUGE <= abs(end) < math.inf for end in ends)
-        if is_spoilt:
-            yield Problem.at("mask-range", message, owners[group])
-
-
-def _floored_scales(survey: Survey) -> Iterator[Problem]:
-    for owner in survey.grouping.owners.values():
-        observer = survey.observers[owner]
-        eps, grid = float(getattr(inner(observer), "eps", None) or 0), Grid(observer)
-        if not grid.calibrated or grid.bits > 16:  # A bias has bits to spare.
-            continue
-        width = grid.width(calibrated_range(observer))
-        cured = max(width / 2**grid.bits, _SMALL_EPS)  # the scale that the remedy would give
-        if width > _SMALL_EPS and eps > cured * 2**THRESHOLD:
-            message = (
-                f"An observer's eps of 2**{math.log2(eps):.3g} is a floor on its scale, "
-                f"which costs this group over {THRESHOLD:g} of its {grid.bits:.0f} bits. Give it "
-                "a smaller eps, such as 2**-24. Arm's 16-bit config calls that epsilon."
-            )
-            yield Problem.at("scale-floor", message, owner)
 
 
 def _observer_class(spec: Spec) -> str | None:
@@ -105,7 +63,7 @@ def _undone_opt_outs(survey: Survey) -> Iterator[Problem]:
 
 
 def _near_equal_specs(survey: Survey) -> Iterator[Problem]:
-    first: dict[object, Any] = {}
+    first: dict[object, EdgeOrNode] = {}
     for raw in survey.grouping.group_of:
         spec = survey.resolution.specs.get(raw)
         if isinstance(spec, QuantizationSpec) and raw in survey.observed:
@@ -163,15 +121,16 @@ def _nothing_annotated(survey: Survey) -> Iterator[Problem]:
         yield Problem("nothing-annotated", message)
 
 
-def find_findings(survey: Survey, ranges: dict[str, Range | None]) -> list[Problem]:
-    """One finding for each message, with all of its places. `ranges` are by tensor, if measured."""
+def find_findings(survey: Survey, probes: Probes, floors: Floors | None) -> list[Problem]:
+    """One finding for each message, with all of its places. With no inputs, `floors` is None."""
     judged = survey.grouping, survey.observers, survey.index
     return merged(
         [
             *_nothing_annotated(survey),
             *recorded_problems(survey.model),
-            *_masks(survey, ranges),
-            *_floored_scales(survey),
+            *find_overflows(survey),
+            *find_masks(survey, probes, floors),
+            *find_floored_scales(survey),
             *find_notices(*judged),
             *find_doubts(*judged),
             *_unlike_observers(survey),

@@ -7,32 +7,43 @@ the group would cause if the model were linear. One backward pass gives that for
 
 from __future__ import annotations
 
+import functools
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.fx import Interpreter, Node
 
-from ...calibrating.masks import MASK
+from ...calibrating.batches import Arguments
+from ...compat.tensors import tree_leaves
 from .replica import Gate, in_float
-from .simulation import Simulation, is_roundable, scored
+from .scoring import Score
+from .segments import Weighing, plan_segments, run_in_segments
+from .simulation import Simulation, is_roundable
 
 _PROJECTIONS = 8  # a batch
 _MANY_BATCHES = 4  # From so many on, each gets half the projections: their errors average out.
+_BLOCK = 65521  # So many signs are drawn. A larger output repeats them, each time with a new sign.
 
 
 class _Tap(torch.autograd.Function):
-    """`value + t[0] * error + t[1] * clipping` at t = 0, without computing the sum."""
+    """The identity. On the way back it tells `note` the slope along each of the `errors`."""
 
     @staticmethod
-    def forward(ctx: Any, value: Any, t: Any, error: Any, clipping: Any, fresh: bool) -> Any:
-        ctx.parts = error, clipping
-        return value.clone() if fresh else value.detach()
+    def forward(
+        ctx: Any, value: torch.Tensor, t: torch.Tensor, note: object, errors: torch.Tensor
+    ) -> torch.Tensor:
+        ctx.note = note
+        ctx.save_for_backward(errors)
+        return value.detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Any) -> Any:
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         flat = gradient.reshape(-1).float()
-        slopes = [flat[:0].sum() if x is None else flat @ x.reshape(-1).float() for x in ctx.parts]
-        return gradient, torch.stack(slopes).cpu(), None, None, None
+        ctx.note(*(float(flat @ error.reshape(-1).float()) for error in ctx.saved_tensors[0]))
+        return gradient, torch.zeros(()), None, None
 
 
 @dataclass
@@ -40,7 +51,7 @@ class Estimates:
     """By group: squared errors from rounding, from clipping, and from both, in that order."""
 
     local: torch.Tensor  # in the group's own tensors
-    output: torch.Tensor | None  # at the output; None if the model has no gradient
+    output: torch.Tensor | None  # at the output, over its signal; None if the model has no gradient
 
     def cause(self, group: int) -> str:
         table = self.output
@@ -51,67 +62,147 @@ class Estimates:
 
 def _projections(
     outputs: list[torch.Tensor], most: int, generator: torch.Generator
-) -> list[list[Any]]:
+) -> Iterator[list[torch.Tensor]]:
     """Vectors whose outer products add up to the identity: exactly, or on average."""
     sizes = [x.numel() for x in outputs]
-    if sum(sizes) <= most:
-        rows = torch.eye(sum(sizes))
-    else:
-        signs = torch.randint(2, (most, sum(sizes)), generator=generator, dtype=torch.int8)
-        rows = (signs * 2 - 1) / most**0.5
-    return [
-        [
-            part.view(x.shape).to(x) * x.isfinite()
-            for part, x in zip(row.split(sizes), outputs, strict=True)
-        ]
-        for row in rows
-    ]
+    total, device = sum(sizes), outputs[0].device if outputs else None
+
+    def signs(*shape: int) -> torch.Tensor:
+        return torch.randint(2, shape, generator=generator, dtype=torch.int8).to(device) * 2.0 - 1
+
+    blocks = torch.eye(total) if total <= most else signs(most, min(total, _BLOCK)) / most**0.5
+    for row in blocks:
+        if total > _BLOCK:
+            row = signs(math.ceil(total / _BLOCK)).outer(row).view(-1)[:total]
+        yield [part.view(x.shape).to(x) for part, x in zip(row.split(sizes), outputs, strict=True)]
 
 
-def estimate(simulation: Simulation) -> Estimates:
-    replica, count = simulation.replica, len(simulation.sites)
-    local, output = (torch.zeros(count, 3, dtype=torch.float64) for _ in range(2))
-    ts = [torch.zeros(2, requires_grad=True) for _ in range(count)]
-    generator, has_gradient = torch.Generator().manual_seed(0), True
-    projections = _PROJECTIONS if replica.batches.count < _MANY_BATCHES else _PROJECTIONS // 2
-    unclipped_weights = set[Gate]()  # They need no second look in later batches.
+class _Tapping(Interpreter):
+    """The replica with a tap at each gate.
 
-    def tap(gate: Gate, value: Any) -> Any:
-        if not is_roundable(value):
-            return value
-        rounder = simulation.everything[gate.sites[0]]
-        error = simulation.rounded(gate, rounder, value) - value.detach()
-        if gate.tensor in replica.masked:  # To clip a masked score costs nothing.
-            error = error.where(value.detach() > MASK, 0)
-        clipping = None
-        if gate not in unclipped_weights:
-            clipping = rounder.clipping(
-                value.detach() + error if gate.tensor in replica.masked else value
+    A linear's weight gets its tap on the linear's result. That spares the weight's gradient, which
+    is as large as the weight, in each backward pass.
+    """
+
+    def __init__(self, simulation: Simulation) -> None:
+        super().__init__(simulation.replica.model)
+        self.simulation, self.replica = simulation, simulation.replica
+        self.t = torch.zeros((), requires_grad=True)
+        self.local = [[0.0] * 3 for _ in simulation.sites]
+        self.slopes: dict[int, list[float]] = {}  # of one backward pass, by group
+        self.counted: set[Gate] = set()  # in this batch. A segment may run many times.
+        self.unclipped: set[Gate] = set()  # weights, which need no second look in later batches
+        self.weights = {
+            node.args[1]: gate
+            for node in self.graph.find_nodes(
+                op="call_function", target=torch.ops.aten.linear.default
             )
-        if gate.is_constant and clipping is None:
-            unclipped_weights.add(gate)
-        total, clipped = (0 if x is None else float(x.norm()) ** 2 for x in (error, clipping))
-        local[gate.group] += torch.tensor([total - clipped, clipped, total])
-        return _Tap.apply(value, ts[gate.group], error, clipping, not gate.is_constant)
+            if (gate := self._gate_at(node.args[1])) and gate.is_constant
+        }
 
-    def add_slopes(outputs: list[torch.Tensor]) -> None:
-        for vectors in _projections(outputs, projections, generator):
-            slopes = torch.autograd.grad(
-                outputs, ts, vectors, retain_graph=True, allow_unused=True, materialize_grads=True
+    def _gate_at(self, node: Node) -> Gate | None:
+        module = self.submodules[str(node.target)] if node.op == "call_module" else None
+        return module if isinstance(module, Gate) else None
+
+    def errors(self, gate: Gate, value: torch.Tensor) -> torch.Tensor:
+        """The whole error and, if there is any, the part from clipping, along a new first axis."""
+        rounder, value = self.simulation.everything[gate.sites[0]], value.detach()
+        if (floor := self.replica.floors.get(gate.call)) is not None:
+            value = value.clamp(min=floor)  # To clip a masked score costs nothing.
+        error = self.simulation.rounded(gate, rounder, value) - value
+        clipping = None if gate in self.unclipped else rounder.clipping(value)
+        if gate.is_constant and clipping is None and floor is None:
+            self.unclipped.add(gate)
+        if gate not in self.counted:
+            self.counted.add(gate)
+            total, clipped = (0 if x is None else float(x.norm()) ** 2 for x in (error, clipping))
+            for at, part in enumerate((total - clipped, clipped, total)):
+                self.local[gate.group][at] += part
+        return error[None] if clipping is None else torch.stack([error, clipping])
+
+    def _note(self, group: int, total: float, clipped: float = 0) -> None:
+        for at, part in enumerate((total - clipped, clipped, total)):
+            self.slopes.setdefault(group, [0.0] * 3)[at] += part
+
+    def _tapped(self, value: torch.Tensor, gate: Gate, errors: torch.Tensor) -> torch.Tensor:
+        return _Tap.apply(value, self.t, functools.partial(self._note, gate.group), errors)
+
+    def run_node(self, node: Node) -> object:
+        result = super().run_node(node)
+        if node.target is torch.ops.aten.linear.default and node.args[1] in self.weights:
+            x, weight = (self.env[operand].detach() for operand in node.args[:2])
+            gate = self.weights[node.args[1]]
+            if is_roundable(weight):
+                errors = [x @ error.mT for error in self.errors(gate, weight)]
+                return self._tapped(result, gate, torch.stack(errors))
+        elif node not in self.weights and (gate := self._gate_at(node)) and is_roundable(result):
+            return self._tapped(result, gate, self.errors(gate, result))
+        return result
+
+
+class _Estimator:
+    def __init__(self, simulation: Simulation, score: Score) -> None:
+        self.simulation, self.replica, self.score = simulation, simulation.replica, score
+        self.tapping, self.generator = _Tapping(simulation), torch.Generator().manual_seed(0)
+        self.output = torch.zeros(len(simulation.sites), 3, dtype=torch.float64)
+        is_many = self.replica.batches.count >= _MANY_BATCHES
+        self.projections = _PROJECTIONS // 2 if is_many else _PROJECTIONS
+        self.segments: dict[object, list[list[Node]]] = {}  # by the shapes of a batch
+
+    def _runner(self, batch: Arguments) -> Callable[..., object]:
+        shapes = tuple(getattr(x, "shape", None) for x in tree_leaves(batch))
+        if shapes not in self.segments:
+            weighing, replica = Weighing(self.replica.model), self.replica
+            replica.run(batch, in_float, runner=weighing.run)
+            self.segments[shapes] = plan_segments(
+                replica.model, weighing.sizes, replica.before_a_write()
             )
-            total, clipped = torch.stack(slopes).detach().double().T
-            output.add_(torch.stack([total - clipped, clipped, total], 1).square())
-            replica.tick()
+        return functools.partial(run_in_segments, self.tapping, self.segments[shapes])
 
-    for batch in replica.each_batch("Ranking the groups", passes=1 + projections):
-        try:
-            outputs = [x for x in scored(replica.run(batch, tap, has_gradient)) if x.requires_grad]
-            if has_gradient := bool(outputs):
-                add_slopes(outputs)
-        except Exception:  # An op has no derivative, or a write or a loop is in its way.
-            has_gradient = False
-            replica.run(batch, tap)
-        outputs = []  # Frees this batch's activations before the next one runs.
-        if replica.state:
-            replica.run(batch, in_float)
-    return Estimates(local, output if has_gradient else None)
+    def _scales(self, batch: Arguments) -> dict[str, torch.Tensor | float]:
+        """By output: the factor on each entry, so that each part counts on its own scale."""
+        expected = self.simulation.expected(batch)
+        weights: dict[str, torch.Tensor | float] = {}
+        for part in self.score.parts:
+            mask, weight = part.mask(expected[part.output]), self.score.weight_of(part)
+            weights[part.output] = (
+                weights.get(part.output, 0) + (1 if mask is None else mask) * weight
+            )
+        return {path: weight**0.5 for path, weight in weights.items()}
+
+    def add_slopes(self, batch: Arguments) -> bool:
+        """Returns whether the outputs have a gradient."""
+        scales = self._scales(batch)
+        results = self.replica.run(batch, in_float, gradients=True, runner=self._runner(batch))
+        paths = [path for path in scales if results[path].requires_grad]
+        outputs = [results[path] for path in paths]
+        for vectors in _projections(outputs, self.projections, self.generator):
+            self.tapping.slopes = {}
+            scaled = [
+                vector.mul_(scales[path]) for vector, path in zip(vectors, paths, strict=True)
+            ]
+            torch.autograd.grad(outputs, self.tapping.t, scaled, retain_graph=True)
+            slopes = torch.tensor([*self.tapping.slopes.values()], dtype=torch.float64)
+            self.output[[*self.tapping.slopes]] += slopes.square()
+            self.replica.tick()
+        return bool(outputs)
+
+    def run(self) -> Estimates:
+        has_gradient, replica = True, self.replica
+        for batch in replica.each_batch("Ranking the groups", passes=2 + self.projections):
+            self.tapping.counted.clear()
+            try:
+                has_gradient = has_gradient and self.add_slopes(batch)
+            except RuntimeError:  # An op has no derivative, or a write or a loop is in its way.
+                has_gradient = False
+            if not has_gradient:
+                replica.run(batch, in_float, runner=self.tapping.run)
+            if replica.state:
+                replica.run(batch, in_float)
+        local = torch.tensor(self.tapping.local, dtype=torch.float64)
+        return Estimates(local, self.output if has_gradient else None)
+
+
+def estimate(simulation: Simulation, score: Score) -> Estimates:
+    """`score` is of any plan. It tells the signal of each part of the outputs."""
+    return _Estimator(simulation, score).run()

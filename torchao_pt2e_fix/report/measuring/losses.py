@@ -10,7 +10,7 @@ from ...observing.statistics import Range
 from ..grid import Grid, hull
 from ..links import Links
 from ..records import THRESHOLD, Finding, Group, Loss
-from .probing import Probe
+from .probing import Probe, Probes
 
 
 def _against_fixed(grid: Grid, own: Range, fixed: Range) -> tuple[float, bool]:
@@ -45,16 +45,15 @@ def _losses_in(group: Group, probes: dict[str, Probe], links: Links) -> Iterator
         )
 
 
-def find_losses(links: Links, probes: dict[int, dict[str, Probe]]) -> list[Loss]:
+def find_losses(links: Links, probes: Probes) -> list[Loss]:
     """A `Loss` for each tensor of each group of two or more tensors, worst first."""
     shared = [group for group in links.groups if len(probes[group.index]) > 1]
     losses = [loss for group in shared for loss in _losses_in(group, probes[group.index], links)]
     return sorted(losses, key=lambda loss: -loss.bits)
 
 
-def range_findings(
-    losses: list[Loss], links: Links, probes: dict[int, dict[str, Probe]]
-) -> Iterator[Finding]:
+def range_findings(losses: list[Loss], links: Links, probes: Probes) -> Iterator[Finding]:
+    """`losses` are those that cost the output something, as far as is known."""
     first = {(group.index, s.tensor): s for group in links.groups for s in group.sites[::-1]}
     if lossy := [first[x.group.index, x.tensor] for x in losses if x.bits > THRESHOLD]:
         message = (

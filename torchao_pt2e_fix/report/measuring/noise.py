@@ -1,16 +1,24 @@
 """Rank the groups by the noise that each adds to the output.
 
 Gradients rank them all. The top is then measured directly, and the rest is measured together, to
-catch a group that the first order misses.
+catch a group that the first order misses. All noise here is relative to the signal, with each
+output counted on its own scale, so that a large output hides no small one.
 """
 
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
-from ..records import Group, Noise
+import torch
+from torch.fx import Node
+
+from ...sites import Site
+from ..records import Finding, Group, Noise
+from .erased import Erased, Watch
 from .first_order import estimate
-from .simulation import Simulation, decibels
+from .scoring import Expected, Part, Score, decibels
+from .simulation import Simulation
 
 _CONFIRMED, _TOP = 12, 10  # so many are measured at first, and so many must be in the end
 _SEARCH_PASSES, _ROUNDS = 48, 4  # for the halving; of measuring whatever has come to the top
@@ -23,8 +31,9 @@ class NothingToCompare(Exception):
 
 
 class _Ranking:
-    def __init__(self, simulation: Simulation) -> None:
-        self.simulation, self.estimates = simulation, estimate(simulation)
+    def __init__(self, simulation: Simulation, score: Score) -> None:
+        self.simulation, self.estimates = simulation, estimate(simulation, score)
+        self.alone: dict[int, Score] = {}  # of the groups that were run so
         output, local = self.estimates.output, self.estimates.local[:, 2].tolist()
         guesses = [math.nan] * len(local) if output is None else output[:, 2].tolist()
         groups = sorted({rounder.group for rounder in simulation.everything.values()})
@@ -38,12 +47,12 @@ class _Ranking:
         )
 
     def measure(self, sets: list[list[int]]) -> list[float]:
-        results = self.simulation.noise(list(map(self.simulation.only, sets)))
-        for groups, noise in zip(sets, results, strict=True):
+        scores = self.simulation.scores(list(map(self.simulation.only, sets)))
+        for groups, score in zip(sets, scores, strict=True):
             if len(groups) == 1:
-                self.noise[groups[0]] = noise
+                self.noise[groups[0]], self.alone[groups[0]] = score.relative_noise, score
                 self.measured.add(groups[0])
-        return results
+        return [score.relative_noise for score in scores]
 
     def _is_unexplained(self, groups: list[int], noise: float, total: float) -> bool:
         audible = (
@@ -68,46 +77,93 @@ class _Ranking:
             for group in (group for group in groups if math.isnan(self.noise[group])):
                 self.noise[group] = noise / len(groups)
 
-    def run(self) -> float:
-        """Returns the noise with all groups quantized."""
+    def run(self, total: float) -> None:
+        """`total` is the noise with all groups quantized."""
         order = [group for group in self.order() if group not in self.measured]
         unknown = sum(not math.isfinite(self.noise[group]) for group in order)
         count = max(_CONFIRMED, unknown) if unknown <= _ONE_BY_ONE else 0
         top, rest = order[:count], order[count:]
-        *_, of_rest, total = self.measure([*([group] for group in top), rest, list(self.noise)])
-        self._search(rest, of_rest, total)
+        measured = self.measure([*([group] for group in top), *filter(None, [rest])])
+        if rest:
+            self._search(rest, measured[-1], total)
         for _ in range(_ROUNDS):
             if due := [[group] for group in self.order()[:_TOP] if group not in self.measured]:
                 self.measure(due)
-        return total
 
 
-def measure_noise(simulation: Simulation, groups: list[Group]) -> tuple[float, list[Noise]]:
-    """The output's signal to noise in dB, and each group's part in it, worst first."""
-    sqnr = simulation.sqnr(simulation.everything)
-    if not simulation.compared:
+class Measurement(NamedTuple):
+    sqnr: float  # of all outputs together
+    outputs: dict[str, float]  # each one's dB, but for its filled entries
+    noise: list[Noise]  # worst first
+    findings: list[Finding]
+
+
+def _widest(simulation: Simulation, group: Group) -> Site:
+    """The first site of its widest tensor."""
+    probes = simulation.probes[group.index]
+    return max(
+        (site for site in group.sites if site.tensor in probes),
+        key=lambda site: group.grid.width(probes[site.tensor].range),
+    )
+
+
+def _score_and_watch(simulation: Simulation) -> tuple[Score, list[Erased]]:
+    tail, finite = simulation.tail, []
+    nodes = {k: x for k, x in simulation.output_nodes.items() if isinstance(x, Node)}
+    watch = Watch(tail, {path for path, x in nodes.items() if tail.is_squashed(tail.source_of(x))})
+
+    def witness(expected: dict[str, Expected], given: dict[str, torch.Tensor]) -> None:
+        finite.extend(
+            x.value.numel() if x.finite is None else x.finite.sum() for x in expected.values()
+        )
+        watch.see(expected, given)
+
+    score = simulation.score(simulation.everything, witness)
+    if not any(finite):
         raise NothingToCompare
+    # An output that is ruined as a whole says so by its own figure.
+    return score, [x for x in watch.erased() if score.sqnr_of(Part(x.part.output)) > 0]
+
+
+def _finding(erased: Erased, ranking: _Ranking, groups: list[Group]) -> Finding:
+    if not ranking.alone:
+        return erased.finding(None, [])
+    group = groups[min(ranking.alone, key=lambda x: ranking.alone[x].sqnr_of(erased.part))]
+    ops = dict.fromkeys(site.consumer or site.tensor for site in group.sites)
+    return erased.finding(_widest(ranking.simulation, group), list(ops))
+
+
+def measure_noise(simulation: Simulation, groups: list[Group]) -> Measurement:
+    score, erased = _score_and_watch(simulation)
+    outputs = {part.output: score.sqnr_of(part) for part in score.parts}
     if not simulation.everything:
-        return sqnr, []
-    ranking = _Ranking(simulation)
-    total = ranking.run()
+        return Measurement(score.sqnr, outputs, [], [])
+    if erased:
+        simulation.erased = [x.part for x in erased]
+        score = simulation.score(simulation.everything)
+    ranking = _Ranking(simulation, score)
+    ranking.run(score.relative_noise)
+    findings = [_finding(x, ranking, groups) for x in erased]
+    return Measurement(score.sqnr, outputs, _entries(ranking, score, groups), findings)
+
+
+def _entries(ranking: _Ranking, score: Score, groups: list[Group]) -> list[Noise]:
+    simulation, total = ranking.simulation, score.relative_noise
     # A group that gives inf or NaN counts as much as the signal, or as the loudest other one. One
     # that is far louder alone than all are together counts as much as they do.
     finite = [x for x in ranking.noise.values() if math.isfinite(x) and x <= _RUINOUS * total]
-    most = max([total if total < math.inf else simulation.signal, *finite])
+    most = max([total if total < math.inf else 1, *finite])
     weights = {group: min(noise, most) for group, noise in ranking.noise.items()}
     whole, entries = sum(weights.values()) or 1, []
     for index in ranking.order():
-        group, probes = groups[index], simulation.probes[index]
-        widest = max(probes, key=lambda tensor: group.grid.width(probes[tensor].range))
         entry = Noise(
-            group=group,
+            group=groups[index],
             share=weights[index] / whole,
             cause=ranking.estimates.cause(index),
-            sqnr=decibels(simulation.signal, ranking.noise[index]),
+            sqnr=decibels(1, ranking.noise[index]),
             measured=index in ranking.measured,
-            site=next(site for site in group.sites if site.tensor == widest),
+            site=_widest(simulation, groups[index]),
             range=simulation.range_of(index, simulation.sites[index]),
         )
         entries.append(entry)
-    return sqnr, entries
+    return entries

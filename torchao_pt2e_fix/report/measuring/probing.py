@@ -2,34 +2,46 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from typing import Any
+from typing import TypeAlias
 
 import torch
 
 from ...calibrating import Calibration
-from ...calibrating.masks import MASK
-from ...calibrating.origins import is_finite
-from ...observing.statistics import Range, calibrated_range, is_waiting_for_calibration
+from ...calibrating.floors import FloorFinder
+from ...calibrating.runs import Rehearsals
+from ...observing.statistics import Range, calibrated_range, is_waiting_for_calibration, levels_of
 from .replica import Gate, Replica, seeded
 
 
 class Probe:
-    """Keeps two numbers about the values that it is shown."""
+    """Keeps the range of the values that it is shown."""
 
     def __init__(self) -> None:
         self.range: Range | None = None
         self.non_finite = False
+        self.is_swamped = False  # Beside one huge value, all its others lie within one step.
 
-    def see(self, value: object) -> None:
-        if isinstance(value, torch.Tensor) and value.numel():
-            finite = value.detach() if value.element_size() > 1 else value.float()
-            if not is_finite(finite):
-                self.non_finite, finite = True, finite[finite.isfinite()]
-            if finite.numel():
-                low, high = map(float, finite.aminmax())
-                old = self.range or (low, high)
-                self.range = min(low, old[0]), max(high, old[1])
+    def see(self, value: object, levels: int) -> None:
+        if not isinstance(value, torch.Tensor) or not value.numel():
+            return
+        value = value.detach() if value.element_size() > 1 else value.float()
+        low, high = map(float, value.aminmax())
+        if not math.isfinite(high - low):
+            self.non_finite, value = True, value[value.isfinite()]
+            if not value.numel():
+                return
+            low, high = map(float, value.aminmax())
+        old = self.range or (low, high)
+        self.range = min(low, old[0]), max(high, old[1])
+        huge, other_end = (low, high) if -low > high else (high, low)
+        if abs(other_end) * levels < abs(huge) and (value == huge).sum() > 1:
+            others = float(value.where(value != huge, 0).abs().max())
+            self.is_swamped |= 0 < others * levels < abs(huge)
+
+
+Probes: TypeAlias = dict[int, dict[str, Probe]]  # by group and by tensor
 
 
 def _calibrate(replica: Replica) -> None:
@@ -44,29 +56,31 @@ def _calibrate(replica: Replica) -> None:
         with seeded(0):
             try:
                 Calibration(replica.survey.model, observers).run(replica.batches)
-            except Exception as error:  # The ranges are still worth having.
+            except (ValueError, RuntimeError) as error:  # The ranges are still worth having.
                 replica.obstacle = f"the observers cannot be calibrated: {error!r}"
 
 
-def probe(replica: Replica, calibrate: bool) -> dict[int, dict[str, Probe]]:
-    """Run the batches in float. Returns the probes by group and by tensor."""
-    probes: dict[int, dict[str, Probe]] = defaultdict(lambda: defaultdict(Probe))
+def probe(replica: Replica, calibrate: bool) -> Probes:
+    """Run the batches in float."""
+    probes: Probes = defaultdict(lambda: defaultdict(Probe))
     if calibrate:
         _calibrate(replica)
+    index, floors = replica.survey.index, replica.floors
+    finder = FloorFinder(index, Rehearsals(index))
 
-    def record(gate: Gate, value: Any) -> Any:
+    def find_floors(*arguments: object) -> object:
+        for call, floor in finder.floors_for(arguments).items():
+            floors[call] = min(floor, floors.get(call, 0))
+        return replica.model(*arguments)
+
+    def record(gate: Gate, value: torch.Tensor) -> torch.Tensor:
+        span = calibrated_range(gate.observer) if gate.call in floors else None
+        if span:  # The observer's range clips a mask, or holds it.
+            value = value.clamp(min=min(span[0], floors[gate.call]))
         if gate.is_first:
-            span = calibrated_range(gate.observer) if gate.tensor in replica.masked else None
-            is_floored = (
-                span is not None
-                and value.numel()
-                and value.min() < 2 * span[0]
-                and value.min() <= MASK
-            )
-            seen = value.clamp(min=span[0]) if span and is_floored else value
-            probes[gate.group][gate.tensor.name].see(seen)
+            probes[gate.group][gate.tensor.name].see(value, levels_of(gate.observer))
         return value
 
     for batch in replica.each_batch("Recording ranges", passes=1):
-        replica.run(batch, record)
+        replica.run(batch, record, runner=find_floors)
     return probes

@@ -8,19 +8,21 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
 from ...calibrating.batches import Arguments, Batches
-from ...calibrating.masks import find_regions
+from ...calibrating.floors import Floors
 from ...calibrating.progress import progress
+from ...calibrating.runs import gpus_in_use
 from ...compat.fx import copy_graph
 from ...compat.names import is_observer
 from ...compat.observers import as_converted
-from ...compat.tensors import tree_leaves, tree_map_only
+from ...compat.tensors import leaves_by_path, tree_map_only
+from ...graph.collector import collector_paused
 from ...graph.constants import Constants
 from ...graph.index import GraphIndex
 from ...graph.ops import attribute
@@ -41,10 +43,10 @@ class Gate(torch.nn.Module):
         self.tensor, self.sites, self.is_first = tensor_of(sites[0]), sites, is_first
         self.group = replica.survey.grouping.group_of[sites[0]]
         self.is_constant = node.args[0] is self.tensor and self.tensor in replica.constants
-        self.replica = replica
+        self.replica, self.call = replica, node
         self.observer: torch.nn.Module = replica.survey.index.observer_at[node]
 
-    def forward(self, value: object) -> object:
+    def forward(self, value: torch.Tensor) -> torch.Tensor:
         return self.replica.mode(self, value)
 
 
@@ -59,19 +61,20 @@ class BodyGate(torch.nn.Module):
         return self.ops()(value).to(value.dtype) if self.replica.rounds_bodies else value
 
 
-Mode = Callable[[Gate, object], object]  # what the gates do in one pass
+Mode = Callable[[Gate, torch.Tensor], torch.Tensor]  # what the gates do in one pass
+
+CopyObserver = Callable[[torch.nn.Module, dict[int, object]], object]  # takes deepcopy's memo
 
 
-def in_float(gate: Gate, value: object) -> object:
+def in_float(gate: Gate, value: torch.Tensor) -> torch.Tensor:
     return value
 
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed the CPU and the GPUs, if those are in use, and give the user's states back after."""
-    on_gpus = torch.cuda.default_generators
-    with torch.random.fork_rng(devices=range(len(on_gpus))):
-        for generator in (torch.default_generator, *on_gpus):
+    with torch.random.fork_rng(gpus_in_use()):
+        for generator in (torch.default_generator, *torch.cuda.default_generators):
             generator.manual_seed(seed)
         yield
 
@@ -80,7 +83,7 @@ def _written(index: GraphIndex) -> set[Node]:
     return {x for storage in index.storages for x in storage.tensors if x.op == "get_attr"}
 
 
-def _copy(model: GraphModule, copy_observer: Callable[[Any, dict[int, Any]], Any]) -> GraphModule:
+def _copy(model: GraphModule, copy_observer: CopyObserver) -> GraphModule:
     index, nodes = GraphIndex(model), dict[Node, Node]()
     graph, written = copy_graph(model.graph, nodes), _written(index)
     # An observer that holds nodes of the graph, as one of Qualcomm's does, gets the copy's.
@@ -111,7 +114,8 @@ def _copy(model: GraphModule, copy_observer: Callable[[Any, dict[int, Any]], Any
 class Replica:
     """`survey` is of a snapshot, so it stays true when the user's model is converted."""
 
-    def __init__(self, prepared: GraphModule, inputs: Iterable[Any], once: bool) -> None:
+    @collector_paused()
+    def __init__(self, prepared: GraphModule, inputs: Iterable[object], once: bool) -> None:
         self.batches = Batches(prepared, inputs, once)
         self.obstacle: str | None = None  # why the observers cannot be simulated
         originals: dict[int, torch.nn.Module] = {}
@@ -119,7 +123,7 @@ class Replica:
         def copy_observer(observer: torch.nn.Module, memo: dict[int, object]) -> object:
             try:
                 replica = copy.deepcopy(observer, memo)
-            except Exception as error:
+            except (TypeError, RuntimeError, copy.Error) as error:
                 self.obstacle = f"a {type(observer).__name__} cannot be copied: {error!r}"
                 replica = memo[id(observer)] = observer
             originals[id(replica)] = observer
@@ -128,17 +132,18 @@ class Replica:
         self.survey = Survey(_copy(prepared, copy_observer), originals)
         written = _written(self.survey.index)
         self.constants = Constants(self.survey.model, self.survey.index.storages)
-        self.masked = find_regions(self.survey.index)
+        self.floors: Floors = {}  # the lowest on any batch, once they are probed
+        self._nodes: dict[Node, Node] = {}  # of `model`, for those of the snapshot
         self.mode: Mode = in_float
         self.rounds_bodies = False
         self.tick: Callable[[], object] = lambda: None
         self.model = self._with_gates()
-        self.state: list[Any] = [attribute(node) for node in written]
+        self.state: list[torch.Tensor] = [attribute(node) for node in written]
         self.first_state = self.state_before = self._save_state()
         self.number = 0  # of the batch that is running
 
     def _with_gates(self) -> GraphModule:
-        survey, nodes = self.survey, dict[Node, Node]()
+        survey, nodes = self.survey, self._nodes
         graph = copy_graph(survey.model.graph, nodes)
         parts = {
             str(node.target): attribute(node)
@@ -148,13 +153,13 @@ class Replica:
         for name, part in parts.items():
             if isinstance(part, GraphModule):
                 parts[name] = _copy(part, lambda observer, _: BodyGate(self, observer))
-        before: dict[Any, Node] = {new: old for old, new in nodes.items()}
+        before: dict[Node | None, Node] = {new: old for old, new in nodes.items()}
         any_site = {(tensor_of(s), id(o)): s for s, o in survey.observers.items()}
         for node, observer in reversed(survey.index.observer_at.items()):
             tensor, old = survey.index.tensor(node), nodes[node]
             for at, user in enumerate(list(old.users) or [None]):
-                sites: list[Any] = [tensor] if node.args[0] is tensor else []
-                sites.append((tensor, before.get(user)))
+                sites: list[EdgeOrNode] = [tensor] if node.args[0] is tensor else []
+                sites += [(tensor, before[user])] if user in before else []
                 sites = [site for site in sites if survey.observers.get(site) is observer]
                 name = f"{node.name}_gate_{at}"
                 parts[name] = Gate(self, node, sites or [any_site[tensor, id(observer)]], at == 0)
@@ -170,6 +175,12 @@ class Replica:
         graphs = (x for x in self.survey.model.modules() if isinstance(x, GraphModule))
         return {part for graph in graphs for part in graph.children() if is_observer(part)}
 
+    def output_nodes(self) -> dict[str, object]:
+        """What the snapshot returns, by path."""
+        graph = self.survey.model.graph
+        result = graph.process_outputs(graph.output_node().args[0])
+        return {f"output{path}": x for path, x in leaves_by_path(result).items()}
+
     def _save_state(self) -> list[torch.Tensor]:
         return [tensor.detach().clone() for tensor in self.state]
 
@@ -182,10 +193,28 @@ class Replica:
                 yield batch
                 self.state_before = self._save_state()
 
+    def before_a_write(self) -> set[Node]:
+        """The nodes of `model` after which a write to an earlier tensor is still to come."""
+        storages, nodes = self.survey.index.storages, set[Node]()
+        if any(storage.is_state for storage in storages):
+            return set(self.model.graph.nodes)
+        opens = Counter(self._nodes[storage.base] for storage in storages)
+        opens.subtract(self._nodes[storage.writes[-1][1]] for storage in storages)
+        still_open = 0
+        for node in self.model.graph.nodes:
+            if still_open := still_open + opens[node]:
+                nodes.add(node)
+        return nodes
+
     def run(
-        self, batch: Arguments, mode: Mode, gradients: bool = False, bodies: bool = False
-    ) -> list[torch.Tensor]:
-        """One pass, which gives the output's tensors. All passes over a batch drop out alike."""
+        self,
+        batch: Arguments,
+        mode: Mode,
+        gradients: bool = False,
+        bodies: bool = False,
+        runner: Callable[..., object] | None = None,
+    ) -> dict[str, torch.Tensor]:
+        """One pass, which gives the outputs by path. All passes over a batch drop out alike."""
         with torch.inference_mode(False), torch.no_grad():
             for tensor, saved in zip(self.state, self.state_before, strict=True):
                 tensor.detach_().copy_(saved)
@@ -193,13 +222,18 @@ class Replica:
             self.mode, self.rounds_bodies = mode, bodies
             try:
                 with torch.set_grad_enabled(gradients), seeded(self.number):
-                    outputs = tree_leaves(self.model(*arguments))
+                    result = (runner or self.model)(*arguments)
             except Exception as error:
                 self.batches.explain_failure(error, batch, self.number)
                 raise
             finally:
                 self.mode = in_float
             self.tick()
+            outputs = {
+                f"output{path}": torch.as_tensor(x)
+                for path, x in leaves_by_path(result).items()
+                if isinstance(x, torch.Tensor | int | float)
+            }
             # An output may be a buffer, which the next pass overwrites.
-            results = [torch.tensor(x) if isinstance(x, int | float) else x for x in outputs]
-            return [x if gradients else x.clone() for x in results if isinstance(x, torch.Tensor)]
+            keeps = self.state and not gradients
+            return {path: x.clone() for path, x in outputs.items()} if keeps else outputs

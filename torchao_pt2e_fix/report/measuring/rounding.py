@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
-from ...compat.observers import as_converted
-from ...observing.statistics import inner
+from ...compat.names import pt2e
+from ...compat.observers import as_converted, behaves_as_torchaos
+from ...observing.statistics import inner, limits_of
 from ..grid import Grid
 
+Number = torch.Tensor | float
+_PER_TENSOR = (pt2e.MinMaxObserver, pt2e.MovingAverageMinMaxObserver, pt2e.HistogramObserver)
+_SHORT = (torch.int8, torch.uint8, torch.int16)
 
-def _round(value: torch.Tensor, scale: Any, zero: Any, low: Any, high: Any) -> torch.Tensor:
+
+def _round(value: torch.Tensor, scale: Number, zero: Number, low: int, high: int) -> torch.Tensor:
     return (value * (1 / scale)).round_().clamp_(low - zero, high - zero).mul_(scale)
 
 
@@ -22,11 +27,17 @@ class Rounder:
 
     def __init__(self, observer: torch.nn.Module, tensor: Node, group: int) -> None:
         self.observer, self.tensor, self.group = observer, tensor, group
-        self.ops = as_converted(observer, tensor.meta.get("val"))
         # With one plain scale, a few steps in place give the same, several times faster.
-        first = next(iter(self.ops.graph.find_nodes(op="placeholder")[0].users))
-        is_plain = first.target is torch.ops.quantized_decomposed.quantize_per_tensor.default
-        self.qparams = first.args[1:5] if is_plain and Grid(observer).bits <= 16 else None
+        self.qparams: tuple[float, int, int, int] | None = None
+        keeper = inner(observer)
+        is_plain = type(keeper) in _PER_TENSOR and keeper.dtype in _SHORT and not keeper.is_dynamic
+        if is_plain and behaves_as_torchaos(observer):
+            scale, zero = observer.calculate_qparams()
+            self.qparams = float(scale), int(zero), *limits_of(observer)
+
+    @functools.cached_property
+    def ops(self) -> GraphModule:
+        return as_converted(self.observer, self.tensor.meta.get("val"))
 
     def __call__(self, value: torch.Tensor) -> torch.Tensor:
         if self.qparams and value.dtype == torch.float32:
@@ -41,16 +52,21 @@ class Rounder:
             return None
         if Grid(self.observer).bits > 24:  # The limits of an int32 overflow on their way back.
             return None
+        if self.qparams:
+            scale, zero, *limits = self.qparams
+            least, greatest = (float(end) / scale + zero for end in value.aminmax())
+            if limits[0] - 0.5 <= least and greatest <= limits[1] + 0.5:
+                return None
         shape, scheme = list(value.shape), str(getattr(observer, "qscheme", ""))
         if not hasattr(self.observer, "convert"):  # Then one value a channel shows the limits.
             axis = observer.ch_axis % value.ndim if "per_channel" in scheme else None
             shape = [size if at == axis else 1 for at, size in enumerate(shape)]
         huge = value.new_full(shape, torch.finfo(value.dtype).max)
         low, high = self(-huge), self(huge)
-        excess = value.detach().clamp(low, high) - value.detach()
+        excess = value.detach().clamp(low, high).sub_(value.detach())
         half_step = (high - low) / (math.pow(2, Grid(self.observer).bits) - 1) * 0.51
-        is_clipped = excess.abs() > half_step
-        return excess * is_clipped if is_clipped.any() else None
+        is_clipped = (excess > half_step).logical_or_(excess < -half_step)
+        return excess.mul_(is_clipped) if is_clipped.any() else None
 
 
 class RowRounder(Rounder):

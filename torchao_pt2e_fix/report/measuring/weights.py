@@ -10,23 +10,10 @@ from torch.fx import Node
 from ...graph import ops
 from ...graph.constants import Constants
 from ...graph.index import GraphIndex
-from ..grid import dtype_of
+from ...observing.statistics import dtype_of
 from ..records import Weights
 
 _LARGEST = 5
-WEIGHTED_OPS = {
-    *("linear", "addmm", "convolution", "conv1d", "conv2d", "conv3d"),
-    *("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
-}
-_OTHERS_WITH_WEIGHTS = {"embedding", "embedding_bag", "lstm", "gru", "rnn_tanh", "rnn_relu"}
-
-
-def weights_of(node: Node) -> list[Node]:
-    """The operands that are a layer's weights, but for a bias of its own."""
-    if ops.name_of(node) not in WEIGHTED_OPS | _OTHERS_WITH_WEIGHTS:
-        return []
-    given = ops.arguments(node)
-    return ops.nodes_in([given.get(name) for name in ("weight", "mat2", "params")])
 
 
 def _stored_as(attribute: Node, index: GraphIndex, constants: Constants) -> set[torch.dtype]:

@@ -7,9 +7,12 @@ import re
 from collections import defaultdict
 
 from ..records import REASONS, THRESHOLD, Contents, Group, Loss, show_decibels, show_range
+from ..sums import by_kind, by_module, kinds_by_layer
 from .dot import MAX_SITES, to_dot
 
 MAX_PICTURES, MAX_LOSSES, MAX_NOISE = 200, 20, 10
+MAX_SUMS = 6
+_COLOURS = ("#dc2626", "#2563eb", "#f59e0b", "#059669", "#7c3aed", "#0891b2")  # of the kinds
 
 
 def _pictures(groups: list[Group]) -> tuple[dict[int, str], str]:
@@ -41,7 +44,7 @@ def _bar(loss: Loss) -> dict[str, float] | None:
     return {"own": a, "own_width": b - a, "group": c, "group_width": d - c, "zero": zero}
 
 
-def to_html(report: Contents, isolation: str | None) -> str:
+def to_html(report: Contents, isolation: str | None, depth: int | None) -> str:
     """`isolation` is the advice on the losses, if they were measured."""
     import jinja2
 
@@ -51,6 +54,9 @@ def to_html(report: Contents, isolation: str | None) -> str:
     groups = sorted(report.groups, key=lambda group: (-len(group.tensors), -len(group.sites)))
     linked = [group for group in groups if group.links]
     pictures, no_pictures = _pictures(linked[:MAX_PICTURES]) if linked else ({}, "")
+    noise, costly = report.noise or [], report.costly_losses
+    loud, layers = {loss.group for loss in costly}, kinds_by_layer(noise)
+    kinds = [kind for kind in by_kind(noise)[:MAX_SUMS] if kind.share]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -64,7 +70,15 @@ def to_html(report: Contents, isolation: str | None) -> str:
         pictures=pictures,
         no_pictures=no_pictures,
         undrawn=len(linked[MAX_PICTURES:]),
-        worst=[loss for loss in (report.losses or [])[:MAX_LOSSES] if loss.bits >= 0.05],
+        worst=costly[:MAX_LOSSES],
+        harmless=[x for x in report.losses or () if x.bits >= 0.05 and x.group not in loud][
+            :MAX_LOSSES
+        ],
+        kinds=kinds,
+        colours=dict(zip((kind.name for kind in kinds), _COLOURS, strict=False)),
+        modules=[x for x in by_module(noise, depth)[:MAX_SUMS] if x.share],
+        layers=layers,
+        tallest=max((sum(x.share for x in parts) for parts in layers.values()), default=0),
         suggestion=isolation,
         loudest=report.loudest(MAX_NOISE),
         losses_in=losses_in,

@@ -7,6 +7,7 @@ import math
 
 from ...sites import Site
 from ..records import Contents, Group, Link, Loss, Noise
+from ..sums import by_kind, by_module
 
 FORMAT_VERSION = 1
 CHAINS = 20  # Every loss's chain would make the file quadratic in the size of a group.
@@ -56,8 +57,8 @@ def _noise(noise: Noise) -> dict[str, object]:
     }
 
 
-def to_json(report: Contents) -> str:
-    losses = report.losses
+def to_json(report: Contents, depth: int | None) -> str:
+    losses, noise, outputs = report.losses, report.noise, report.outputs
     document = {
         "format_version": FORMAT_VERSION,
         "findings": [
@@ -67,9 +68,12 @@ def to_json(report: Contents) -> str:
         "groups": list(map(_group, report.groups)),
         "losses": None if losses is None else [_loss(*item) for item in enumerate(losses)],
         **_decibels(report.sqnr),
-        "noise": None if report.noise is None else list(map(_noise, report.noise)),
+        "noise": noise and list(map(_noise, noise)),
         "batches": report.batches,
         "samples": report.samples,
         "weights": report.weights and vars(report.weights),
+        "outputs": outputs and [{"path": path, **_decibels(x)} for path, x in outputs.items()],
+        "noise_by_module": noise and list(map(vars, by_module(noise, depth))),
+        "noise_by_kind": noise and list(map(vars, by_kind(noise))),
     }
     return json.dumps(document, indent=1)

@@ -6,8 +6,9 @@ import textwrap
 from collections.abc import Iterator
 
 from ..records import Contents
+from ..sums import by_kind, by_module
 
-_WIDTH, _FINDINGS, _ROWS = 100, 4, 4
+_WIDTH, _FINDINGS, _ROWS, _SUMS = 100, 4, 4, 3
 
 
 def _line(text: str) -> str:
@@ -31,7 +32,7 @@ def _findings(report: Contents) -> Iterator[str]:
 
 
 def _precision(report: Contents) -> Iterator[str]:
-    yield report.headline
+    yield from textwrap.wrap(report.headline, _WIDTH)
     if report.sqnr is not None:
         yield "Few inputs, or ones that calibration has seen, give too good a figure."
     if loudest := report.loudest(_ROWS):
@@ -41,14 +42,24 @@ def _precision(report: Contents) -> Iterator[str]:
         yield f"    {entry.site.brief}"
 
 
-def _lines(report: Contents) -> Iterator[str]:
+def _sums(report: Contents, depth: int | None) -> Iterator[str]:
+    noise = report.noise or []
+    for title, shares in (("kind of op", by_kind(noise)), ("module", by_module(noise, depth))):
+        if shares[1:] and shares[0].share:
+            yield f"Noise by {title}:"
+            yield from (f"- {x}" for x in shares[:_SUMS] if round(x.share, 2))
+
+
+def _lines(report: Contents, depth: int | None) -> Iterator[str]:
     yield from _precision(report)
+    yield from _sums(report, depth)
     yield from _findings(report)
     if report.weights and report.weights.by_dtype:
         yield from textwrap.wrap(str(report.weights), _WIDTH, max_lines=2)
     if report.losses is not None:
-        worst = [loss for loss in report.losses[:_ROWS] if loss.bits >= 0.05]
-        yield f"Worst losses to sharing:{'' if worst else ' none'}"
+        worst = report.costly_losses[:_ROWS]
+        none = " none" if report.noise is None else " none that costs the output much"
+        yield f"Worst losses to sharing:{'' if worst else none}"
         yield from (f"- {loss}" for loss in worst)
     shared = [group for group in report.groups if len(group.tensors) > 1]
     sites = sum(len(group.sites) for group in report.groups)
@@ -61,5 +72,5 @@ def _lines(report: Contents) -> Iterator[str]:
         yield f"    {', '.join(group.tensors[:12])}{', ...' if len(group.tensors) > 12 else ''}"
 
 
-def to_text(report: Contents) -> str:
-    return "\n".join(map(_line, _lines(report)))
+def to_text(report: Contents, depth: int | None) -> str:
+    return "\n".join(map(_line, _lines(report, depth)))

@@ -8,26 +8,24 @@ They do nothing unless torchao's switch or convert is running.
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
-from ..compat.flow import prepared_for_qat, running_frame
-from ..compat.fx import add_erase_hook, add_replace_hook, keep_hooks_in_copies, remove_erase_hook
-from ..compat.names import is_observer
-from ..converting.fences import fence_float_ops
-from ..converting.written_buffers import hide_written_tensors, misfolded
-from ..graph import ops
-from ..graph.editing import Attributes
-from ..graph.ops import attribute
-from ..norms.fold_qat import drop_batch_counters
-from ..norms.fused import Fused, find_fused
-from ..norms.modes import carry_settings, is_dropout, is_norm
-from ..norms.pairs import BATCH_NORM
-from ..observing.keep_float import KEPT_FLOAT
-from ..pipeline import Call, Watcher
-from ..problems import Problem
+from .compat.flow import prepared_for_qat, running_frame
+from .compat.fx import add_erase_hook, add_replace_hook, keep_hooks_in_copies, remove_erase_hook
+from .compat.names import is_observer
+from .converting.fences import fence_float_ops
+from .graph import ops
+from .graph.editing import Attributes
+from .graph.ops import attribute
+from .norms.fold_qat import drop_batch_counters
+from .norms.fused import Fused, find_fused
+from .norms.modes import carry_settings, is_dropout, is_norm
+from .norms.pairs import BATCH_NORM
+from .observing.keep_float import KEPT_FLOAT
+from .problems import Problem
+from .writes.buffers import hide_written_tensors, misfolded
 
 STOCK_EPS = 1e-5
 
@@ -77,7 +75,8 @@ def _before_stocks_convert(erased: Node) -> None:
     """The first node that torchao's convert erases is an observer that it has just replaced."""
     if not running_frame("_convert_to_reference_decomposed_fx"):
         return
-    model: Any = erased.graph.owning_module
+    model = erased.graph.owning_module
+    assert model is not None
     remove_erase_hook(model, _before_stocks_convert)
     fused = find_fused(model)
     norms = model.graph.find_nodes(op="call_function", target=BATCH_NORM)
@@ -90,7 +89,7 @@ def _before_stocks_convert(erased: Node) -> None:
             "torchao_pt2e_fix.move_exported_model_to_eval, or call torchao_pt2e_fix.install()."
         )
         Problem.at("stock-convert", message, *at_risk).warn()
-    readers: Counter[Any] = Counter()
+    readers: Counter[object] = Counter()
     for node in model.graph.find_nodes(op="get_attr"):
         readers[node.target] += len(node.users)
     attributes = Attributes(model)
@@ -102,30 +101,25 @@ def _before_stocks_convert(erased: Node) -> None:
     fence_float_ops(model)
 
 
-class Guard(Watcher):
-    def prepared(self, call: Call) -> None:
-        model, has_writes = call.model, bool(call.writes.tallies)
-        self.converted(call)
-        if has_writes or any(
-            x.target is BATCH_NORM or KEPT_FLOAT in x.meta for x in model.graph.nodes
-        ):
-            add_erase_hook(model, _before_stocks_convert)
-            keep_hooks_in_copies(model)
-        is_observed = any(map(is_observer, model.children()))
-        if has_writes and not is_observed and (storages := misfolded(model)):
-            # With no observer to replace, convert calls no hook.
-            message = (
-                "torchao's convert_pt2e would run this write while it converts. Use "
-                "torchao_pt2e_fix.convert_pt2e, or call torchao_pt2e_fix.install()."
-            )
-            Problem.at("stock-convert", message, *(x.writes[0][1] for x in storages)).warn()
+def guard_against_stocks_convert(model: GraphModule, has_writes: bool) -> None:
+    if has_writes or any(x.target is BATCH_NORM or KEPT_FLOAT in x.meta for x in model.graph.nodes):
+        add_erase_hook(model, _before_stocks_convert)
+        keep_hooks_in_copies(model)
+    is_observed = any(map(is_observer, model.children()))
+    if has_writes and not is_observed and (storages := misfolded(model)):
+        # With no observer to replace, convert calls no hook.
+        message = (
+            "torchao's convert_pt2e would run this write while it converts. Use "
+            "torchao_pt2e_fix.convert_pt2e, or call torchao_pt2e_fix.install()."
+        )
+        Problem.at("stock-convert", message, *(x.writes[0][1] for x in storages)).warn()
 
-    def converting(self, call: Call) -> None:
-        """Our own convert has the model, and needs no help."""
-        remove_erase_hook(call.model, _before_stocks_convert)
 
-    def converted(self, call: Call) -> None:
-        """Let torchao's switch change nothing but the mode."""
-        if any(is_norm(node) or is_dropout(node) for node in call.model.graph.nodes):
-            add_replace_hook(call.model, _keep_settings)
-            keep_hooks_in_copies(call.model)
+def drop_guard_against_stocks_convert(model: GraphModule) -> None:
+    remove_erase_hook(model, _before_stocks_convert)
+
+
+def guard_against_stocks_switch(model: GraphModule) -> None:
+    if any(is_norm(node) or is_dropout(node) for node in model.graph.nodes):
+        add_replace_hook(model, _keep_settings)
+        keep_hooks_in_copies(model)

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 import networkx as nx
 
@@ -134,7 +133,7 @@ class _Planner:
 
     def _boundary(self, narrow: set[Site], wide: list[Site]) -> dict[str, list[object]]:
         """The ops to isolate, each with the nodes on the narrow side of its cuts."""
-        flow: Any = self.graph.copy()
+        flow: nx.Graph = self.graph.copy()
         flow.add_edges_from([("narrow", unit) for unit in narrow] + [(u, "wide") for u in wide])
         _, (near, _) = nx.minimum_cut(flow, "narrow", "wide")
         ops = defaultdict(list)

@@ -79,4 +79,9 @@ def find_write_edges(index: GraphIndex, writes: str, specs: SpecBySite) -> Write
         if writes == "in-place":  # The reader behind such an alias has its own observer.
             edges.direct |= {e: None for e in storage.late_reads if ops.name_of(e[1]) == "alias"}
         edges.late |= {e: op for e, op in storage.late_reads.items() if e not in edges.direct}
+    for edge in (*edges.direct, *edges.late):
+        on_output = specs.get(edge[0]) is not None and edge[0] in index.observable
+        on_edge = specs.get(edge) is not None and edge[0] not in index.not_tensors
+        if on_output or (on_edge and edge not in edges.skipped):
+            edges.blocked.append(edge)
     return edges

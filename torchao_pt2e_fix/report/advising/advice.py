@@ -1,7 +1,4 @@
-"""Choose a short list of ops to keep in float, or to widen, so that the output reaches a target.
-
-The groups take the cure from the noisiest on, and bisection finds how many it takes. Then ops that
-gain almost nothing go back.
+"""Choose a short list of ops to keep in float, or to widen, so that each output reaches a target.
 
 A list must pass twice: by the sum of the noise of the groups that it leaves, and when it is run.
 Errors can cancel on a few inputs, and a search by the runs alone would pick the list on which they
@@ -14,30 +11,29 @@ import bisect
 import functools
 import math
 from collections.abc import Callable
-from typing import TypeAlias
 
 from torch.fx import Node
 
-from ...graph.ops import name_of
-from ...sites import op_of, tensor_of
+from ...graph.ops import WEIGHTED, name_of, weights_of
+from ...sites import tensor_of
+from ..measuring.scoring import decibels
+from ..measuring.simulation import Plan, Simulation
 from ..records import Noise, show_count, show_decibels
 from .plans import Widening, plan_with
-from .simulation import Plan, Simulation, decibels
-from .weights import WEIGHTED_OPS, weights_of
+from .search import Ops, fewest_steps, joined, pruned, steps_of
 
 _MOST_TRIALS = 48  # in pruning
 _MOST_MISSES = 4  # runs in a row. The ops that follow are noisier, so a single one is not tried.
 _SLACK, _MARGIN = 0.5, 3.0  # Pruning may cost so many dB, or whatever is this far over the target.
 _FLOAT_LEEWAY = 3.0  # dB. A float op costs far more than a wide one, so its list is kept shorter.
 
-Ops: TypeAlias = tuple[str, ...]  # node names
-
 
 class _Advice(list[str]):
     parameter: str  # that takes the list
-    sqnr: float  # of the output, in dB, with the cure on these ops
+    sqnr: float  # of the worst output, in dB, as simulated with the cure on these ops
     reached: bool  # whether that meets the target
     note: str
+    recipe: list[str]  # the same ops by address, which fits other exports of the model too
 
     def __str__(self) -> str:
         return f"{self.parameter}={list(self)}\n{self.note}" if self else self.note
@@ -64,18 +60,12 @@ class _Search:
         self, simulation: Simulation, noise: list[Noise], plan: Callable[[Ops], Plan]
     ) -> None:
         self.simulation, self.plan = simulation, functools.cache(plan)
-        self.sqnr = functools.cache(lambda ops: simulation.sqnr(self.plan(ops)))
+        self.sqnr = functools.cache(lambda ops: simulation.score(self.plan(ops)).worst)
         self.alone = {entry.group.index: entry.sqnr for entry in noise}
-        self.steps: list[list[str]] = []  # the ops that each group adds to those before it
-        seen = set[str]()
-        for group in self.alone:
-            names = dict.fromkeys(op_of(site).name for site in simulation.sites[group])
-            if new := [name for name in names if name not in seen]:
-                self.steps.append(new)
-                seen.update(new)
+        self.steps = steps_of(entry.group for entry in noise)
 
     def first(self, count: int) -> Ops:
-        return tuple(name for step in self.steps[:count] for name in step)
+        return joined(self.steps[:count])
 
     def _uncured(self, ops: Ops) -> set[int]:
         """The groups whose tensors are all still rounded as before, for one reader or more."""
@@ -100,46 +90,48 @@ class _Search:
         def adds_up(ops: Ops) -> bool:
             return self._without_luck(ops, best) >= target - leeway
 
-        def is_enough(count: int) -> bool:
-            return adds_up(ops := self.first(count)) and self.sqnr(ops) >= target
-
-        return self._pruned(bisect.bisect_left(range(most), True, key=is_enough), target, adds_up)
+        count = fewest_steps(
+            self.steps, range(most), lambda x: adds_up(x) and self.sqnr(x) >= target
+        )
+        return self._pruned(most if count is None else count, target, adds_up)
 
     def _pruned(self, count: int, target: float, adds_up: Callable[[Ops], bool]) -> Ops:
         """The ops of the first `count` steps, without those that gain almost nothing."""
         ops, misses = self.first(count), 0
         floor = max(target, min(self.sqnr(ops) - _SLACK, target + _MARGIN))
-        units = [[name] for name in ops] if len(ops) <= _MOST_TRIALS else self.steps[:count]
-        for unit in reversed(units[-_MOST_TRIALS:]):
-            fewer = tuple(name for name in ops if name not in unit)
+
+        def can_go(unit: Ops, fewer: Ops) -> bool:
+            nonlocal misses
             if (misses >= _MOST_MISSES and len(unit) == 1) or not adds_up(fewer):
-                continue
-            if self.sqnr(fewer) >= floor:
-                ops, misses = fewer, 0
-            else:
-                misses += 1
-        return ops
+                return False
+            misses = 0 if self.sqnr(fewer) >= floor else misses + 1
+            return not misses
+
+        units = [(name,) for name in ops] if len(ops) <= _MOST_TRIALS else self.steps[:count]
+        return pruned(ops, reversed(units[-_MOST_TRIALS:]), can_go)
 
     def fill_in(self, advice: _Advice, ops: Ops, target: float, cost: str, at_best: str) -> None:
         """`cost` is what the list leaves, and `at_best` what to say if no list is enough."""
         advice.sqnr, advice.reached = self.sqnr(ops), self.sqnr(ops) >= target
         old, new = show_decibels(self.sqnr(())), show_decibels(advice.sqnr)
+        advice.recipe = list(map(self.simulation.survey.names.portable, advice))
+        output = "The worst output" if self.simulation.has_several_parts else "The output"
         if ops:
-            note = f"The output goes from {old} to {new}{cost}."
+            note = f"{output} goes from {old} to {new}{cost}."
         elif advice.reached:
-            note = f"The output has {old} already."
+            note = f"{output} has {old} already."
         else:
-            note = f"{target:g} dB is out of reach. The output has {old}, and {at_best}"
+            note = f"{target:g} dB is out of reach. {output} has {old}, and {at_best}"
         batches = self.simulation.replica.batches
         advice.note = (
-            f"{note}\nThis is for {show_count(batches.samples, batches.count)}. Expect "
-            "less on others, above all if calibration has seen these."
+            f"{note}\nThis is simulated, on {show_count(batches.samples, batches.count)}. Expect "
+            "less on others, above all if calibration has seen these. tune checks real conversions."
         )
 
 
 def _weighted(plan: Plan) -> set[Node]:
     """The convs and linears whose weights the plan quantizes."""
-    edges = [site for site in plan if isinstance(site, tuple) and name_of(site[1]) in WEIGHTED_OPS]
+    edges = [site for site in plan if isinstance(site, tuple) and name_of(site[1]) in WEIGHTED]
     return {op for tensor, op in edges if weights_of(op)[0].args[:1] == (tensor,)}
 
 
@@ -181,6 +173,11 @@ def suggest_widening(
     at_best = (
         f"{ceiling} even with 16 bits everywhere. Try per-channel weights, more calibration or QAT."
     )
+    if overflows := widening.overflows_in(search.plan(search.first(len(search.steps)))):
+        at_best = (
+            f"{ceiling} with 16 bits everywhere, where the bias of {', '.join(overflows[:3])} "
+            "overflows. Keep that op in 8 bits or in float, or give its weight one scale."
+        )
     search.fill_in(suggestion, ops, target, cost, at_best)
     suggestion.note += " The wide observers must have a small eps, such as 2**-24."
     return suggestion

@@ -20,9 +20,10 @@ from ...sharing.resolution import resolve
 from ...sharing.specs import fields_key
 from ...sites import EdgeOrNode, op_of, tensor_of
 from ..grid import Grid
-from .rounding import Rounder, RowRounder
-from .simulation import Plan, Simulation
-from .survey import UNKNOWN_SPEC
+from ..measuring.ranges import overflowing_channels
+from ..measuring.rounding import Rounder, RowRounder
+from ..measuring.simulation import Plan, Simulation
+from ..measuring.survey import UNKNOWN_SPEC
 
 # Backends widen int8 to a symmetric int16, as Arm does, and uint8 to an affine uint16, as Qualcomm
 # does. That matters on new inputs, since the symmetric range has room to spare on one side.
@@ -102,18 +103,42 @@ class Widening:
         keys = set(map(key_of.get, varying))
         self.activations = {group for group, key in key_of.items() if key in keys}
         self._wide: dict[tuple[int, Range | None], Rounder] = {}
+        self._biases: dict[tuple[object, ...], Rounder | None] = {}
 
     def plan(self, names: Collection[str]) -> Plan:
         survey, everything = self.survey, self.simulation.everything
         wide = with_their_patterns(survey.names.ops(names), survey.edges, [survey.resolution.specs])
-        plan = _plan_without(self.simulation, wide)
+        plan, biases = _plan_without(self.simulation, wide), []
         for sites, spec in _parts(self.simulation, set(survey.index.nodes) - wide) if wide else ():
             old = everything[sites[0]]
             if old.group in self.activations:
                 plan |= dict.fromkeys(sites, self._widened(old, sites))
-            elif not sources(spec):  # A bias gets a finer scale along with its input.
+            elif not sources(spec):
                 plan |= dict.fromkeys(sites, old)
+            else:
+                biases.append((sites, spec))
+        for sites, spec in biases:
+            if overflowing := self._overflowing(sites[0], spec, plan):
+                plan |= dict.fromkeys(sites, overflowing)
         return plan
+
+    def _overflowing(self, site: EdgeOrNode, spec: Spec, plan: Plan) -> Rounder | None:
+        """A bias gets a finer scale along with its input. That matters only if it overflows."""
+        constants, old = self.simulation.replica.constants, self.simulation.everything[site]
+        if tensor_of(site) not in constants or not all(x in plan for x in sources(spec)):
+            return None
+        key = site, *(plan[source] for source in sources(spec))
+        if key not in self._biases:
+            observer = create_observer(spec, {x: plan[x].observer for x in sources(spec)}, False)
+            assert observer is not None
+            overflows = overflowing_channels(constants.value(tensor_of(site)), observer)
+            self._biases[key] = Rounder(observer, old.tensor, old.group) if overflows else None
+        return self._biases[key]
+
+    def overflows_in(self, plan: Plan) -> list[str]:
+        """The ops whose biases the plan's widening makes overflow."""
+        overflowing = set(self._biases.values())
+        return [op_of(site).name for site, rounder in plan.items() if rounder in overflowing]
 
     def _widened(self, old: Rounder, sites: list[EdgeOrNode]) -> Rounder:
         grid, simulation = Grid(old.observer), self.simulation

@@ -1,0 +1,139 @@
+"""Show the observers one batch, or leave them as they were."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Container
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ..compat.names import DerivedObserverOrFakeQuantize, pt2e
+from ..compat.observers import behaves_as_torchaos, restorer
+from ..graph.constants import Constants
+from ..graph.index import GraphIndex
+from ..observing.statistics import inner, is_finite, is_waiting_for_calibration
+from .batches import Arguments
+from .floors import Floors
+from .runs import Run
+
+_TAKES_EXTREMES = (pt2e.MinMaxObserver, pt2e.PerChannelMinMaxObserver)
+_AVERAGES = (pt2e.MovingAverageMinMaxObserver, pt2e.MovingAveragePerChannelMinMaxObserver)
+_HAS_NO_STATE = (pt2e.PlaceholderObserver, pt2e.FixedQParamsObserver, DerivedObserverOrFakeQuantize)
+
+
+class NotFinite(Exception):
+    """An observer would get a NaN or an inf."""
+
+
+def copes_with(observer: torch.nn.Module, value: torch.Tensor) -> bool:
+    """Whether the observer stays sound on this tensor, which is not finite."""
+    if isinstance(inner(observer), pt2e.HistogramObserver):  # It leaves an inf out.
+        return not value.isnan().any()
+    return isinstance(inner(observer), _HAS_NO_STATE)
+
+
+def stand_in(value: torch.Tensor) -> torch.Tensor:
+    """`value` within the range of its finite entries, as a quantize op would leave it."""
+    low, high = map(float, value.nan_to_num(0, 0, 0).aminmax())
+    return value.nan_to_num(0, high, low)
+
+
+def _one_look_is_enough(observer: torch.nn.Module, is_alone: bool) -> bool:
+    """Whether a second look at a constant would change neither the observer nor its result.
+
+    The observer `is_alone` if nothing else changes it. A histogram counts every look.
+    """
+    keeper = inner(observer)
+    if keeper is not observer and not (is_alone and behaves_as_torchaos(observer)):
+        return False
+    if type(keeper) in _AVERAGES:
+        return is_alone and is_waiting_for_calibration(observer)
+    return type(keeper) in (*_TAKES_EXTREMES, *_HAS_NO_STATE)
+
+
+def _look(observer: torch.nn.Module, value: torch.Tensor) -> torch.Tensor:
+    if isinstance(inner(observer), pt2e.HistogramObserver) and value.element_size() == 2:
+        # In half precision, a bin stops counting after a few hundred.
+        result = observer(value.float())
+        return value if inner(observer) is observer else result.to(value.dtype)
+    return observer(value)
+
+
+class Looks:
+    """Of the observers, `only` these look, or all. `floored` are the calls that may get a floor."""
+
+    def __init__(
+        self, index: GraphIndex, only: Container[torch.nn.Module] | None, floored: Container[Node]
+    ) -> None:
+        self.model = index.model
+        self.observers: dict[Node, torch.nn.Module] = {}
+        self.constant: set[Node] = set()  # the calls that always get the same tensor
+        bodies = [x for x in self.model.modules() if isinstance(x, GraphModule)][1:]
+        for each in (index, *map(GraphIndex, bodies)):
+            constants = Constants(each.model, each.storages)
+            for node, observer in each.observer_at.items():
+                if only is None or observer in only:
+                    self.observers[node] = observer
+                    if node.all_input_nodes[0] in constants and node not in floored:
+                        self.constant.add(node)
+        calls = Counter(self.observers.values())
+        # An observer of another class may change its neighbours, as Qualcomm's for cat does.
+        are_plain = all(map(behaves_as_torchaos, calls))
+        self.once = {
+            node
+            for node in self.constant
+            if _one_look_is_enough(x := self.observers[node], are_plain and calls[x] == 1)
+        }
+        self.results: dict[Node, torch.Tensor] = {}  # of those single looks
+        self.known_finite: set[Node] = set()
+        self.lowest: dict[torch.nn.Module, float] = {}  # each moving average's lowest floor
+
+    def show(self, arguments: Arguments, floors: Floors, is_checked: bool = False) -> object:
+        """Raises `NotFinite`, unless the batch `is_checked` and that was found to do no harm."""
+        saved: set[torch.nn.Module] = set()
+
+        def at_observer(node: Node, value: torch.Tensor) -> torch.Tensor:
+            if node in self.results:
+                return self.results[node]
+            if node in floors:
+                value = value.clamp(min=floors[node])
+            if (observer := self.observers.get(node)) is None:
+                return value
+            if observer not in saved:
+                saved.add(observer)
+                undo.callback(restorer(observer))
+            result = self._checked_look(node, value, is_checked)
+            if node in self.once:
+                undo.callback(self.results.pop, node)
+                self.results[node] = result
+            return result
+
+        with contextlib.ExitStack() as undo:
+            outputs = Run(self.model, at_observer).run(*arguments)
+            undo.pop_all()
+        self._hold_floors(floors)
+        return outputs
+
+    def _checked_look(self, node: Node, value: torch.Tensor, is_checked: bool) -> torch.Tensor:
+        observer = self.observers[node]
+        if node in self.known_finite or is_finite(value):
+            if node in self.constant:
+                self.known_finite.add(node)
+            return _look(observer, value)
+        if not is_checked:
+            raise NotFinite
+        shown = value if copes_with(observer, value) else stand_in(value)
+        result = _look(observer, shown)
+        return value if result is shown else result
+
+    def _hold_floors(self, floors: Floors) -> None:
+        """A moving average must not drift above a floor, as over batches with no padding."""
+        for node in floors.keys() & self.observers.keys():
+            observer = self.observers[node]
+            is_looking = bool(getattr(observer, "observer_enabled", True))
+            if isinstance(inner(observer), _AVERAGES) and is_looking:
+                self.lowest[observer] = min(self.lowest.get(observer, 0), floors[node])
+        for observer, floor in self.lowest.items():
+            inner(observer).min_val.clamp_(max=floor)

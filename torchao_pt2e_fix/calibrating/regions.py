@@ -1,0 +1,92 @@
+"""Find the observers whose tensors reach nothing but softmaxes. No value is looked at here.
+
+    softmax(matmul(q, k) * 0.125 + mask)
+
+From each softmax we walk back through the ops that work entry by entry or only move entries: here
+the sum and the product. They and their observers are its `Region`. It is cheap to run again, which
+is how `floors.py` tries what clipping one of those tensors would do.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+from ..graph import ops
+from ..graph.constants import Constants
+from ..graph.index import GraphIndex
+from ..graph.softmaxes import Softmax, find_softmaxes
+
+# A mask meets the scores in one of these, unless both come in one input of the model.
+_JOINS = {"add", "sub", "maximum", "minimum", *ops.FILLING}
+
+
+@dataclass(eq=False)
+class Region:
+    softmax: Softmax
+    steps: list[Node]  # in graph order
+    gains: dict[Node, float]  # for each observer, the known factor on its way to the softmax
+
+
+class _Finder:
+    def __init__(self, index: GraphIndex, softmaxes: list[Softmax]) -> None:
+        self.index, self.constants = index, Constants(index.model, index.storages)
+        lasting_writes = {op for x in index.storages if x.matters for _, op in x.writes}
+        taken_by = defaultdict(set)
+        for softmax in softmaxes:
+            for reader in softmax.readers:
+                taken_by[reader.all_input_nodes[0]].add(reader)
+            taken_by[softmax.operand].add(softmax.readers[0])
+        self.private: set[Node] = set()  # can be run again, and only softmaxes depend on them
+        for node in reversed(index.nodes):
+            readers = set(filter(ops.reads_values, node.users)) - taken_by[node]
+            if readers <= self.private and node not in lasting_writes and self._is_light(node):
+                self.private.add(node)
+
+    def _is_light(self, node: Node) -> bool:
+        return node in self.index.observer_at or ops.is_pointwise(node) or ops.moves_entries(node)
+
+    def _factor(self, operand: object) -> float:
+        """`operand` if it is one positive number, or else 1."""
+        if isinstance(operand, Node) and (tensor := self.index.tensor(operand)) in self.constants:
+            value = self.constants.value(tensor)
+            is_number = isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_meta
+            operand = value.item() if is_number else None
+        return operand if isinstance(operand, int | float) and operand > 0 else 1
+
+    def _operands(self, node: Node) -> Iterator[tuple[Node, float]]:
+        name = ops.name_of(node).removesuffix("_")
+        for operand in node.all_input_nodes:
+            if name == "mul":
+                yield operand, self._factor(node.args[operand is node.args[0]])
+            elif name == "div" and operand is node.args[0]:
+                yield operand, 1 / self._factor(node.args[1])
+            else:
+                yield operand, 1
+
+    def region(self, softmax: Softmax) -> Region | None:
+        gains: dict[Node, float] = {}
+        due, may_be_masked = [(softmax.operand, 1.0)], softmax.is_attention
+        while due:
+            node, gain = due.pop()
+            may_be_masked |= node.op == "placeholder"
+            if node in self.private and node not in gains:
+                gains[node] = gain
+                may_be_masked |= ops.name_of(node).removesuffix("_") in _JOINS
+                due += ((operand, gain * factor) for operand, factor in self._operands(node))
+        steps: dict[Node, None] = {}  # Nothing before the first observer ever changes.
+        for node in sorted(gains):
+            if node in self.index.observer_at or any(x in steps for x in node.all_input_nodes):
+                steps[node] = None
+        observed = {x: gains[x] for x in steps if x in self.index.observer_at}
+        return Region(softmax, list(steps), observed) if observed and may_be_masked else None
+
+
+def find_regions(index: GraphIndex) -> list[Region]:
+    if not (softmaxes := list(find_softmaxes(index))):
+        return []
+    return list(filter(None, map(_Finder(index, softmaxes).region, softmaxes)))

@@ -1,0 +1,41 @@
+"""The device that a model runs on."""
+
+from __future__ import annotations
+
+import itertools
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ..problems import RefusedError
+from .editing import Attributes, in_the_role_of, tensors_of
+
+
+def _goes_anywhere(tensor: torch.Tensor) -> bool:
+    """torch takes a 0-d CPU tensor on any device. XNNPACK's passes make such tensors of scalars."""
+    return tensor.ndim == 0 and tensor.device.type == "cpu"
+
+
+def input_devices(model: GraphModule) -> dict[Node, torch.device]:
+    """Where each tensor among the inputs was at export."""
+    values = {x: x.meta.get("val") for x in model.graph.find_nodes(op="placeholder")}
+    return {node: x.device for node, x in values.items() if isinstance(x, torch.Tensor)}
+
+
+def device_of(model: GraphModule) -> torch.device | None:
+    """The one device of the model's tensors. For a model with none, that of its inputs."""
+    devices = {x.device: name for name, x in tensors_of(model).items() if not _goes_anywhere(x)}
+    if len(devices) > 1:
+        places = ", ".join(f"{name} on {device}" for device, name in devices.items())
+        raise RefusedError(
+            f"The model is on more than one device: {places}. Move it to one before exporting."
+        )
+    elsewhere = (x for x in input_devices(model).values() if x.type != "cpu")
+    return next(itertools.chain(devices, elsewhere), None)
+
+
+def move_scalars(model: GraphModule, device: torch.device) -> None:
+    """An observer must be where its tensor is, and one may serve a scalar and an activation."""
+    for name, tensor in tensors_of(model).items():
+        if tensor.device != device:
+            Attributes(model).set(name, in_the_role_of(tensor, tensor.detach().to(device)))

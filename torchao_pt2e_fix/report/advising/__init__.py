@@ -1,0 +1,1 @@
+"""From measurements to cures: what to isolate, to keep in float or to widen."""

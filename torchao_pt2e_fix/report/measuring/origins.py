@@ -1,0 +1,128 @@
+"""Tell for each entry of an output which tensor it came from, or that the model filled it in.
+
+    cat([box, score], 1).masked_fill(unused, -1e4)     gives     [1, 1, 1, 1, 2, 2, 0]
+
+The ops at the end of the graph that only move entries are run twice more, on stand-ins: once with
+each source all zeros, and once with each all its number. The difference is the answer, and a
+constant gives none.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ...calibrating.runs import Run
+from ...graph import ops
+from ...graph.constants import Constants, run_op
+from ...graph.index import GraphIndex
+from ...graph.softmaxes import find_softmaxes
+
+FILLED = 0
+_CONSTRUCTORS = {"full_like", "zeros_like", "ones_like", "new_full", "new_zeros", "new_ones"}
+_SCALINGS = {"mul", "div", "add", "sub"}
+# With these, all channels have one unit, and one that is near zero means "no".
+_SQUASHING = {
+    *("sigmoid", "hardsigmoid", "exp", "relu", "relu6", "hardtanh", "clamp", "clamp_min"),
+    *("leaky_relu", "gelu", "silu", "hardswish", "softplus", "mish"),
+}
+
+
+class Tail:
+    """The end of a graph: its `steps` only move entries, which come from its `sources`."""
+
+    def __init__(self, index: GraphIndex, constants: Constants) -> None:
+        self.index, self.constants = index, constants
+        self.steps: set[Node] = set()
+        self.fixed: set[Node] = set()  # the constants that the steps take
+        self.sources: dict[Node, int] = {}  # with their numbers, from 1
+        self.relabelled: dict[Node, Node] = {}  # the writes that compute, with their destinations
+        self._walk_back()
+        names = {ops.name_of(node).removesuffix("_") for node in self.steps}
+        self.is_mixed = bool(self.relabelled) or not names.isdisjoint(ops.FILLING)
+        self._softmaxes = {softmax.result for softmax in find_softmaxes(index)}
+
+    def _is_float(self, node: Node) -> bool:
+        return node not in self.index.not_float and node not in self.index.not_tensors
+
+    def _is_scaling(self, node: Node) -> bool:
+        """Whether it only adds or applies one number to its first operand."""
+        if ops.name_of(node) not in _SCALINGS or not isinstance(node.args[0], Node):
+            return False
+        others = [self.index.tensor(x) for x in node.all_input_nodes[1:]]
+        return all(x in self.constants and self.constants.value(x).numel() == 1 for x in others)
+
+    def _walk_back(self) -> None:
+        storage_of = {x: storage for storage in self.index.storages for x in storage.tensors}
+        due, seen = list(self.index.model.graph.output_node().all_input_nodes), set[Node]()
+        while due:
+            if (node := due.pop()) in seen or not self._is_float(node):
+                continue
+            seen.add(node)
+            if (storage := storage_of.get(node)) and storage.late_reads and node is storage.base:
+                due += storage.tensors
+            operands = node.all_input_nodes
+            is_write = bool(ops.written_operands(node)) and bool(storage and storage.late_reads)
+            if node in self.constants or ops.name_of(node) in _CONSTRUCTORS:
+                self.fixed.add(node)
+            elif node in self.index.observer_at or self._is_scaling(node):
+                self.steps.add(node)
+                due += operands[:1]
+            elif ops.moves_entries(node) and self.index.not_tensors.isdisjoint(operands[:1]):
+                self.steps.add(node)
+                due += operands
+            else:
+                self.sources[node] = len(self.sources) + 1
+                if is_write:
+                    self.relabelled[node] = ops.written_operands(node)[0]
+                    due.append(self.relabelled[node])
+
+    def source_of(self, output: Node) -> Node:
+        """The one source of an output that is not mixed."""
+        while output in self.steps and output.all_input_nodes:
+            output = output.all_input_nodes[0]
+        return output
+
+    def is_squashed(self, source: Node) -> bool:
+        """Whether it is an activation function's result, pooled or not."""
+        while "pool" in ops.name_of(source) or ops.name_of(source) == "mean":
+            source = self.index.tensor(source.all_input_nodes[0])
+            while ops.view_edge(source) and not ops.written_operands(source):
+                source = self.index.tensor(source.all_input_nodes[0])
+        return source in self._softmaxes or ops.name_of(source).removesuffix("_") in _SQUASHING
+
+
+class Tracing(Run):
+    """A float pass. Afterwards `origins` has the numbers for each output, or None."""
+
+    def __init__(self, tail: Tail) -> None:
+        super().__init__(tail.index.model, lambda _, value: value)
+        self.tail = tail
+        self.stand_ins: tuple[dict[Node, Any], dict[Node, Any]] = {}, {}
+        self.origins: dict[Node, torch.Tensor] = {}
+
+    def _stand_in(self, node: Node, value: torch.Tensor, table: dict[Node, Any], at: int) -> object:
+        tail = self.tail
+        if node in tail.relabelled:
+            return table[tail.relabelled[node]].fill_(at * tail.sources[node])
+        if node not in tail.steps:
+            return torch.full_like(value, at * tail.sources.get(node, FILLED))
+        if not ops.moves_entries(node):  # an observer or a scaling
+            first = table.get(node.all_input_nodes[0], torch.zeros_like(value))
+            return first if node in tail.index.observer_at else first.expand_as(value).clone()
+        return run_op(node, {x: table.get(x, self.env[x]) for x in node.all_input_nodes})
+
+    def run_node(self, node: Node) -> object:
+        result, tail = super().run_node(node), self.tail
+        if node in tail.steps or node in tail.sources or node in tail.fixed:
+            if isinstance(result, torch.Tensor):
+                for at, table in enumerate(self.stand_ins):
+                    table[node] = self._stand_in(node, result, table, at)
+        elif node.op == "output":
+            zeros, numbers = self.stand_ins
+            for output in filter(zeros.__contains__, node.all_input_nodes):
+                self.origins[output] = (numbers[output] - zeros[output]).nan_to_num(FILLED).short()
+            self.stand_ins = {}, {}
+        return result
