@@ -9,7 +9,14 @@ from harness.fingerprint import describe
 from harness.graphs import INT8, INT16, QAT_INT8, ByFunction, annotate, aten, built_by, every_op
 from harness.models import Net
 from harness.sides import OURS, STOCK, export, snr
-from torchao_pt2e_fix import MixedQuantizer, Options, calibrate, explain, prepare_pt2e
+from torchao_pt2e_fix import (
+    AnnotationError,
+    MixedQuantizer,
+    Options,
+    calibrate,
+    explain,
+    prepare_pt2e,
+)
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
@@ -100,3 +107,34 @@ def test_dropout_is_no_noise_and_the_report_draws_none_of_the_users_numbers(x):
     torch.manual_seed(1)
     assert explain(model, inputs=[x]).sqnr > 30
     assert torch.equal(torch.rand_like(x), expected)
+
+
+@pytest.fixture(params=["meta", pytest.param("cuda", marks=needs_gpu)])
+def elsewhere(request):
+    return request.param
+
+
+def test_a_scalar_on_the_cpu_is_no_second_device_but_a_vector_is(elsewhere):
+    fc, x = nn.Linear(4, 4, device=elsewhere), torch.ones(2, 4, device=elsewhere)
+    exported = export(Net(lambda m, x: m.fc(x) * m.half_of, fc=fc, half_of=torch.tensor(0.5)), x)
+    model = prepare_pt2e(exported, every_op(INT8))
+    assert {tensor.device.type for tensor in model.state_dict().values()} == {elsewhere}
+    exported = export(fc, x)
+    exported.register_buffer("stray", torch.ones(1))
+    with pytest.raises(AnnotationError, match="more than one device.*stray on cpu"):
+        prepare_pt2e(exported, every_op(INT8))
+
+
+def test_a_model_with_no_weights_has_the_device_of_its_inputs(elsewhere):
+    model = OURS.prepare_qat(export(nn.Tanh(), torch.ones(2, device=elsewhere)), every_op(QAT_INT8))
+    assert {tensor.device.type for tensor in model.state_dict().values()} == {elsewhere}
+
+
+@pytest.mark.parametrize("is_moved", [False, True])
+def test_batches_move_to_the_models_device(elsewhere, is_moved):
+    at_export = "cpu" if is_moved else elsewhere
+    exported = export(nn.Linear(4, 4, device=at_export), torch.ones(2, 4, device=at_export))
+    model, seen = prepare_pt2e(exported, every_op(INT8)).to(elsewhere), []
+    model.register_forward_pre_hook(lambda _, args: seen.append(args[0].device.type))
+    calibrate(model, torch.utils.data.DataLoader(torch.ones(4, 4), 2))
+    assert seen == [elsewhere] * 2

@@ -10,7 +10,7 @@ from torch import nn
 from torchao.quantization.pt2e import quantize_pt2e
 
 import torchao_pt2e_fix as fix
-from harness.graphs import INT8, every_op
+from harness.graphs import INT8, QAT_INT8, every_op
 from harness.sides import OURS, STOCK, export
 from torchao_pt2e_fix import pipeline
 from torchao_pt2e_fix.compat.flow import is_called_in
@@ -23,18 +23,34 @@ THEIR_NAMES = {
     "validate": "validate",
     "_convert_to_reference_decomposed_fx": "replace_observers",
     "constant_fold": "fold_constants",
+    "DuplicateDQPass": "duplicate_dequantize_ops",
+    "PortNodeMetaForQDQ": "port_metadata",
 }
+PACKAGE = Path(fix.__file__).parent
+# Outside a step, only these may run. They get the call to its steps, and touch no model.
+PLUMBING = {"api.py", "hosting", "compat", "options.py", "pipeline.py"}
 
 
 def steps_run_by(function, *arguments):
-    seen = []
+    """Also lists, by its file, whatever of ours runs outside a step."""
+    seen, inside = [], []
 
     def profile(frame, event, _):
-        name = frame.f_code.co_name
-        if event == "call" and frame.f_code.co_filename == pipeline.__file__:
+        code = frame.f_code
+        if event == "return" and inside and inside[-1] is frame:
+            inside.pop()
+        if event != "call":
+            return
+        name = type(frame.f_locals.get("self")).__name__ if code.co_name == "call" else code.co_name
+        if code.co_filename == pipeline.__file__ and code.co_varnames[:1] == ("call",):
             seen.append(name)
-        elif event == "call" and name in THEIR_NAMES and THEIR_NAMES[name] not in seen:
+            inside.append(frame)
+        elif name in THEIR_NAMES and THEIR_NAMES[name] not in seen and not inside:
             seen.append(THEIR_NAMES[name])
+        elif not inside and PACKAGE in Path(code.co_filename).parents:
+            place = Path(code.co_filename).relative_to(PACKAGE)
+            if place.parts[0] not in PLUMBING and not is_bookkeeping(code):
+                seen.append(f"{place}: {name}")
 
     sys.setprofile(profile)
     try:
@@ -43,9 +59,13 @@ def steps_run_by(function, *arguments):
         sys.setprofile(None)
 
 
+def is_bookkeeping(code):
+    return code.co_name in ("collector_paused", "__init__")
+
+
 def names(steps):
     listed = [getattr(step, "__name__", None) or step.name for step in steps]
-    unseen = {step.name for step in (*pipeline.TIDY, pipeline.LOOP_BODIES)}
+    unseen = {pipeline.LOOP_BODIES.name}  # This model has none.
     if not is_called_in(quantize_pt2e, "_fuse_linear_bn_"):
         unseen.add("fold_norms_into_linears")
     return [name for name in listed if name not in unseen]
@@ -61,14 +81,14 @@ def test_the_steps_run_in_the_order_that_is_listed(installed, is_qat):
     for function, arguments, steps in (
         (
             flow.prepare,
-            [every_op(INT8), is_qat],
+            [every_op(QAT_INT8 if is_qat else INT8), is_qat],
             pipeline.PREPARE_QAT if is_qat else pipeline.PREPARE,
         ),
         (flow.to_eval, [], pipeline.SWITCH),
         (flow.convert, [], pipeline.CONVERT),
     ):
         model, seen = steps_run_by(function, model, *arguments)
-        assert [name for name in seen if name in names(steps)] == names(steps)
+        assert seen == names(steps)
         model(torch.ones(2))
 
 
@@ -96,15 +116,14 @@ def test_the_layers_import_downwards():
     depth = {name: at for at, names in enumerate(LAYERS) for name in names}
     root, checked = Path(fix.__file__).parent, 0
 
-    def layer(parts):
-        return ".".join(parts[:2]) if ".".join(parts[:2]) in depth else parts[0]
-
     for path in set(root.rglob("*.py")) - {root / "__init__.py"}:
         parts = path.relative_to(root).with_suffix("").parts
         for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                assert node.level or not node.module.startswith(fix.__name__), path
             if isinstance(node, ast.ImportFrom) and node.level:
                 start = [*parts[: -node.level], *(node.module or "").split(".")]
                 for alias in node.names:
-                    other, checked = layer([*filter(None, start), alias.name]), checked + 1
-                    assert other == layer(parts) or depth[other] > depth[layer(parts)], path
+                    other, checked = [*filter(None, start), alias.name][0], checked + 1
+                    assert other == parts[0] or depth[other] > depth[parts[0]], path
     assert checked > 300

@@ -71,3 +71,13 @@ def test_explain_sees_the_model_as_calibrate_leaves_it(name, is_calibrated):
     report = explain(calibrate(model, batches) if is_calibrated else model, inputs=batches)
     assert report.sqnr > 25 and "mask-range" not in [x.kind for x in report.findings]
     assert "non-finite" not in [x.kind for x in report.findings]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_with_inputs_the_finding_follows_calibrates_rule(name):
+    model = prepared(net := Attention("added input", -1e4), name)
+    model(*net.batch(0))
+    (finding,) = [
+        x for x in explain(model, inputs=[net.batch(1)]).findings if x.kind == "mask-range"
+    ]
+    assert finding.message.startswith("A mask has set")

@@ -13,7 +13,7 @@ from harness.attention import Attention
 from harness.fingerprint import describe
 from harness.graphs import INT8, QAT_INT8, ByFunction, annotate_all, built_by, every_op
 from harness.models import Net
-from harness.sides import OURS, export, observers_of
+from harness.sides import OURS, export, observers_of, snr
 from torchao_pt2e_fix import calibrate, convert_pt2e, explain
 
 HISTOGRAM = built_by(pt2e.HistogramObserver)
@@ -171,3 +171,79 @@ def test_a_histogram_keeps_every_count_of_a_bfloat16_tensor():
 def test_no_progress_bar_without_a_terminal(capsys):
     explain(calibrate(prepared(mlp()), batches()), inputs=batches())
     assert capsys.readouterr() == ("", "")
+
+
+def masked_softmax(data, mask):
+    return Net(lambda m, x: (data(x) + m.mask).softmax(-1), mask=torch.full((3, 4), mask).triu(1))
+
+
+@pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
+@pytest.mark.parametrize(
+    "net",
+    [
+        masked_softmax(lambda x: x - 150, 0.0),
+        masked_softmax(lambda x: x * 300, 0.0),
+        masked_softmax(lambda x: x * 300, -100.0),
+        masked_softmax(lambda x: x + x.new_tensor([[0.0], [-150], [0]]), 0.0),
+        Net(lambda m, x: (x.sigmoid() * -100 + 1).softmax(-1)),
+        Net(lambda m, x: (e := (x + m.far).exp()) * e.sum(-1, True), far=torch.eye(3, 4) * -1e4),
+    ],
+    ids=["offset", "scale", "too shallow", "a row far below", "a negative factor", "no softmax"],
+)
+def test_data_that_looks_like_a_mask_is_seen_as_it_is(net, spec):
+    check_like_a_loop(prepared(net, spec), [(x,) for x in batches()])
+
+
+def lowest(model):
+    return min(float(x.min()) for key, x in model.state_dict().items() if key.endswith("min_val"))
+
+
+def test_a_mask_is_raised_at_any_offset_unless_masks_is_false():
+    model = prepared(masked_softmax(lambda x: x - 60, -1e4))
+    looped, inputs = copy.deepcopy(model), batches()
+    for x in inputs:
+        looped(x)
+    check_same_state(calibrate(copy.deepcopy(model), inputs, masks=False), looped)
+    assert lowest(looped) < -1e4 and -100 < lowest(calibrate(model, inputs)) < -70
+
+
+@pytest.mark.parametrize("padded", [0, 1])
+def test_a_moving_average_keeps_its_floor_over_batches_with_no_mask(padded):
+    net, x = Net(lambda m, x, mask: (x + mask).softmax(-1)), batches(1)[0]
+    inputs = [(x, torch.full((3, 4), -1e4 * (at == padded)).triu(1)) for at in range(200)]
+    model = calibrate(prepared(net, SPECS["moving"], inputs[0]), inputs)
+    assert convert_pt2e(model)(*inputs[padded]).triu(1).max() == 0
+
+
+def buckets(m, x):
+    n = torch.arange(5)
+    return m.table(torch.where(n < 2, n, ((n.float() / 2).log() / 2.77 * 6).long())).sum(0) + x
+
+
+@pytest.mark.filterwarnings("ignore:torch.inf detected")
+@pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
+def test_an_inf_in_a_branch_that_is_not_taken_is_no_reason_to_refuse(spec):
+    net = Net(buckets, table=nn.Embedding(8, 4))
+    model, x = prepared(net, spec), batches(1)[0]
+    if spec is HISTOGRAM:
+        check_like_a_loop(copy.deepcopy(model), [(x,)] * 2)
+    assert snr(net(x), convert_pt2e(calibrate(model, [x, x]))(x)) > 30
+    with pytest.raises(ValueError, match="first at inputs_0"):
+        calibrate(prepared(net, spec), [x / 0])
+
+
+def test_an_inf_that_would_ruin_a_scale_is_refused_though_the_result_is_finite():
+    model = prepared(masked_softmax(lambda x: x, -math.inf))
+    with pytest.raises(ValueError, match="Batch 1 gives a NaN or an inf, first at mask"):
+        calibrate(model, batches(), masks=False)
+
+
+def test_an_observer_finds_the_model_as_it_is_in_a_loop():
+    model, seen = prepared(masked_softmax(lambda x: x, -1e4)), []
+    parts = dict(model.named_modules())
+    observers_of(model)[0].register_forward_pre_hook(
+        lambda *_: seen.append(dict(model.named_modules()) == parts)
+    )
+    model.register_forward_pre_hook(lambda *_: seen.append("called"))
+    calibrate(model, batches(2))
+    assert seen == ["called", True] * 2 and "forward" not in vars(model)

@@ -1,21 +1,24 @@
 """What the released versions saved still opens."""
 
 import copy
+import gc
 import json
 import pickle
+import weakref
 
 import pytest
 import saved_models
 import torch
 from saved_models import FOLDER, X, prepared, quantizer, with_a_slice_written, with_norms
 
-from harness.graphs import INT8, QAT_INT8
+from harness.graphs import INT8, QAT_INT8, every_op
 from harness.marks import NEEDS_STOCKS_NORM_STEPS
-from harness.sides import STOCK, export, warning_kinds
+from harness.models import Net
+from harness.sides import OURS, STOCK, export, warning_kinds
 from torchao_pt2e_fix import Options, install, uninstall
 from torchao_pt2e_fix.prepare import prepare
 
-COMMITS = ["45d909d", "048e963"]
+COMMITS = ["45d909d", "048e963", "591e56a"]
 SAME_EXPORT = pytest.mark.skipif(
     torch.__version__.startswith("2.8"),
     reason="torch 2.8 exports slices as more ops than were saved",
@@ -103,13 +106,44 @@ def test_a_checkpoint_that_stock_converted_and_switched():
     saved_models.converted(True, True).load_state_dict(theirs.state_dict(), strict=True)
 
 
-def test_a_pickled_report():
-    report = pickle.loads((FOLDER / "report_048e963.pickle").read_bytes())
+@pytest.mark.parametrize("commit", COMMITS[1:])
+def test_a_pickled_report(commit):
+    report = pickle.loads((FOLDER / f"report_{commit}.pickle").read_bytes())
     saved, now = (
-        json.loads((FOLDER / "report_048e963.json").read_text()),
+        json.loads((FOLDER / f"report_{commit}.json").read_text()),
         json.loads(report.to_json()),
     )
     assert {key: now[key] for key in saved} == saved and saved["findings"] and saved["noise"]
     assert f"{saved['sqnr']:.1f} dB" in str(report) and "<html" in report.to_html()
     group = max(report.groups, key=lambda group: len(group.sites))
     assert report.why(group.sites[0], group.sites[-1])
+
+
+def with_a_norm_and_a_write():
+    def step(m, x):
+        h = m.layers(x)
+        h[:, :1] = 0
+        return h * 2
+
+    return Net(step, layers=saved_models.plain_norm()[:2]).eval()
+
+
+def test_a_model_that_can_load_older_states_holds_its_weights_once():
+    exported = export(with_a_norm_and_a_write(), X)
+    before_folding = weakref.ref(exported.get_parameter("layers.0.weight"))
+    model = OURS.prepare(exported, every_op(INT8))
+    del exported
+    gc.collect()
+    assert before_folding() is None and model.state_dict()._metadata[""].keys() > {"version"}
+
+
+@SAME_EXPORT
+def test_a_state_that_stock_saved_loads_and_the_warning_says_whose_it_is():
+    net = with_a_norm_and_a_write()
+    net.layers[1].running_var.fill_(9)
+    stock, ours = (flow.prepare(export(net, X), every_op(INT8)) for flow in (STOCK, OURS))
+    stock(X)
+    with pytest.warns(UserWarning, match="older-layout: This state was saved by stock") as caught:
+        ours.load_state_dict(stock.state_dict())
+    assert "Options(" not in str(caught[0].message)
+    assert torch.equal(OURS.convert(ours)(X), STOCK.convert(stock)(X))

@@ -14,9 +14,9 @@ from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e, prepare_qat_pt
 from torchao.quantization.pt2e.quantizer import QuantizationSpecBase
 
 import torchao_pt2e_fix as fix
-from harness.graphs import INT8, Builder, ByFunction, Shared, annotate, annotate_all, aten
+from harness.graphs import INT8, Builder, ByFunction, Shared, annotate, annotate_all, aten, every_op
 from harness.models import Net
-from harness.sides import export, observers_of, our_prepare, stock_prepare
+from harness.sides import export, observers_of, our_prepare, stock_prepare, warning_kinds
 from torchao_pt2e_fix.compat.flow import legacy_pipeline
 from torchao_pt2e_fix.compat.names import torchaos_flow, torchaos_prepare, torchaos_switch
 
@@ -199,3 +199,21 @@ def test_overlapping_calls_leave_the_collector_as_it_was(was_enabled):
         assert states == [False] and gc.isenabled() is was_enabled
     finally:
         gc.enable()
+
+
+def test_an_installed_pattern_need_not_fit_every_model():
+    def layers_in_float(name, **settings):
+        net = Net(lambda m, x: getattr(m, name)(x), **{name: torch.nn.Linear(2, 2)})
+        return not observers_of(
+            fix.prepare_pt2e(export(net, torch.ones(2)), every_op(INT8), **settings)
+        )
+
+    fix.install(fix.Options(keep_float=["enc"]))
+    with warning_kinds() as kinds:
+        assert [layers_in_float(name) for name in ("enc", "dec")] == [True, False]
+    assert kinds == []
+    with pytest.raises(fix.AnnotationError, match="'enc' matches no"):
+        layers_in_float("dec", options=fix.Options(keep_float=["enc"]))
+    fix.install(fix.Options(keep_float=["ecn"]))
+    with pytest.warns(fix.AnnotationWarning, match="pattern-unused.*'ecn'.*'enc'"):
+        layers_in_float("enc")

@@ -125,3 +125,20 @@ def test_what_it_refuses():
         OURS.prepare(
             export(net(), X), MixedQuantizer(patterns(INT8), ByFunction(editing), widen=[])
         )
+
+
+@pytest.mark.parametrize("tidy", ["narrow", "wide"])
+def test_a_quantizer_may_remove_dead_code_while_it_annotates(tidy):
+    def tidying(spec):
+        def annotator(nodes):
+            nodes["tanh"].graph.eliminate_dead_code()
+            every_op(spec).function({x.name: x for x in nodes["tanh"].graph.nodes})
+
+        return ByFunction(annotator)
+
+    narrow, wide = (
+        (tidying if side == tidy else every_op)(spec)
+        for side, spec in (("narrow", INT8), ("wide", INT16))
+    )
+    model = export(Net(lambda m, x: (x.cos(), x.sin().tanh())[1]), X)
+    assert wide_ops(OURS.prepare(model, MixedQuantizer(narrow, wide, widen="tanh"))) == {"tanh"}

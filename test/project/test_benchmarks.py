@@ -60,7 +60,11 @@ def test_a_failing_model_shrinks_to_its_cause():
 
 
 def test_never_worse(tmp_path):
-    result = python("-m", "benchmarks.never_worse", "--first=2", "--programs=2", "--keep", tmp_path)
+    sizes = "--first=2", "--programs=2", "--softmaxes=1", "--architectures=resnet"
+    result = python(
+        "-m", "benchmarks.never_worse", *sizes, "--quantizers=xnnpack", "--keep", tmp_path
+    )
+    assert result.stdout.count("Least gain") == 2
     assert result.returncode == 0 and "| Total" in result.stdout, result.stdout + result.stderr
     assert len(list(tmp_path.iterdir())) >= 2
 

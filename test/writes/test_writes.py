@@ -1,6 +1,7 @@
 """Models that write in place compute what the float model does. The oracle is that model."""
 
 import copy
+import cProfile
 import inspect
 from collections import Counter
 from functools import partial
@@ -17,6 +18,7 @@ from harness.marks import IS_STOCK
 from harness.models import Net
 from harness.random_writes import EXAMPLES, example_net, is_right
 from harness.sides import MIXED, OURS, STOCK, export, our_prepare, snr, verdict, warning_kinds
+from torchao_pt2e_fix.graph.storages import find_storages
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchao_pt2e_fix.AnnotationWarning")
 X = torch.ones(4, 4), torch.zeros(4, 4)
@@ -318,3 +320,30 @@ def test_a_write_in_nested_blocks():
 
     net = example_net(step)
     assert is_right(net, prepared(net), OURS)
+
+
+@pytest.mark.parametrize("error", [RuntimeError, KeyError])
+def test_only_torchs_refusal_of_a_write_makes_us_rewrite_it(error):
+    class Failing(ByFunction):
+        def transform_for_annotation(self, model):
+            if model.graph.find_nodes(op="call_function", target=aten.add_.Tensor):
+                raise error("no writes")
+            return model
+
+    net = example_net(lambda m, x, y: ((h := m.fc(x))[:2].add_(y[:2]), h)[1])
+    if error is KeyError:
+        with pytest.raises(KeyError):
+            OURS.prepare(export(net, *X), Failing(len))
+    else:
+        assert is_right(net, OURS.prepare(export(net, *X), Failing(len)), OURS)
+
+
+def test_the_writes_are_traced_again_only_after_the_graph_has_changed():
+    def traces(step):
+        model = export(example_net(step), *X)
+        with cProfile.Profile() as profile:
+            OURS.prepare(model, every_op(fine_spec()))
+        return sum(x.callcount for x in profile.getstats() if x.code is find_storages.__code__)
+
+    assert traces(lambda m, x, y: m.fc(x).relu_()) == 1
+    assert traces(EXAMPLES["a slice of an intermediate"]) == 2  # An alias is added.

@@ -8,8 +8,8 @@ No size makes a value a mask. A floor must pass two checks, on the batch's real 
 
 - It is *sound*: the region is run again with the tensor clipped, and each row's softmax is the same
   to within `TOLERANCE`. Or else the floor goes deeper, until nothing is left to raise.
-- What it raises lies *apart*, beyond an empty stretch as wide as all that is kept. The low end of
-  ordinary data is not apart, and on other inputs it may matter.
+- What it raises lies *apart*, beyond an empty stretch as wide as all that is kept, and twice as
+  deep as the floor. The low end of ordinary data is not apart, and on other inputs it may matter.
 """
 
 from __future__ import annotations
@@ -50,15 +50,16 @@ def lowest_needed(
     least, greatest = map(float, value.aminmax())
     if not greatest < math.inf:
         return None, kept
-    (low, high), depth = (kept[0], max(kept[1], greatest)), least_depth
-    while max(least, torch.finfo(value.dtype).min) < low - depth:
-        reach = max(low - max(high - low, depth), torch.finfo(value.dtype).min)
+    (low, high), limit = (kept[0], max(kept[1], greatest)), torch.finfo(value.dtype).min
+    tried = depth = least_depth
+    while max(least, limit) < low - depth:
+        reach = max(low - max(high - low, 2 * depth), limit)
         if (near := float(value.where(value >= reach, low).min())) < low:
-            low, depth = near, least_depth
-        elif is_sound(low - depth):
+            low, tried, depth = near, least_depth, least_depth
+        elif is_sound(low - tried):
             return low - depth, (low, high)
-        else:
-            depth *= _DEEPER
+        else:  # The data decide how deep it must be, so it gets a step to spare for other data.
+            tried, depth = tried * _DEEPER, tried * _DEEPER**2
     return None, (min(low, least) if least > -math.inf else low, high)
 
 

@@ -88,11 +88,12 @@ class Looks:
         }
         self.results: dict[Node, torch.Tensor] = {}  # of those single looks
         self.known_finite: set[Node] = set()
-        self.lowest: dict[torch.nn.Module, float] = {}  # each moving average's lowest floor
+        self.lowest: dict[Node, float] = {}  # that each call has got, since its first floor
 
     def show(self, arguments: Arguments, floors: Floors, is_checked: bool = False) -> object:
         """Raises `NotFinite`, unless the batch `is_checked` and that was found to do no harm."""
         saved: set[torch.nn.Module] = set()
+        lows: dict[Node, float] = {}
 
         def at_observer(node: Node, value: torch.Tensor) -> torch.Tensor:
             if node in self.results:
@@ -105,6 +106,8 @@ class Looks:
                 saved.add(observer)
                 undo.callback(restorer(observer))
             result = self._checked_look(node, value, is_checked)
+            if (node in floors or node in self.lowest) and value.numel():
+                lows[node] = float(value.nan_to_num(0, 0, 0).min())
             if node in self.once:
                 undo.callback(self.results.pop, node)
                 self.results[node] = result
@@ -113,7 +116,7 @@ class Looks:
         with contextlib.ExitStack() as undo:
             outputs = Run(self.model, at_observer).run(*arguments)
             undo.pop_all()
-        self._hold_floors(floors)
+        self._hold(lows)
         return outputs
 
     def _checked_look(self, node: Node, value: torch.Tensor, is_checked: bool) -> torch.Tensor:
@@ -128,12 +131,11 @@ class Looks:
         result = _look(observer, shown)
         return value if result is shown else result
 
-    def _hold_floors(self, floors: Floors) -> None:
+    def _hold(self, lows: dict[Node, float]) -> None:
         """A moving average must not drift above a floor, as over batches with no padding."""
-        for node in floors.keys() & self.observers.keys():
-            observer = self.observers[node]
-            is_looking = bool(getattr(observer, "observer_enabled", True))
-            if isinstance(inner(observer), _AVERAGES) and is_looking:
-                self.lowest[observer] = min(self.lowest.get(observer, 0), floors[node])
-        for observer, floor in self.lowest.items():
-            inner(observer).min_val.clamp_(max=floor)
+        for node, low in lows.items():
+            self.lowest[node], observer = min(self.lowest.get(node, 0), low), self.observers[node]
+            if isinstance(inner(observer), _AVERAGES) and getattr(
+                observer, "observer_enabled", True
+            ):
+                inner(observer).min_val.clamp_(max=self.lowest[node])
