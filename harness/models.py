@@ -60,3 +60,27 @@ def architecture(name: str, layers: int = 2) -> tuple[nn.Module, tuple[torch.Ten
     body = hf.AutoModel.from_config(configs[name]())
     inputs = torch.randn(1, 3, 64, 64) if "net" in name else torch.randint(0, 64, (1, 8))
     return Net(lambda m, x: m.body(x).to_tuple(), body=body).eval(), (inputs,)
+
+
+def detector_head(pixels: float = 640) -> Net:
+    """Four box coordinates in `pixels` and two scores, in one tensor. It takes `features`."""
+
+    def step(m: Any, x: torch.Tensor) -> torch.Tensor:
+        h = m.body(x).relu()
+        return torch.cat([m.box(h).sigmoid() * pixels, m.score(h).sigmoid()], 1)
+
+    torch.manual_seed(0)
+    convs = {"body": (4, 16, 3), "box": (16, 4, 1), "score": (16, 2, 1)}
+    return Net(step, **{name: nn.Conv2d(*sizes) for name, sizes in convs.items()}).eval()
+
+
+def features(seed: int) -> torch.Tensor:
+    return image(seed, size=10) * 3
+
+
+def with_tiny_gains(gain: float = 1e-4) -> nn.Module:
+    """Once its norm is folded, three channels have tiny weights and a bias of 2."""
+    torch.manual_seed(0)
+    norm = nn.BatchNorm2d(8)
+    norm.weight.data[:3], norm.bias.data[:3] = gain, 2
+    return nn.Sequential(nn.Conv2d(4, 8, 3), norm, nn.ReLU(), nn.Conv2d(8, 4, 1)).eval()

@@ -14,7 +14,7 @@ import torch
 from torch.fx import GraphModule
 
 
-def _xnnpack(**config: bool) -> Any:
+def _xnnpack(**config: int) -> Any:
     from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
 
     return xnnpack.XNNPACKQuantizer().set_global(

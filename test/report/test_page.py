@@ -93,3 +93,20 @@ def test_without_graphviz_the_page_says_how_to_get_pictures(browser, monkeypatch
     page = open_page(browser, report_with().to_html())
     assert "install Graphviz" in page.locator(".notice").inner_text()
     assert (page.locator("img").count(), page.locator("#groups > tbody > tr").count()) == (0, 2)
+
+
+@pytest.mark.parametrize("text", MARKUP)
+def test_the_sums_and_the_picture_by_layer(browser, text):
+    b = Builder()
+    node = b.input()
+    for at in range(3):
+        node = annotate_all(b.call(aten.sin.default, node))
+        node.meta["nn_module_stack"] = {"key": (f"{text}.{at}.act", "Block")}
+    report = explain(our_prepare(b.finish(node), {}, False), inputs=[torch.linspace(-9, 9, 99)])
+    page = open_page(browser, report.to_html())
+    assert f"sin in {text}.*.act" in page.locator("#kinds").inner_text()
+    assert f"{text}.0" in page.locator("#modules").inner_text()
+    heights = [x.bounding_box()["height"] for x in page.locator("#layers i").all()]
+    shares = sorted(report.noise_by_module(), key=lambda share: share.name)
+    assert heights == pytest.approx([110 * x.share / shares[0].share for x in shares], abs=1.5)
+    assert page.evaluate("window.ran") is None

@@ -13,7 +13,7 @@ import torch
 from torch.fx import Node
 
 from ..compat.tensors import tree_leaves
-from ..graph.constants import Constants
+from ..graph.constants import independent_of_inputs
 from ..graph.index import GraphIndex
 from ..observing.statistics import is_finite
 from ..sites import describe
@@ -66,7 +66,7 @@ def _are_same(first: list[torch.Tensor], second: list[torch.Tensor]) -> bool:
 
 def _blame(audit: _Audit, index: GraphIndex) -> str:
     """Follow the spoilt operands back from an observer, best one that depends on the batch."""
-    constants = Constants(index.model, index.storages)
+    constants = independent_of_inputs(index)
     origin = call = min(audit.copes, key=lambda x: index.tensor(x) in constants)
     # A buffer may be spoilt only because the batch has written to it.
     state = {x for s in index.storages if s.base.op == "get_attr" for x in s.tensors}

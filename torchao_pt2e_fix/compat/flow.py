@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.util
 import inspect
+import sys
 import types
 import warnings
 from collections.abc import Callable
@@ -168,3 +169,14 @@ def prepared_for_qat(model: GraphModule) -> bool | None:
 def switched_to_train(model: GraphModule) -> bool | None:
     """The mode that the model was last switched to, or None if it never was."""
     return getattr(model, "_exported_training", None)
+
+
+def forget_converted_models() -> None:
+    """torchao's convert caches each model's device by the model, and so keeps all of them alive."""
+    for module, name in (
+        ("torchao.utils", "_assert_and_get_unique_device"),
+        ("torch.ao.quantization.fx.utils", "assert_and_get_unique_device"),
+    ):
+        function = getattr(sys.modules.get(module), name, None)
+        if clear := getattr(function, "cache_clear", None):
+            clear()

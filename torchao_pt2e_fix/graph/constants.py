@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node, map_arg
 from ..compat.tensors import schema_of
 from . import ops
 from .editing import with_ancestors
+from .index import GraphIndex
 from .storages import Storage
 
 
@@ -56,3 +57,11 @@ def run_op(node: Node, values: Mapping[Node, Any]) -> Any:
     assert callable(node.target)
     args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
     return node.target(*args, **kwargs)
+
+
+def independent_of_inputs(index: GraphIndex) -> set[Node]:
+    """The constants of a prepared model, and what is computed from them behind observers."""
+    written = {tensor for storage in index.storages for tensor in storage.tensors}
+    nodes = [node for node in index.nodes if node not in written]
+    attributes = (node for node in nodes if node.op == "get_attr")
+    return computed_from(attributes, nodes, lambda x: x in index.observer_at or is_pure(x))

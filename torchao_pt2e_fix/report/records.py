@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -20,6 +20,8 @@ from .grid import Grid
 Finding = Problem  # its public name
 
 THRESHOLD = 2.0  # A tensor that loses more bits than this to its group is a finding.
+NO_GAIN = 0.5  # dB. A cure that gives the output no more than this is not worth a word.
+_AUDIBLE = 0.02  # of the noise. What causes less is not listed first.
 
 REASONS = {
     "explicit": "a shared spec ties them",
@@ -127,6 +129,7 @@ class Loss:
     clipped: bool  # it does not fit a fixed range
     non_finite: bool
     _find_chain: Callable[[], Chain] = field(repr=False, compare=False)
+    share: float | None = None  # of the noise at the output, if that was measured
 
     @property
     def chain(self) -> Chain:
@@ -201,7 +204,7 @@ class Contents:
         count = show_count(self.samples, self.batches)
         path, worst = min((self.outputs or {"": self.sqnr}).items(), key=lambda item: item[1])
         if len(self.outputs or ()) > 1:
-            line = f"Worst output: {show_decibels(worst)} in {path}, on {count}."
+            line = f"Worst output, {path}: {show_decibels(worst)}, on {count}."
             line += f" All together: {show_decibels(self.sqnr)}."
         else:
             line = f"Output: {show_decibels(worst)}, on {count}."
@@ -209,24 +212,21 @@ class Contents:
                 line += f" With the entries that the model fills in: {show_decibels(self.sqnr)}."
         return line + " A part is erased." * any(x.kind == "erased" for x in self.findings)
 
-    def loudest(self, most: int | None) -> list[Noise]:
-        return loudest(self.noise or [], most)
+    def loudest(self, most: int) -> list[Noise]:
+        """The few groups that matter: those that ruin the output, and 2% of the others' noise."""
+        noise = self.noise or []
+        others = sum(entry.share for entry in noise if entry.sqnr > 0)
+        return [x for x in noise[:most] if x.sqnr <= 0 or x.share and x.share >= _AUDIBLE * others]
 
-    @property
-    def costly_losses(self) -> list[Loss]:
-        return costly(self.losses or [], self.noise)
-
-
-def loudest(noise: list[Noise], most: int | None = None) -> list[Noise]:
-    """The few groups that matter: those that ruin the output, and 2% of the others' noise."""
-    others = sum(entry.share for entry in noise if entry.sqnr > 0)
-    return [x for x in noise[:most] if x.sqnr <= 0 or x.share and x.share >= 0.02 * others]
+    def losses_that(self, cost: bool) -> list[Loss]:
+        """Those that cost the output something, as all may if it was not measured, or the rest."""
+        losses = [loss for loss in self.losses or () if loss.bits >= 0.05]
+        return [x for x in losses if (x.share is None or x.share >= _AUDIBLE) == cost]
 
 
-def costly(losses: list[Loss], noise: list[Noise] | None) -> list[Loss]:
-    """The losses in the groups that matter to the output. If that was not measured, all."""
-    groups = {entry.group for entry in loudest(noise or [])}
-    return [x for x in losses if x.bits >= 0.05 and (noise is None or x.group in groups)]
+def are_worth_a_cure(shares: Iterable[float | None]) -> bool:
+    """Whether these parts of the noise come to more than `NO_GAIN`, or one is not known."""
+    return sum(1 if share is None else share for share in shares) > 1 - 10 ** (-NO_GAIN / 10)
 
 
 def show_bytes(size: int) -> str:

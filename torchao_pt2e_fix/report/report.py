@@ -22,7 +22,7 @@ from .advising.isolation import Suggestion, suggest
 from .advising.plans import plan_by_rows, plan_with
 from .links import Links
 from .measuring.findings import find_findings
-from .measuring.losses import find_losses, range_findings
+from .measuring.losses import find_losses, range_findings, with_shares
 from .measuring.noise import NothingToCompare, measure_noise
 from .measuring.probing import Probes, probe
 from .measuring.replica import Replica
@@ -30,6 +30,7 @@ from .measuring.simulation import Simulation
 from .measuring.survey import Survey
 from .measuring.weights import weigh
 from .records import (
+    NO_GAIN,
     THRESHOLD,
     Chain,
     Contents,
@@ -38,14 +39,12 @@ from .records import (
     Loss,
     Noise,
     Weights,
-    costly,
     show_decibels,
 )
 from .rendering import dot, page, serial, summary
 
 SiteLike = Node | str | Site | tuple[Node | str, Node | str]
 
-_NO_GAIN = 0.5  # dB
 _PER_TENSOR = (
     "XNNPACK's runtime gives each row of a linear's dynamic input its own scale, with which the "
     "output has {}. Every other figure here is for one scale a tensor, as the converted model runs "
@@ -90,8 +89,9 @@ class Report:
             self.losses = find_losses(self._links, probes)
             if noise:
                 self._measure_noise(replica, probes)
-            self.findings += range_findings(costly(self.losses, self.noise), self._links, probes)
-        self.findings += find_findings(survey, probes, replica.floors if replica else None)
+            self.findings += range_findings(self.losses, self._links, probes)
+        floors = replica.floors if replica else None
+        self.findings += find_findings(survey, probes, floors, self.noise)
         self.weights = weigh(survey.index)
         self._nodes = {node.name: survey.index.tensor(node).name for node in survey.index.nodes}
         self._edges = {(tensor.name, user.name) for tensor, user in survey.edges}
@@ -105,8 +105,10 @@ class Report:
         if not obstacle:
             try:
                 simulation = Simulation(replica, probes)
-                self.sqnr, self.outputs, self.noise, erased = measure_noise(simulation, self.groups)
-                self.findings += erased
+                found = measure_noise(simulation, self.groups)
+                self.sqnr, self.outputs, self.noise = found.sqnr, found.outputs, found.noise
+                self.losses = with_shares(self.losses or [], found.noise, found.parts)
+                self.findings += found.findings
                 if by_rows := plan_by_rows(simulation):
                     message = _PER_TENSOR.format(show_decibels(simulation.score(by_rows).worst))
                     self.findings.append(Finding("dynamic-per-tensor", message))
@@ -275,7 +277,7 @@ def _verdict(before: float | None, after: float | None) -> str:
     if before is None or after is None:
         return "This was not checked against the output."
     change = f"it goes from {show_decibels(before)} to {show_decibels(after)}"
-    if after > before + _NO_GAIN:
+    if after > before + NO_GAIN:
         return f"This helps the output: {change}."
     return f"This gains nothing at the output: {change}. Try report.suggest_float(target_db)."
 

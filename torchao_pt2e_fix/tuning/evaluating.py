@@ -17,6 +17,7 @@ from ..api import convert_pt2e, prepare_pt2e
 from ..calibrating import calibrate
 from ..calibrating.batches import Arguments
 from ..calibrating.runs import Rehearsals
+from ..compat.flow import forget_converted_models
 from ..compat.names import Quantizer
 from ..compat.observers import settle_scale
 from ..compat.tensors import memory_of
@@ -106,6 +107,7 @@ class Evaluator:
         for observer in index.observer_at.values():
             settle_scale(observer)
         model = convert_pt2e(prepared)
+        forget_converted_models()
         sizes = {memory_of(x): x.nbytes for x in tensors_of(model).values()}
         cost = Cost(sum(sizes.values()), len(layers), len(layers) - len(cured), sum(cured))
         converted = time.perf_counter()

@@ -24,6 +24,7 @@ from ...sharing.annotations import Spec
 from ...sharing.implicit import allows_sharing
 from ...sharing.specs import COMPARED_FIELDS, unwrap
 from ...sites import EdgeOrNode, Site, tensor_of
+from ..records import Noise
 from .probing import Probes
 from .ranges import find_floored_scales, find_masks, find_overflows
 from .survey import Survey
@@ -121,7 +122,9 @@ def _nothing_annotated(survey: Survey) -> Iterator[Problem]:
         yield Problem("nothing-annotated", message)
 
 
-def find_findings(survey: Survey, probes: Probes, floors: Floors | None) -> list[Problem]:
+def find_findings(
+    survey: Survey, probes: Probes, floors: Floors | None, noise: list[Noise] | None
+) -> list[Problem]:
     """One finding for each message, with all of its places. With no inputs, `floors` is None."""
     judged = survey.grouping, survey.observers, survey.index
     return merged(
@@ -130,7 +133,7 @@ def find_findings(survey: Survey, probes: Probes, floors: Floors | None) -> list
             *recorded_problems(survey.model),
             *find_overflows(survey),
             *find_masks(survey, probes, floors),
-            *find_floored_scales(survey),
+            *find_floored_scales(survey, noise),
             *find_notices(*judged),
             *find_doubts(*judged),
             *_unlike_observers(survey),

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -52,6 +53,14 @@ class Estimates:
 
     local: torch.Tensor  # in the group's own tensors
     output: torch.Tensor | None  # at the output, over its signal; None if the model has no gradient
+    by_tensor: dict[tuple[int, str], float]  # both, at the output, from one tensor of a group alone
+
+    def parts_of_groups(self) -> dict[tuple[int, str], float]:
+        """Each tensor's part in its group's noise, where gradients tell."""
+        sums: dict[int, float] = defaultdict(float)
+        for (group, _), noise in self.by_tensor.items():
+            sums[group] += noise
+        return {k: x / sums[k[0]] for k, x in self.by_tensor.items() if 0 < sums[k[0]] < math.inf}
 
     def cause(self, group: int) -> str:
         table = self.output
@@ -90,6 +99,7 @@ class _Tapping(Interpreter):
         self.t = torch.zeros((), requires_grad=True)
         self.local = [[0.0] * 3 for _ in simulation.sites]
         self.slopes: dict[int, list[float]] = {}  # of one backward pass, by group
+        self.tensor_slopes: dict[tuple[int, str], float] = defaultdict(float)
         self.counted: set[Gate] = set()  # in this batch. A segment may run many times.
         self.unclipped: set[Gate] = set()  # weights, which need no second look in later batches
         self.weights = {
@@ -97,7 +107,9 @@ class _Tapping(Interpreter):
             for node in self.graph.find_nodes(
                 op="call_function", target=torch.ops.aten.linear.default
             )
-            if (gate := self._gate_at(node.args[1])) and gate.is_constant
+            if (gate := self._gate_at(node.args[1]))
+            and gate.is_constant
+            and len(node.args[1].users) == 1
         }
 
     def _gate_at(self, node: Node) -> Gate | None:
@@ -120,12 +132,13 @@ class _Tapping(Interpreter):
                 self.local[gate.group][at] += part
         return error[None] if clipping is None else torch.stack([error, clipping])
 
-    def _note(self, group: int, total: float, clipped: float = 0) -> None:
+    def _note(self, gate: Gate, total: float, clipped: float = 0) -> None:
+        self.tensor_slopes[gate.group, gate.tensor.name] += total
         for at, part in enumerate((total - clipped, clipped, total)):
-            self.slopes.setdefault(group, [0.0] * 3)[at] += part
+            self.slopes.setdefault(gate.group, [0.0] * 3)[at] += part
 
     def _tapped(self, value: torch.Tensor, gate: Gate, errors: torch.Tensor) -> torch.Tensor:
-        return _Tap.apply(value, self.t, functools.partial(self._note, gate.group), errors)
+        return _Tap.apply(value, self.t, functools.partial(self._note, gate), errors)
 
     def run_node(self, node: Node) -> object:
         result = super().run_node(node)
@@ -145,6 +158,7 @@ class _Estimator:
         self.simulation, self.replica, self.score = simulation, simulation.replica, score
         self.tapping, self.generator = _Tapping(simulation), torch.Generator().manual_seed(0)
         self.output = torch.zeros(len(simulation.sites), 3, dtype=torch.float64)
+        self.by_tensor: dict[tuple[int, str], float] = defaultdict(float)
         is_many = self.replica.batches.count >= _MANY_BATCHES
         self.projections = _PROJECTIONS // 2 if is_many else _PROJECTIONS
         self.segments: dict[object, list[list[Node]]] = {}  # by the shapes of a batch
@@ -177,13 +191,16 @@ class _Estimator:
         paths = [path for path in scales if results[path].requires_grad]
         outputs = [results[path] for path in paths]
         for vectors in _projections(outputs, self.projections, self.generator):
-            self.tapping.slopes = {}
+            self.tapping.slopes.clear()
+            self.tapping.tensor_slopes.clear()
             scaled = [
                 vector.mul_(scales[path]) for vector, path in zip(vectors, paths, strict=True)
             ]
             torch.autograd.grad(outputs, self.tapping.t, scaled, retain_graph=True)
             slopes = torch.tensor([*self.tapping.slopes.values()], dtype=torch.float64)
             self.output[[*self.tapping.slopes]] += slopes.square()
+            for key, slope in self.tapping.tensor_slopes.items():
+                self.by_tensor[key] += slope * slope
             self.replica.tick()
         return bool(outputs)
 
@@ -200,7 +217,9 @@ class _Estimator:
             if replica.state:
                 replica.run(batch, in_float)
         local = torch.tensor(self.tapping.local, dtype=torch.float64)
-        return Estimates(local, self.output if has_gradient else None)
+        if not has_gradient:
+            return Estimates(local, None, {})
+        return Estimates(local, self.output, self.by_tensor)
 
 
 def estimate(simulation: Simulation, score: Score) -> Estimates:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from ...observing.statistics import Range
 from ..grid import Grid, hull
 from ..links import Links
-from ..records import THRESHOLD, Finding, Group, Loss
+from ..records import THRESHOLD, Finding, Group, Loss, Noise, are_worth_a_cure
 from .probing import Probe, Probes
 
 
@@ -52,15 +53,28 @@ def find_losses(links: Links, probes: Probes) -> list[Loss]:
     return sorted(losses, key=lambda loss: -loss.bits)
 
 
+def with_shares(
+    losses: list[Loss], noise: list[Noise], parts: dict[tuple[int, str], float]
+) -> list[Loss]:
+    """A tensor whose part in its group's noise is not known answers for all of it."""
+    of_group = {entry.group: entry.share for entry in noise}
+    return [
+        replace(x, share=of_group.get(x.group, 0) * parts.get((x.group.index, x.tensor), 1))
+        for x in losses
+    ]
+
+
 def range_findings(losses: list[Loss], links: Links, probes: Probes) -> Iterator[Finding]:
-    """`losses` are those that cost the output something, as far as is known."""
     first = {(group.index, s.tensor): s for group in links.groups for s in group.sites[::-1]}
-    if lossy := [first[x.group.index, x.tensor] for x in losses if x.bits > THRESHOLD]:
+    lossy = [loss for loss in losses if loss.bits > THRESHOLD]
+    if are_worth_a_cure(loss.share for loss in lossy):
         message = (
             f"This tensor loses more than {THRESHOLD:g} bits to its group's range. "
             "report.suggest_isolation() tells what can be cut."
         )
-        yield Finding("precision-loss", message, tuple(lossy))
+        yield Finding(
+            "precision-loss", message, tuple(first[x.group.index, x.tensor] for x in lossy)
+        )
     if spoilt := [
         first[g, t] for g in probes for t, probe in probes[g].items() if probe.non_finite
     ]:

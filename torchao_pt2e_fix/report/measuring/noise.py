@@ -96,6 +96,7 @@ class Measurement(NamedTuple):
     outputs: dict[str, float]  # each one's dB, but for its filled entries
     noise: list[Noise]  # worst first
     findings: list[Finding]
+    parts: dict[tuple[int, str], float]  # of each tensor in its group's noise, if known
 
 
 def _widest(simulation: Simulation, group: Group) -> Site:
@@ -137,14 +138,15 @@ def measure_noise(simulation: Simulation, groups: list[Group]) -> Measurement:
     score, erased = _score_and_watch(simulation)
     outputs = {part.output: score.sqnr_of(part) for part in score.parts}
     if not simulation.everything:
-        return Measurement(score.sqnr, outputs, [], [])
+        return Measurement(score.sqnr, outputs, [], [], {})
     if erased:
         simulation.erased = [x.part for x in erased]
         score = simulation.score(simulation.everything)
     ranking = _Ranking(simulation, score)
     ranking.run(score.relative_noise)
     findings = [_finding(x, ranking, groups) for x in erased]
-    return Measurement(score.sqnr, outputs, _entries(ranking, score, groups), findings)
+    noise, parts = _entries(ranking, score, groups), ranking.estimates.parts_of_groups()
+    return Measurement(score.sqnr, outputs, noise, findings, parts)
 
 
 def _entries(ranking: _Ranking, score: Score, groups: list[Group]) -> list[Noise]:

@@ -10,8 +10,16 @@ import torch
 
 from ...calibrating import Calibration
 from ...calibrating.floors import FloorFinder
+from ...calibrating.looks import stand_in
 from ...calibrating.runs import Rehearsals
-from ...observing.statistics import Range, calibrated_range, is_waiting_for_calibration, levels_of
+from ...graph.constants import independent_of_inputs
+from ...observing.statistics import (
+    Range,
+    calibrated_range,
+    is_finite,
+    is_waiting_for_calibration,
+    levels_of,
+)
 from .replica import Gate, Replica, seeded
 
 
@@ -66,7 +74,7 @@ def probe(replica: Replica, calibrate: bool) -> Probes:
     if calibrate:
         _calibrate(replica)
     index, floors = replica.survey.index, replica.floors
-    finder = FloorFinder(index, Rehearsals(index))
+    finder, constants = FloorFinder(index, Rehearsals(index)), independent_of_inputs(index)
 
     def find_floors(*arguments: object) -> object:
         for call, floor in finder.floors_for(arguments).items():
@@ -74,11 +82,14 @@ def probe(replica: Replica, calibrate: bool) -> Probes:
         return replica.model(*arguments)
 
     def record(gate: Gate, value: torch.Tensor) -> torch.Tensor:
-        span = calibrated_range(gate.observer) if gate.call in floors else None
-        if span:  # The observer's range clips a mask, or holds it.
-            value = value.clamp(min=min(span[0], floors[gate.call]))
+        seen = value
+        if gate.call in floors and (span := calibrated_range(gate.observer)):
+            value = seen = value.clamp(min=min(span[0], floors[gate.call]))  # as its range would
+        elif gate.tensor in constants and not is_finite(value):
+            if math.isfinite(sum(calibrated_range(gate.observer) or [math.nan])):
+                seen = stand_in(value)  # Calibration has met the same, and left it out.
         if gate.is_first:
-            probes[gate.group][gate.tensor.name].see(value, levels_of(gate.observer))
+            probes[gate.group][gate.tensor.name].see(seen, levels_of(gate.observer))
         return value
 
     for batch in replica.each_batch("Recording ranges", passes=1):

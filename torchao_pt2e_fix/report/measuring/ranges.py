@@ -25,7 +25,7 @@ from ...observing.statistics import (
 from ...problems import Problem
 from ...sites import EdgeOrNode, op_of, tensor_of
 from ..grid import Grid
-from ..records import THRESHOLD
+from ..records import THRESHOLD, Noise, are_worth_a_cure
 from .probing import Probes
 from .survey import Survey
 
@@ -33,6 +33,10 @@ _SMALL_EPS = 2**-24
 _MASK = (
     "A mask has set this group's range, so its ordinary values are rounded coarsely or to zero. "
     "Calibrate with torchao_pt2e_fix.calibrate."
+)
+_MASK_LOST = (
+    "This group's range has nothing below zero, so its mask is clipped away. A histogram leaves "
+    "out -inf. Calibrate with torchao_pt2e_fix.calibrate, on batches that have masked entries."
 )
 _MAYBE_MASK = (
     "This group reaches far below zero on its way to a softmax, so one step changes a weight over "
@@ -61,6 +65,8 @@ def _masked_calls(survey: Survey, floors: Floors | None) -> Iterator[tuple[Node,
                 yield call, _MAYBE_MASK
         elif call in floors and _loses_to(observer, span, floors[call]):
             yield call, _MASK
+        elif call in floors and span[0] >= 0:
+            yield call, _MASK_LOST
 
 
 def find_masks(survey: Survey, probes: Probes, floors: Floors | None) -> Iterator[Problem]:
@@ -78,9 +84,15 @@ def find_masks(survey: Survey, probes: Probes, floors: Floors | None) -> Iterato
             yield Problem.at("mask-range", messages[group], owner)
 
 
-def find_floored_scales(survey: Survey) -> Iterator[Problem]:
+def find_floored_scales(survey: Survey, noise: list[Noise] | None) -> list[Problem]:
+    """None, if they are known to cost the output next to nothing."""
+    floored, shares = dict(_floored_scales(survey)), {x.group.index: x.share for x in noise or ()}
+    return list(floored.values()) if are_worth_a_cure(map(shares.get, floored)) else []
+
+
+def _floored_scales(survey: Survey) -> Iterator[tuple[int, Problem]]:
     constants = Constants(survey.model, survey.index.storages)
-    for owner in survey.grouping.owners.values():
+    for group, owner in survey.grouping.owners.items():
         observer = survey.observers[owner]
         eps, grid = float(getattr(inner(observer), "eps", None) or 0), Grid(observer)
         if not grid.calibrated or grid.bits > 16:  # A bias has bits to spare.
@@ -96,7 +108,7 @@ def find_floored_scales(survey: Survey) -> Iterator[Problem]:
                 f"which costs this group over {THRESHOLD:g} of its {grid.bits:.0f} bits. Give it "
                 "a smaller eps, such as 2**-24. Arm's 16-bit config calls that epsilon."
             )
-            yield Problem.at("scale-floor", message, owner)
+            yield group, Problem.at("scale-floor", message, owner)
 
 
 def overflowing_channels(bias: torch.Tensor, observer: torch.nn.Module) -> list[int]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
@@ -153,19 +153,22 @@ class Replica:
         for name, part in parts.items():
             if isinstance(part, GraphModule):
                 parts[name] = _copy(part, lambda observer, _: BodyGate(self, observer))
-        before: dict[Node | None, Node] = {new: old for old, new in nodes.items()}
+        before: dict[Node, Node] = {new: old for old, new in nodes.items()}
         any_site = {(tensor_of(s), id(o)): s for s, o in survey.observers.items()}
         for node, observer in reversed(survey.index.observer_at.items()):
             tensor, old = survey.index.tensor(node), nodes[node]
-            for at, user in enumerate(list(old.users) or [None]):
+            # As in the converted model, readers with no spec of their own share one copy.
+            readers: dict[tuple[EdgeOrNode, ...], list[Node]] = defaultdict(list)
+            for user in old.users:
                 sites: list[EdgeOrNode] = [tensor] if node.args[0] is tensor else []
                 sites += [(tensor, before[user])] if user in before else []
-                sites = [site for site in sites if survey.observers.get(site) is observer]
+                readers[tuple(x for x in sites if survey.observers.get(x) is observer)].append(user)
+            for at, (own, users) in enumerate(readers.items() or [((), [])]):
                 name = f"{node.name}_gate_{at}"
-                parts[name] = Gate(self, node, sites or [any_site[tensor, id(observer)]], at == 0)
+                parts[name] = Gate(self, node, [*own] or [any_site[tensor, id(observer)]], at == 0)
                 with graph.inserting_before(old):
                     gate = graph.call_module(name, old.args)
-                if user:
+                for user in users:
                     user.replace_input_with(old, gate)
             graph.erase_node(old)
         return GraphModule(parts, graph)

@@ -54,8 +54,8 @@ def to_html(report: Contents, isolation: str | None, depth: int | None) -> str:
     groups = sorted(report.groups, key=lambda group: (-len(group.tensors), -len(group.sites)))
     linked = [group for group in groups if group.links]
     pictures, no_pictures = _pictures(linked[:MAX_PICTURES]) if linked else ({}, "")
-    noise, costly = report.noise or [], report.costly_losses
-    loud, layers = {loss.group for loss in costly}, kinds_by_layer(noise)
+    noise = report.noise or []
+    layers = kinds_by_layer(noise)
     kinds = [kind for kind in by_kind(noise)[:MAX_SUMS] if kind.share]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
@@ -70,10 +70,8 @@ def to_html(report: Contents, isolation: str | None, depth: int | None) -> str:
         pictures=pictures,
         no_pictures=no_pictures,
         undrawn=len(linked[MAX_PICTURES:]),
-        worst=costly[:MAX_LOSSES],
-        harmless=[x for x in report.losses or () if x.bits >= 0.05 and x.group not in loud][
-            :MAX_LOSSES
-        ],
+        worst=report.losses_that(cost=True)[:MAX_LOSSES],
+        harmless=report.losses_that(cost=False)[:MAX_LOSSES],
         kinds=kinds,
         colours=dict(zip((kind.name for kind in kinds), _COLOURS, strict=False)),
         modules=[x for x in by_module(noise, depth)[:MAX_SUMS] if x.share],

@@ -57,7 +57,7 @@ def _lines(report: Contents, depth: int | None) -> Iterator[str]:
     if report.weights and report.weights.by_dtype:
         yield from textwrap.wrap(str(report.weights), _WIDTH, max_lines=2)
     if report.losses is not None:
-        worst = report.costly_losses[:_ROWS]
+        worst = report.losses_that(cost=True)[:_ROWS]
         none = " none" if report.noise is None else " none that costs the output much"
         yield f"Worst losses to sharing:{'' if worst else none}"
         yield from (f"- {loss}" for loss in worst)

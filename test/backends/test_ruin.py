@@ -1,0 +1,158 @@
+"""What the report and the warnings say of ruined models, and of sound ones that look like them."""
+
+import dataclasses
+import json
+
+import pytest
+import torch
+from torch import nn
+from torchao.quantization.pt2e import FakeQuantize, MovingAveragePerChannelMinMaxObserver
+
+from harness.against_a_loop import architecture
+from harness.lowering import is_old_executorch
+from harness.models import Net, detector_head, features, image, with_tiny_gains
+from harness.pattern_cache import patterns_cached
+from harness.quantizers import BACKENDS
+from harness.sides import OURS, snr, warning_kinds
+from torchao_pt2e_fix import MixedQuantizer, Options, calibrate, convert_pt2e, explain, prepare_pt2e
+
+XNNPACK = BACKENDS["xnnpack"]
+SEEN, UNSEEN = ([(features(seed),) for seed in seeds] for seeds in (range(4), range(4, 8)))
+
+
+@pytest.fixture(autouse=True)
+def quickly():
+    with patterns_cached():
+        yield
+
+
+def calibrated(net, batches, name="xnnpack", quantizer=None, **options):
+    exported, quantizer = (
+        BACKENDS[name].export(net, batches[0]),
+        quantizer or BACKENDS[name].quantizer(),
+    )
+    return calibrate(prepare_pt2e(exported, quantizer, options=Options(**options)), batches)
+
+
+def found(report, kind):
+    return [finding for finding in report.findings if finding.kind == kind]
+
+
+@pytest.mark.parametrize("name", ["xnnpack", "ethos-u", "qualcomm-8a8w"])
+def test_a_detectors_scores_are_erased_and_the_advice_cures_them(name):
+    net, x = detector_head(), features(9)
+    report = explain(model := calibrated(net, SEEN, name), inputs=UNSEEN)
+    (finding,) = found(report, "erased")
+    assert report.sqnr > 35 and "A part is erased" in str(report).splitlines()[0]
+    assert finding.message.startswith("output[:, 4:6], which comes from sigmoid_1, varies")
+    assert finding.sites[0].tensor in ("mul", "cat") and "sets its scale" in finding.message
+    assert snr(net(x)[:, 4:], convert_pt2e(model)(x)[:, 4:]) < 3
+    advice = report.suggest_float(20)
+    cured = convert_pt2e(calibrated(net, SEEN, name, keep_float=advice.recipe))
+    assert advice.reached and snr(net(x)[:, 4:], cured(x)[:, 4:]) > 30
+    assert not found(explain(calibrated(detector_head(1), SEEN, name), inputs=UNSEEN), "erased")
+
+
+@pytest.mark.parametrize("scale", ["per tensor", "float", "8 bits"])
+@pytest.mark.parametrize("gain", [1e-4, 1.0])
+def test_a_bias_that_overflows_and_its_remedies(gain, scale):
+    net, batches = with_tiny_gains(gain), [(image(seed, 8),) for seed in range(4)]
+    model = calibrated(net, batches, "qualcomm-16a8w")
+    findings, x = found(explain(model), "bias-overflow"), batches[0][0]
+    assert (snr(net(x), convert_pt2e(model)(x)) < 10) == bool(findings) == (gain < 1)
+    if findings:
+        assert "bias of conv2d does not fit int32 in the channels 0, 1, 2," in findings[0].message
+        narrow, wide = (BACKENDS[f"qualcomm-{x}a8w"].quantizer() for x in (8, 16))
+        if scale == "per tensor":
+            wide.set_default_quant_config(wide.default_quant_config.quant_dtype)
+        quantizer = MixedQuantizer(wide, narrow, widen="conv2d") if scale == "8 bits" else wide
+        options = {"keep_float": "conv2d"} if scale == "float" else {}
+        cured = calibrated(net, batches, "qualcomm-16a8w", quantizer, **options)
+        assert not found(explain(cured), "bias-overflow")
+        assert snr(net(x), convert_pt2e(cured)(x)) > 35
+
+
+def test_widening_promises_nothing_that_a_bias_will_ruin():
+    net, batches = with_tiny_gains(), [(image(seed, 8),) for seed in range(4)]
+    report = explain(calibrated(net, batches, "qualcomm-8a8w"), inputs=batches)
+    advice = report.suggest_widening(report.sqnr + 4)
+    assert not found(report, "bias-overflow") and not advice.reached and advice.ceiling < 10
+    assert "bias of conv2d overflows" in advice.note and "simulated" in advice.note
+
+
+def trained(quantizer, net=None, size=1.0):
+    """The kinds of warning, and how close the converted model is to the trained one."""
+    torch.manual_seed(0)
+    net, x = net or nn.Linear(16, 8), torch.randn(32, 16) * size
+    with warning_kinds() as kinds:
+        model = OURS.prepare_qat(XNNPACK.export(net, (x,)), quantizer)
+        expected = model(x)
+        converted = convert_pt2e(model)
+    return kinds, snr(expected, converted(x))
+
+
+@pytest.mark.parametrize("is_per_channel", [False, True])
+@pytest.mark.parametrize("limit", [7, 127])
+def test_convert_warns_if_it_changes_the_scales_of_training(limit, is_per_channel):
+    settings = dict(
+        is_qat=True, is_per_channel=is_per_channel, weight_qmin=-limit, weight_qmax=limit
+    )
+    kinds, closeness = trained(XNNPACK.quantizer(**settings))
+    assert kinds == ["scale-changed"] * (limit == 7) and (closeness < 25) == (limit == 7)
+
+
+def test_a_plain_fake_quantize_is_the_remedy():
+    quantizer = XNNPACK.quantizer(is_qat=True, is_per_channel=True, weight_qmin=-7, weight_qmax=7)
+    config = quantizer.global_config
+    plain = FakeQuantize.with_args(observer=MovingAveragePerChannelMinMaxObserver)
+    weight = dataclasses.replace(config.weight, observer_or_fake_quant_ctr=plain)
+    kinds, closeness = trained(quantizer.set_global(dataclasses.replace(config, weight=weight)))
+    assert kinds == [] and closeness > 45
+
+
+@pytest.mark.skipif(is_old_executorch(), reason="it lacks some configs for QAT")
+@pytest.mark.parametrize("is_qat", [False, True])
+@pytest.mark.parametrize("name", ["xnnpack", "ethos-u", "qualcomm-8a8w", "x86-inductor"])
+def test_qat_with_a_quantizer_for_ptq_warns(name, is_qat):
+    kinds, _ = trained(
+        BACKENDS[name].quantizer(is_qat=is_qat), nn.Sequential(nn.Linear(16, 8), nn.Sigmoid())
+    )
+    assert kinds == ["no-rounding"] * (not is_qat)
+
+
+@pytest.mark.parametrize("layer", [nn.Linear(4, 4), nn.Conv1d(4, 4, 1)], ids=["linear", "conv"])
+def test_in_qat_a_norm_after_a_linear_is_a_finding(layer):
+    x = torch.randn(3, 4, 4)
+    exported = XNNPACK.export(nn.Sequential(layer, nn.BatchNorm1d(4)), (x,))
+    model = OURS.prepare_qat(exported, XNNPACK.quantizer(is_qat=True))
+    findings = found(explain(model), "norm-left")
+    model(x)
+    assert (
+        bool(findings) == ("batch_norm" in convert_pt2e(model).code) == isinstance(layer, nn.Linear)
+    )
+
+
+def test_two_outputs_of_very_different_sizes():
+    net = Net(
+        lambda m, x: {"big": m.a(x) * 1e3, "small": m.b(x) * 1e-3},
+        a=nn.Conv2d(4, 4, 1),
+        b=nn.Conv2d(4, 4, 1),
+    )
+    report = explain(model := calibrated(net, SEEN), inputs=UNSEEN[:1])
+    expected, given = net(*UNSEEN[0]), convert_pt2e(model)(*UNSEEN[0])
+    truth = {f"output['{key}']": snr(expected[key], given[key]) for key in expected}
+    assert report.outputs == pytest.approx(truth, abs=0.01)
+    assert report.sqnr == pytest.approx(truth["output['big']"], abs=0.1)
+    assert min(truth.values()) < report.sqnr - 10
+    assert f"output['small']: {min(truth.values()):.1f} dB" in str(report).splitlines()[0]
+    assert [x["path"] for x in json.loads(report.to_json())["outputs"]] == list(truth)
+    advice = report.suggest_float(30)
+    cured = convert_pt2e(calibrated(net, SEEN, keep_float=advice))(*UNSEEN[0])
+    assert advice and all(snr(expected[key], cured[key]) > 29 for key in expected)
+
+
+@pytest.mark.parametrize("name", ["albert", "mpnet", "gpt2", "vit", "whisper", "resnet"])
+def test_sound_transformers_get_no_alarming_finding(name):
+    _, net, batch = architecture(name)
+    report = explain(calibrated(net, [batch(seed) for seed in range(4)]), inputs=[batch(5)])
+    assert report.sqnr > 24 and {x.kind for x in report.findings} <= {"left-in-float"}

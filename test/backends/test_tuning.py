@@ -1,0 +1,114 @@
+"""`tune` with shipped quantizers, down to the .pte."""
+
+import pytest
+import torch
+
+from benchmarks.sentences import REVIEWS
+from harness.against_a_loop import architecture
+from harness.digits import digits, trained_cnn
+from harness.encoders import cosine_to, sentence_encoder
+from harness.lowering import as_pte, is_old_executorch
+from harness.models import detector_head, features, image, with_tiny_gains
+from harness.pattern_cache import patterns_cached
+from harness.quantizers import BACKENDS
+from harness.sides import OURS, snr
+from torchao_pt2e_fix import tune
+from torchao_pt2e_fix.sharing.patterns import OpIndex
+
+XNNPACK = BACKENDS["xnnpack"]
+NEEDS_MASKS = pytest.mark.skipif(is_old_executorch(), reason="its quantizer fails on a 2-D mask")
+
+
+@pytest.fixture(autouse=True)
+def quickly():
+    with patterns_cached(), torch.no_grad():
+        yield
+
+
+def test_digits_with_3_bit_weights_and_8_where_needed():
+    training, tuning, _ = digits()
+    exported = XNNPACK.export(trained_cnn(training), (tuning.batches[0],))
+    narrow, wide = XNNPACK.quantizer(weight_qmin=-3, weight_qmax=3), XNNPACK.quantizer()
+    tuned = tune(
+        exported, narrow, training.batches[:4], score=tuning.accuracy, max_drop=0.01, wide=wide
+    )
+    assert tuned.trials[0].score < tuned.float_score - 0.02 and tuned.reached
+    weights = [x for x in tuned.model.state_dict().values() if x.dtype == torch.int8]
+    assert 0 < sum(x.abs().max() <= 3 for x in weights) == tuned.cost.narrow_layers < 5
+    program = as_pte(tuned.model, (tuning.batches[0],))
+    assert tuning.accuracy(lambda x: program(x)[0]) == pytest.approx(tuned.score, abs=0.011)
+
+
+@pytest.mark.parametrize("name", ["xnnpack", "ethos-u", "qualcomm-8a8w"])
+def test_a_detectors_scores(name):
+    net, batches, backend = detector_head(), [features(seed) for seed in range(4)], BACKENDS[name]
+
+    def score(model):
+        return -float(torch.cat([(model(x) - net(x))[:, 4:] for x in batches]).abs().mean())
+
+    exported = backend.export(net, (batches[0],))
+    tuned = tune(exported, backend.quantizer(), batches, score=score, max_drop=0.01)
+    assert tuned.trials[0].score < -0.3 and score(tuned.model) > -0.01 and len(tuned.recipe) <= 4
+
+
+def test_widening_that_overflows_a_bias_is_left_out():
+    net, batches = with_tiny_gains(), [image(seed, 8) for seed in range(4)]
+    narrow, wide = (BACKENDS[f"qualcomm-{bits}a8w"] for bits in (8, 16))
+
+    def score(model):
+        return min(snr(net(batches[0]), model(batches[0])), 90)
+
+    exported = narrow.export(net, (batches[0],))
+    tuned = tune(
+        exported, narrow.quantizer(), batches, score=score, max_drop=10, wide=wide.quantizer()
+    )
+    assert not tuned.reached and tuned.score == score(tuned.model) >= tuned.trials[0].score > 35
+
+
+def test_dynamic_as_the_cure_for_static():
+    net, seen = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(3))), image(size=4)
+    net[0].weight.mul_(0).add_(torch.eye(4))
+    x = seen.clone()
+    x[..., 0] *= 1.5
+
+    def score(model):
+        return -float((model(x) - net(x)).norm() / net(x).norm())
+
+    exported, wide = XNNPACK.export(net, (x,)), XNNPACK.quantizer(is_dynamic=True)
+    tuned = tune(exported, XNNPACK.quantizer(), [seen], score=score, max_drop=0, wide=wide)
+    assert "choose_qparams" in tuned.model.code and tuned.score > tuned.trials[0].score
+
+
+@NEEDS_MASKS
+def test_a_pretrained_sentence_encoder():
+    net, batches = sentence_encoder(REVIEWS)
+    exported, score = XNNPACK.export(net, batches[0]), cosine_to(net, batches[4:8])
+    tuned = tune(
+        exported,
+        XNNPACK.quantizer(is_per_channel=True),
+        batches[:4],
+        score=score,
+        max_drop=0.01,
+        max_trials=8,
+    )
+    assert tuned.trials[0].score < 0.9 and tuned.reached and tuned.cost.narrow_share > 0.5
+    assert cosine_to(net, batches[8:])(tuned.model) > 0.985
+
+
+@NEEDS_MASKS
+@pytest.mark.parametrize("name", ["xnnpack", "ethos-u", "qualcomm-8a8w"])
+def test_an_address_from_the_prepared_graph_names_the_same_op_before_it(name):
+    _, net, batch = architecture("llama")
+    backend, before = BACKENDS[name], {}
+    quantizer = backend.quantizer()
+    annotate = quantizer.annotate
+
+    def noting(model):
+        names = OpIndex(model)
+        before.update({node.name: names.portable(node.name) for node in model.graph.nodes})
+        return annotate(model)
+
+    quantizer.annotate = noting
+    after = OpIndex(OURS.prepare(backend.export(net, batch(0)), quantizer))
+    assert {name: after.portable(name) for name in before} == before
+    assert len(set(before.values())) == len(before) and sum(":" in x for x in before.values()) > 100
