@@ -8,6 +8,8 @@ from __future__ import annotations
 import argparse
 import copy
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,7 +27,7 @@ Batches = list[tuple[torch.Tensor, ...]]
 TARGET = 2  # times faster than the loop, for the language model
 
 
-def _language_model(quick: bool) -> tuple[torch.nn.Module, Batches]:
+def _language_model(quick: bool, attention: str = "sdpa") -> tuple[torch.nn.Module, Batches]:
     """A Llama of 4 layers and 60 million weights, which gets one token at a time."""
     width = 32 if quick else 1024
     config = transformers.LlamaConfig(
@@ -35,6 +37,7 @@ def _language_model(quick: bool) -> tuple[torch.nn.Module, Batches]:
         num_attention_heads=8,
         vocab_size=4096,
         use_cache=False,
+        attn_implementation=attention,
     )
     net = Net(lambda m, x: m.body(x).logits, body=transformers.LlamaForCausalLM(config))
     return net.eval(), [(token,) for token in torch.randint(4096, (48, 1, 1))]
@@ -67,7 +70,11 @@ def main() -> int:
     parser.add_argument("--quick", action="store_true", help="tiny models, and no target")
     quick = parser.parse_args().quick
     torch.manual_seed(0)
-    models = {"Llama, 48 tokens": _language_model, "ResNet-50, 8 images": _resnet}
+    models: dict[str, Callable[[bool], tuple[torch.nn.Module, Batches]]] = {
+        "Llama, 48 tokens": _language_model,
+        "The same with eager attention": partial(_language_model, attention="eager"),
+        "ResNet-50, 8 images": _resnet,
+    }
     times = {name: _seconds(*make(quick)) for name, make in models.items()}
     rows = [
         [name, *(f"{x:.2f}" for x in (in_float, loop, ours, loop / ours, ours / in_float))]

@@ -1,8 +1,10 @@
-"""Mutate the grouping code with cosmic-ray's operators, and list the mutants that tests miss.
+"""Mutate the grouping code and the pull request, and list the mutants that their tests miss.
 
 pip install cosmic-ray; python -m benchmarks.mutants [FILE ...]
 
-It works on a copy of the checkout. torch is imported once, and each mutant is tested in a fork.
+A FILE is one of sharing/, or prepare.py for torchao's with the pull request applied. Of that, the
+changed lines are mutated, and the pull request's own tests judge. It works on copies. torch is
+imported once, and each mutant is tested in a fork.
 """
 
 from __future__ import annotations
@@ -11,23 +13,45 @@ import ast
 import difflib
 import gc
 import importlib
+import inspect
 import itertools
 import os
 import shutil
 import signal
 import sys
 import tempfile
-from collections.abc import Iterator
+import textwrap
+import unittest
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 from cosmic_ray import plugins
 from cosmic_ray.mutating import mutate_code
 
 from harness.processes import ROOT
+from upstream.transplant import new_prepare
 
 FILES = ["forest.py", "resolution.py", "implicit.py", "specs.py", "groups.py", "derived.py"]
 TESTS = ["torchao_pt2e_fix/sharing", "test/sharing/test_grouping.py"]
+PATCHED = "prepare.py"
+# Faults that cosmic-ray has no operator for.
+BY_HAND = [
+    ("enumerate(qspecs)", "enumerate(reversed(qspecs))"),
+    ("{key: ordinal for", "{key: 0 for"),
+    ("sorted(roots, key=ordering_map.__getitem__)", "roots"),
+    ("group_id_to_qspec.setdefault(", "group_id_to_qspec.__setitem__("),
+    ("resolved[input_edge]", "qspec"),
+    ("_follow_shared_qspec(donor, result)", "_follow_shared_qspec(donor, qspecs)"),
+    ("for node in key for", "for node in key[:1] for"),
+    ("for node in key for", "for node in key[::-1] for"),
+    ("[node, *(", "[*("),
+    ("sorted(node.users)", "()"),
+    ("sorted(node.users)", "sorted(node.users)[::-1]"),
+    ("_replace_self_references(edge_or_node_to_qspec)", "edge_or_node_to_qspec"),
+]
 SECONDS = 12  # of CPU time, several times what the tests need. An endless loop counts as caught.
 
 
@@ -57,41 +81,95 @@ def mutants(source: str) -> Iterator[str]:
                 yield mutant
 
 
-def passes(folder: Path) -> bool:
+def _changed_lines(old: str, new: str) -> set[int]:
+    """The numbers of those in `new`, from 1."""
+    matcher = difflib.SequenceMatcher(None, old.splitlines(), new.splitlines(), autojunk=False)
+    changes = (change for change in matcher.get_opcodes() if change[0] != "equal")
+    return {at + 1 for *_, start, end in changes for at in range(start, max(end, start + 1))}
+
+
+def mutants_of_the_patch(stock: str, patched: str) -> Iterator[str]:
+    """Within its changed lines: cosmic-ray's, each plain statement left out, and `BY_HAND`."""
+    ours, lines = _changed_lines(stock, patched), patched.splitlines(keepends=True)
+
+    def with_lines(node: ast.stmt, text: str) -> str:
+        return "".join([*lines[: node.lineno - 1], text, *lines[node.end_lineno :]])
+
+    for node in ast.walk(ast.parse(patched)):
+        if not isinstance(node, ast.stmt):
+            continue
+        span = range(node.lineno, (node.end_lineno or 0) + 1)
+        if isinstance(node, ast.FunctionDef) and not ours.isdisjoint(span):
+            whole = (with_lines(node, x) for x in mutants("".join(lines[at - 1] for at in span)))
+            yield from (mutant for mutant in whole if _changed_lines(patched, mutant) <= ours)
+        elif isinstance(node, ast.Assign | ast.Raise | ast.Break | ast.Continue | ast.Expr):
+            if node.lineno in ours and not isinstance(getattr(node, "value", None), ast.Constant):
+                yield with_lines(node, textwrap.indent("pass\n", " " * node.col_offset))
+    for old, new in BY_HAND:
+        assert patched.count(old) == 1, old
+        yield patched.replace(old, new)
+
+
+def _in_a_fork(run: Callable[[], int]) -> bool:
     if pid := os.fork():
         return os.waitpid(pid, 0)[1] == 0
+    status = 1
+    try:
+        for stream in (1, 2):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+        signal.setitimer(signal.ITIMER_VIRTUAL, SECONDS)
+        status = run()
+    finally:
+        os._exit(status)
+
+
+def _test_the_package(folder: Path, path: Path, source: str) -> int:
+    path.write_text(source)
     os.chdir(folder)
     sys.path.insert(0, str(folder))
     for name in [x for x in sys.modules if x.partition(".")[0] in ("harness", "benchmarks")]:
         del sys.modules[name]
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    signal.setitimer(signal.ITIMER_VIRTUAL, SECONDS)
-    os._exit(pytest.main(["-xq", "--assert=plain", "--tb=no", "-p", "no:cacheprovider", *TESTS]))
+    return pytest.main(["-xq", "--assert=plain", "--tb=no", "-p", "no:cacheprovider", *TESTS])
+
+
+def _test_the_patch(source: str) -> int:
+    exec(source, vars(sys.modules["torchao.quantization.pt2e.prepare"]))
+    added = sys.modules["upstream.added_tests"].TestQuantizePT2E
+    case = type("Tests", (added, unittest.TestCase), {})
+    tests = unittest.defaultTestLoader.loadTestsFromTestCase(case)
+    return not unittest.TextTestRunner(failfast=True).run(tests).wasSuccessful()
+
+
+def judge(name: str, source: str, all_mutants: Iterable[str], test: Callable[[str], int]) -> None:
+    if not _in_a_fork(partial(test, source)):
+        sys.exit(f"The tests fail without any mutation of {name}.")
+    survived = []
+    for mutant in all_mutants:
+        survived.append(_in_a_fork(partial(test, mutant)))
+        if survived[-1]:
+            changes = difflib.unified_diff(source.split("\n"), mutant.split("\n"), n=0)
+            print(*list(changes)[3:], sep="\n", flush=True)
+    print(f"{name}: {len(survived)} mutants, {sum(survived)} survived\n", flush=True)
 
 
 def main() -> None:
-    for name in ("torchao.quantization.pt2e.quantize_pt2e", "networkx", "tqdm"):
+    for name in ("upstream.added_tests", "networkx", "tqdm"):
         importlib.import_module(name)
+    torch.export.export(torch.nn.ReLU(), (torch.ones(1),))  # The first export imports much more.
     gc.freeze()
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     sys.dont_write_bytecode = True
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch) / "copy"
-        shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "build", "__pycache__"))
-        if not passes(folder):
-            sys.exit("The tests fail without any mutation.")
-        for name in sys.argv[1:] or FILES:
-            path = folder / "torchao_pt2e_fix" / "sharing" / name
-            source, count, survivors = path.read_text(), 0, 0
-            for mutant in mutants(source):
-                path.write_text(mutant)
-                count += 1
-                if passes(folder):
-                    survivors += 1
-                    changes = difflib.unified_diff(source.split("\n"), mutant.split("\n"), n=0)
-                    print(*list(changes)[3:], sep="\n", flush=True)
-            path.write_text(source)
-            print(f"{name}: {count} mutants, {survivors} survived\n", flush=True)
+    for name in sys.argv[1:] or [*FILES, PATCHED]:
+        if name == PATCHED:
+            stock = inspect.getsource(sys.modules["torchao.quantization.pt2e.prepare"])
+            patched = new_prepare(stock)
+            judge(name, patched, mutants_of_the_patch(stock, patched), _test_the_patch)
+            continue
+        with tempfile.TemporaryDirectory() as scratch:
+            folder, ignored = Path(scratch) / "copy", (".*", "build", "__pycache__")
+            shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(*ignored))
+            source = (path := folder / "torchao_pt2e_fix" / "sharing" / name).read_text()
+            judge(name, source, mutants(source), partial(_test_the_package, folder, path))
 
 
 if __name__ == "__main__":

@@ -31,6 +31,7 @@ from harness.table import table
 from torchao_pt2e_fix import Options, convert_pt2e, explain, prepare_pt2e
 
 from .machine import machine
+from .prose import language_model
 from .sentences import PROSE, REVIEWS
 
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -46,16 +47,6 @@ class Case(NamedTuple):
     scored: list[Batch]
 
 
-def _with_linears(model: torch.nn.Module) -> torch.nn.Module:
-    """GPT-2 spells its linear layers as addmm, which these quantizers do not take."""
-    for path, module in list(model.named_modules()):
-        if isinstance(module, transformers.pytorch_utils.Conv1D):
-            linear = torch.nn.Linear(module.nx, module.nf)
-            linear.load_state_dict({"weight": module.weight.T, "bias": module.bias})
-            model.set_submodule(path, linear)
-    return model
-
-
 def image_classifier(name: str) -> Case:
     body = transformers.AutoModelForImageClassification.from_pretrained(name)
     photo = Image.open(get_sample_data("grace_hopper.jpg", asfileobj=False)).convert("RGB")
@@ -67,11 +58,10 @@ def image_classifier(name: str) -> Case:
 
 def _language_model(name: str) -> Case:
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
-    body = transformers.AutoModelForCausalLM.from_pretrained(name, attn_implementation="eager")
     # With a ready mask and positions, the graph is the same on every release of ExecuTorch.
     net = Net(
         lambda m, x: m.body(x, attention_mask=m.mask, position_ids=m.at, use_cache=False).logits,
-        body=_with_linears(body),
+        body=language_model(name, attn_implementation="eager"),
         mask=torch.full((1, 1, TOKENS, TOKENS), -100.0).triu(1),
         at=torch.arange(TOKENS)[None],
     )

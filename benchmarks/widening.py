@@ -22,6 +22,7 @@ import torch
 import transformers
 from torch.fx import GraphModule
 
+from harness.encoders import MINILM
 from harness.lowering import on_ethos_u
 from harness.models import Net
 from harness.quantizers import BACKENDS
@@ -34,7 +35,6 @@ from .machine import machine
 from .precision import DISTILBERT, Batch, Case, image_classifier, text_classifier
 from .sentences import REVIEWS
 
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 PAIRS = {"ethos-u": ("ethos-u", "ethos-u-16a8w"), "qualcomm": ("qualcomm-8a8w", "qualcomm-16a8w")}
 SHORT_OF_ALL = 1.0  # The target is so many dB under what the report measures for all 16 bits.
 MOST_WIDE = 0.5  # of the activations

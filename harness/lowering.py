@@ -93,3 +93,26 @@ def on_ethos_u(converted: torch.nn.Module, inputs: tuple[Any, ...]) -> Delegatio
     names = [target.__name__ for target in calls]
     on_cpu = [name.split(".")[1] for name in names if "." in name and "quantize" not in name]
     return Delegation(names.count("executorch_call_delegate"), on_cpu, int(cycles))
+
+
+def as_tosa(converted: torch.nn.Module, inputs: tuple[Any, ...]) -> Callable[..., torch.Tensor]:
+    """Lower the model to the TOSA of an Ethos-U85, which Arm's reference model runs in integers."""
+    from executorch.backends.arm.ethosu import EthosUCompileSpec
+    from executorch.backends.arm.test.runner_utils import TosaReferenceModelDispatch
+    from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
+    from executorch.backends.arm.tosa.partitioner import TOSAPartitioner
+    from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
+
+    spec = TosaCompileSpec(EthosUCompileSpec("ethos-u85-128").tosa_spec)
+    edge = to_edge_transform_and_lower(
+        torch.export.export(converted, inputs),
+        partitioner=[TOSAPartitioner(spec)],
+        compile_config=EdgeCompileConfig(_check_ir_validity=False),
+    )
+    module = edge.exported_program().module()
+
+    def run(*arguments: Any) -> torch.Tensor:
+        with TosaReferenceModelDispatch():  # It raises if no delegate ran.
+            return module(*arguments)
+
+    return run

@@ -1,6 +1,6 @@
 """Leave the upstream change in a clean pytorch/ao checkout, and print its description.
 
-python -m upstream.pull_request CHECKOUT [--without-rings]
+python -m upstream.pull_request CHECKOUT [--without-rings | --only-rings]
 
 It commits nothing and submits nothing. CONTRIBUTING.md has the remaining steps.
 """
@@ -12,7 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from .transplant import REMOVED, Refusal, new_prepare, new_tests
+from .transplant import CHANGES, REMOVED, Refusal, new_prepare, new_tests
 
 PREPARE = "torchao/quantization/pt2e/prepare.py"
 TESTS = "test/quantization/pt2e/test_quantize_pt2e.py"
@@ -39,7 +39,7 @@ def _formatted(checkout: Path, ruff: list[str], path: str, text: str) -> str:
     return text
 
 
-def change(checkout: Path, ruff: list[str], rings: bool) -> dict[str, str]:
+def change(checkout: Path, ruff: list[str], changes: tuple[str, ...]) -> dict[str, str]:
     """The new text of each file. It writes nothing."""
     edits = {PREPARE: new_prepare, TESTS: new_tests}
     if missing := [path for path in (*edits, "ruff.toml") if not (checkout / path).is_file()]:
@@ -47,7 +47,7 @@ def change(checkout: Path, ruff: list[str], rings: bool) -> dict[str, str]:
             f"Unknown layout: {checkout} needs {' and '.join(missing)}, as pytorch/ao has."
         )
     files = {
-        path: edit((checkout / path).read_text("utf-8"), rings) for path, edit in edits.items()
+        path: edit((checkout / path).read_text("utf-8"), changes) for path, edit in edits.items()
     }
     status = _run(checkout, "git", "status", "--porcelain")
     if status.returncode:
@@ -64,23 +64,28 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m upstream.pull_request", description=__doc__)
     parser.add_argument("checkout", type=Path)
     parser.add_argument("--ruff", help="the ruff to format with (default: this environment's)")
-    parser.add_argument(
-        "--without-rings",
-        action="store_true",
-        help="make only the first change. Commit it and run again, to get the second on its own",
-    )
+    one = parser.add_mutually_exclusive_group()
+    for flag, name in (("--without-rings", "ordering"), ("--only-rings", "rings")):
+        one.add_argument(
+            flag,
+            dest="changes",
+            action="store_const",
+            const=(name,),
+            help=f"make only the {name} change",
+        )
+    parser.set_defaults(changes=CHANGES)
     args = parser.parse_args()
     ruff = [args.ruff] if args.ruff else [sys.executable, "-m", "ruff"]
     try:
-        files = change(args.checkout, ruff, rings=not args.without_rings)
+        files = change(args.checkout, ruff, args.changes)
     except Refusal as refusal:
         print(f"{refusal}\nNothing was changed.", file=sys.stderr)
         return 1
     for path, text in files.items():
         (args.checkout / path).write_text(text, encoding="utf-8")
         print(f"Wrote {args.checkout / path}", file=sys.stderr)
-    for name in ["description.md", *["description_rings.md"] * (not args.without_rings)]:
-        print(Path(__file__).with_name(name).read_text(encoding="utf-8"), end="")
+    for part in ("start", *args.changes, "end"):
+        print(Path(__file__).with_name(f"description_{part}.md").read_text("utf-8"), end="")
     return 0
 
 

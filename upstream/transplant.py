@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 REMOVED = ["_unwrap_shared_qspec"]
 TEST_CLASS = "TestQuantizePT2E"
-_RINGS = "_give_rings_a_qspec"
+_RINGS, _READING = "_replace_self_references", "_get_edge_or_node_to_qspec"
+_MARKS = {"ordering": "_get_ordering_map", "rings": _RINGS}  # a function that each change adds
+CHANGES = tuple(_MARKS)
 _GROUPING, _IMPLICIT = "_get_edge_or_node_to_group_id", "_union_input_edge_with"
 # These took the qspecs only to orient a union. They take the ordering map in their place.
 _REORIENTED = ("_union", "_update_shared_with")
@@ -138,33 +140,36 @@ def _with_ordering(text: str) -> str:
 
 def _with_rings(text: str) -> str:
     prepare, code = _Source(text, "prepare.py"), _Source.ours("added_rings.py")
-    resolver, grouping = map(prepare.defined().__getitem__, ("_resolve_shared_qspecs", _GROUPING))
-    added = code.lines(code.defined()[_RINGS].lineno, code.tree.body[-1].end_lineno)
-    owning = (
-        "_let_rings_own_their_groups(edge_or_node_to_qspec, resolved, edge_or_node_to_group_id)"
-    )
-    for line, text in {
-        resolver.lineno: f"{added}\n\n",
-        resolver.body[-2].lineno: f"    {_RINGS}(qspecs, resolved, ends)\n",  # before it raises
-        grouping.body[-1].lineno: f"    {owning}\n",
-    }.items():
-        prepare.replace_lines(line, line - 1, text)
+    prepare.require({_READING, *code.imported()} - {"warnings"})
+    reader, (helper, *_) = prepare.defined()[_READING], code.defined().values()
+    added = code.lines(helper.lineno, code.tree.body[-1].end_lineno)
+    prepare.replace_lines(reader.lineno, reader.lineno - 1, f"{added}\n\n")
+    if not isinstance(end := reader.body[-1], ast.Return) or not end.value:
+        raise Refusal(f"Unknown layout: {_READING} does not end in a return. Try v0.18.0.")
+    prepare.replace(end.value, f"{_RINGS}({ast.unparse(end.value)})")
     first = next(x.lineno for x in prepare.tree.body if isinstance(x, ast.Import | ast.ImportFrom))
     missing = sorted(code.imported() - prepare.imported())
     prepare.replace_lines(first + 1, first, "".join(f"import {name}\n" for name in missing))
     return prepare.edited()
 
 
-def new_prepare(text: str, rings: bool = True) -> str:
-    """torchao's prepare.py with the changes that it lacks. It still needs formatting."""
+def new_prepare(text: str, changes: Collection[str] = CHANGES) -> str:
+    """torchao's prepare.py with those of the `changes` that it lacks. It still needs formatting."""
     defined = _Source(text, "prepare.py").defined()
-    if (_RINGS if rings else "_get_ordering_map") in defined:
+    if not (due := [name for name in changes if _MARKS[name] not in defined]):
         raise Refusal("This checkout has the change already.")
-    text = text if "_get_ordering_map" in defined else _with_ordering(text)
-    return _with_rings(text) if rings else text
+    text = _with_ordering(text) if "ordering" in due else text
+    return _with_rings(text) if "rings" in due else text
 
 
-def new_tests(text: str, rings: bool = True) -> str:
+def _needs(test: str) -> set[str]:
+    """The changes that a test or a helper goes with. A helper of both needs neither."""
+    if test in ("_new_int8_qspec", "_observers_around", "_assert_one_observer", "_prepare_with"):
+        return set()
+    return {"rings" if "self_reference" in test else "ordering"}
+
+
+def new_tests(text: str, changes: Collection[str] = CHANGES) -> str:
     """torchao's test_quantize_pt2e.py with the tests that it lacks, after its last on sharing."""
     tests, added = _Source(text, "test_quantize_pt2e.py"), _Source.ours("added_tests.py")
     tests.require({TEST_CLASS, *added.imported()})
@@ -174,7 +179,7 @@ def new_tests(text: str, rings: bool = True) -> str:
     )
     on_sharing = [x for name, x in theirs.items() if re.match("test_.*shar", name)]
     after = (on_sharing or list(theirs.values()))[-1].end_lineno or 0
-    due = [x for name, x in ours.items() if name not in theirs and (rings or "adopts" not in name)]
+    due = [x for name, x in ours.items() if name not in theirs and _needs(name) <= {*changes}]
     lines = "".join("\n" + added.lines(x.lineno, x.end_lineno) for x in due)
     tests.replace_lines(after + 1, after, lines)
     return tests.edited()

@@ -72,3 +72,8 @@ def test_never_worse(tmp_path):
 def test_calibration():
     result = python("-m", "benchmarks.calibration", "--quick")
     assert result.returncode == 0 and "| ResNet-50" in result.stdout, result.stderr
+
+
+def test_report_cost():
+    result = python("-m", "benchmarks.report_cost", "--quick")
+    assert result.returncode == 0 and "| large-output" in result.stdout, result.stderr

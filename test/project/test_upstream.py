@@ -9,11 +9,13 @@ from importlib.metadata import version
 import pytest
 
 from harness.fingerprint import describe
+from harness.graphs import INT8
 from harness.processes import ROOT, commit_all, copy_torchao, python
 from harness.random_graphs import random_graph
 from harness.sides import our_prepare, stock_prepare, warning_kinds
 from torchao_pt2e_fix import AnnotationError
 from torchao_pt2e_fix.prepare import _get_edge_or_node_to_group_id as group_ids
+from torchao_pt2e_fix.sharing.resolution import resolve
 from upstream.compare import FAULTS, changed_prepare, columns_for
 from upstream.journal import Journal
 from upstream.pull_request import PREPARE, TESTS
@@ -38,7 +40,7 @@ class TestQuantizePT2E(unittest.TestCase):
     def test_last(self):
         self.assertTrue(torch)
 """
-pytestmark = pytest.mark.filterwarnings("ignore:The ring at")
+pytestmark = pytest.mark.filterwarnings("ignore:.*shares with itself")
 
 
 @pytest.fixture
@@ -72,14 +74,21 @@ def test_the_two_changes_can_be_made_one_after_the_other(checkout):
     first = python("-m", "upstream.pull_request", checkout, "--without-rings")
     assert "**Ordering.**" in first.stdout and "adopts" not in first.stdout, first.stderr
     text = (checkout / PREPARE).read_text()
-    assert "adopt" not in text and "5 passed" in run_its_tests(checkout)
+    assert "adopt" not in text and "7 passed" in run_its_tests(checkout)
     commit_all(checkout)
     assert "**Second change" in python("-m", "upstream.pull_request", checkout).stdout
-    assert git(checkout, "diff", "--numstat", PREPARE).split()[1] == "0"
-    assert "6 passed" in run_its_tests(checkout)
+    assert git(checkout, "diff", "--numstat", PREPARE).split()[1] == "1"
+    assert "11 passed" in run_its_tests(checkout)
     unordered = text.replace("sorted(roots, key=ordering_map.__getitem__)", "roots")
     (checkout / PREPARE).write_text(unordered)
     assert "::test_shared_qspec_root_is_the_earliest_member" in run_its_tests(checkout)
+
+
+def test_the_second_change_stands_alone(checkout):
+    result = python("-m", "upstream.pull_request", checkout, "--only-rings")
+    assert "**Second change" in result.stdout and "**Ordering" not in result.stdout, result.stderr
+    assert "ordering_map" not in (checkout / PREPARE).read_text()
+    assert "4 passed" in run_its_tests(checkout)
 
 
 def test_the_pull_request(checkout):
@@ -98,7 +107,7 @@ def test_the_pull_request(checkout):
     assert changed == ["_union", "_unwrap_shared_qspec"]
     check_refused(checkout, "has the change already")
     git(checkout, "checkout", PREPARE)
-    assert "6 failed" in run_its_tests(checkout)
+    assert "10 failed, 1 passed" in run_its_tests(checkout)
 
 
 def test_the_pull_request_gives_the_packages_graphs():
@@ -115,13 +124,18 @@ def test_the_pull_request_gives_the_packages_graphs():
             continue
         if "derived-split" in kinds:  # That is left for a later change.
             continue
-        specs = changed._get_edge_or_node_to_qspec(random_graph(seed))
-        with warning_kinds():
-            assert changed._get_edge_or_node_to_group_id(dict(specs)) == group_ids(specs), seed
+        specs = changed._get_edge_or_node_to_qspec(graph := random_graph(seed))
+        if "ring" in kinds:  # Its rule is smaller. upstream.compare has shipped quantizers' rings.
+            is_left = bool(resolve(specs, INT8).donors)
+            with pytest.raises(ValueError, match="ring") if is_left else contextlib.nullcontext():
+                changed._get_edge_or_node_to_group_id(specs)
+            tally["rings"] += not is_left
+            continue
+        assert changed._get_edge_or_node_to_group_id(specs) == group_ids(specs), seed
         has_derived = any(hasattr(spec, "derived_from") for spec in specs.values())
         if not has_derived and "output-ignored" not in kinds:
-            assert describe(changed.prepare(random_graph(seed), {}, False)) == ours, seed
-            tally["rings" if "ring" in kinds else "plain"] += 1
+            assert describe(changed.prepare(graph, {}, False)) == ours, seed
+            tally["plain"] += 1
     assert min(tally["refused"], tally["rings"], tally["plain"]) > 5, tally
 
 

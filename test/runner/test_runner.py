@@ -198,3 +198,8 @@ def test_the_minilm_example(tmp_path):
     result = python("examples/minilm_to_pte.py", tmp_path / "minilm.pte")
     assert (tmp_path / "minilm.pte").stat().st_size < 25e6, result.stderr
     assert float(re.search(r"([\d.]+) at worst", result.stdout)[1]) > 0.995
+
+
+def test_the_example_that_tunes():
+    result = python("examples/tune.py")
+    assert "Reached: " in result.stdout and "On other digits: 9" in result.stdout, result.stderr

@@ -19,11 +19,13 @@ from torch.fx import Interpreter, Node
 
 from ...calibrating.batches import Arguments
 from ...compat.tensors import tree_leaves
+from ...graph.ops import nodes_in
 from .replica import Gate, in_float
 from .scoring import Score
 from .segments import Weighing, plan_segments, run_in_segments
 from .simulation import Simulation, is_roundable
 
+_LINEAR = torch.ops.aten.linear.default
 _PROJECTIONS = 8  # a batch
 _MANY_BATCHES = 4  # From so many on, each gets half the projections: their errors average out.
 _BLOCK = 65521  # So many signs are drawn. A larger output repeats them, each time with a new sign.
@@ -89,8 +91,8 @@ def _projections(
 class _Tapping(Interpreter):
     """The replica with a tap at each gate.
 
-    A linear's weight gets its tap on the linear's result. That spares the weight's gradient, which
-    is as large as the weight, in each backward pass.
+    A linear's weight gets its tap on the linear's result, if that is the smaller of the two. This
+    spares each backward pass the weight's gradient.
     """
 
     def __init__(self, simulation: Simulation) -> None:
@@ -102,15 +104,16 @@ class _Tapping(Interpreter):
         self.tensor_slopes: dict[tuple[int, str], float] = defaultdict(float)
         self.counted: set[Gate] = set()  # in this batch. A segment may run many times.
         self.unclipped: set[Gate] = set()  # weights, which need no second look in later batches
-        self.weights = {
-            node.args[1]: gate
-            for node in self.graph.find_nodes(
-                op="call_function", target=torch.ops.aten.linear.default
-            )
-            if (gate := self._gate_at(node.args[1]))
-            and gate.is_constant
-            and len(node.args[1].users) == 1
-        }
+        self.weights: dict[Node, Gate] = {}  # by the gate's node
+
+    def choose_weights(self, sizes: dict[Node, int]) -> None:
+        """`sizes` has the bytes of each op's result."""
+        self.weights = {}
+        for linear in self.graph.find_nodes(op="call_function", target=_LINEAR):
+            gate = self._gate_at(weight := linear.args[1])
+            if gate and gate.is_constant and len(weight.users) == 1:
+                if sizes[linear] < self.replica.constants.value(gate.tensor).nbytes:
+                    self.weights[weight] = gate
 
     def _gate_at(self, node: Node) -> Gate | None:
         module = self.submodules[str(node.target)] if node.op == "call_module" else None
@@ -121,7 +124,8 @@ class _Tapping(Interpreter):
         rounder, value = self.simulation.everything[gate.sites[0]], value.detach()
         if (floor := self.replica.floors.get(gate.call)) is not None:
             value = value.clamp(min=floor)  # To clip a masked score costs nothing.
-        error = self.simulation.rounded(gate, rounder, value) - value
+        rounded = self.simulation.rounded(gate, rounder, value)
+        error = rounded - value if gate.is_constant else rounded.sub_(value)  # Weights are cached.
         clipping = None if gate in self.unclipped else rounder.clipping(value)
         if gate.is_constant and clipping is None and floor is None:
             self.unclipped.add(gate)
@@ -142,9 +146,9 @@ class _Tapping(Interpreter):
 
     def run_node(self, node: Node) -> object:
         result = super().run_node(node)
-        if node.target is torch.ops.aten.linear.default and node.args[1] in self.weights:
-            x, weight = (self.env[operand].detach() for operand in node.args[:2])
-            gate = self.weights[node.args[1]]
+        operands = nodes_in(node.args[:2]) if node.target is _LINEAR else []
+        if operands and (gate := self.weights.get(operands[1])):
+            x, weight = (self.env[operand].detach() for operand in operands)
             if is_roundable(weight):
                 errors = [x @ error.mT for error in self.errors(gate, weight)]
                 return self._tapped(result, gate, torch.stack(errors))
@@ -168,6 +172,7 @@ class _Estimator:
         if shapes not in self.segments:
             weighing, replica = Weighing(self.replica.model), self.replica
             replica.run(batch, in_float, runner=weighing.run)
+            self.tapping.choose_weights(weighing.sizes)
             self.segments[shapes] = plan_segments(
                 replica.model, weighing.sizes, replica.before_a_write()
             )
