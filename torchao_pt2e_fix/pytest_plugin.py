@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from typing import Any
 
 import pytest
 
@@ -28,7 +27,7 @@ class _CallCounter(Watcher):
     def pytest_testnodedown(self, node: object) -> None:
         self.calls += getattr(node, "workeroutput", {}).get(_KEY, 0)
 
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         calls = f"{self.calls} call{'s' * (self.calls != 1)}"
         terminalreporter.write_line(f"torchao_pt2e_fix: {calls} reached our prepare")
 

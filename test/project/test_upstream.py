@@ -15,6 +15,7 @@ from harness.random_graphs import random_graph
 from harness.sides import our_prepare, stock_prepare, warning_kinds
 from torchao_pt2e_fix import AnnotationError
 from torchao_pt2e_fix.prepare import _get_edge_or_node_to_group_id as group_ids
+from torchao_pt2e_fix.sharing.annotations import read_specs
 from torchao_pt2e_fix.sharing.resolution import resolve
 from upstream.compare import FAULTS, changed_prepare, columns_for
 from upstream.journal import Journal
@@ -113,23 +114,20 @@ def test_the_pull_request(checkout):
 def test_the_pull_request_gives_the_packages_graphs():
     changed, tally = changed_prepare(), Counter()
     for seed in range(1500):
-        try:
-            with warning_kinds() as kinds:
-                ours = describe(our_prepare(random_graph(seed), {}, False))
-        except AnnotationError as error:
-            if "form a ring" in str(error):
-                with pytest.raises(ValueError, match="ring"):
-                    changed.prepare(random_graph(seed), {}, False)
-                tally["refused"] += 1
-            continue
-        if "derived-split" in kinds:  # That is left for a later change.
-            continue
         specs = changed._get_edge_or_node_to_qspec(graph := random_graph(seed))
-        if "ring" in kinds:  # Its rule is smaller. upstream.compare has shipped quantizers' rings.
+        if resolve(read_specs(graph), INT8).donors:
+            # Its rule for rings is smaller. upstream.compare has those of shipped quantizers.
             is_left = bool(resolve(specs, INT8).donors)
             with pytest.raises(ValueError, match="ring") if is_left else contextlib.nullcontext():
                 changed._get_edge_or_node_to_group_id(specs)
-            tally["rings"] += not is_left
+            tally["refused" if is_left else "rings"] += 1
+            continue
+        try:
+            with warning_kinds() as kinds:
+                ours = describe(our_prepare(random_graph(seed), {}, False))
+        except AnnotationError:
+            continue
+        if "derived-split" in kinds:  # That is left for a later change.
             continue
         assert changed._get_edge_or_node_to_group_id(specs) == group_ids(specs), seed
         has_derived = any(hasattr(spec, "derived_from") for spec in specs.values())

@@ -45,7 +45,7 @@ def _conformed(value: Any, example: Any) -> Any:
     return value
 
 
-def _misfit(value: Any, placeholder: Any) -> str | None:
+def _misfit(value: object, placeholder: Node) -> str | None:
     """How a tensor differs from what the model was exported for, if it does."""
     example = placeholder.meta.get("val") if isinstance(placeholder, Node) else None
     if not isinstance(value, torch.Tensor) or not isinstance(example, torch.Tensor):
@@ -85,7 +85,7 @@ class Batches:
     """
 
     def __init__(
-        self, model: GraphModule, inputs: Iterable[Any], once: bool, name: str = "inputs"
+        self, model: GraphModule, inputs: Iterable[object], once: bool, name: str = "inputs"
     ) -> None:
         self.name = name  # of the parameter that they were passed as
         is_iterable = isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__")

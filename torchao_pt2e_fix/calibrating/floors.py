@@ -17,7 +17,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch.fx import Node
@@ -34,7 +34,7 @@ TOLERANCE = 2**-16  # of the weight in a row: one step of a probability in 16 bi
 _DEEPER = 1.5  # each try after an unsound one
 
 Floors: TypeAlias = dict[Node, float]  # by the node that calls the observer
-Operands: TypeAlias = Mapping[Node, Mapping[Node, Any]]  # what each op was given
+Operands: TypeAlias = Mapping[Node, Mapping[Node, torch.Tensor]]  # what each op was given
 
 
 def masking_depth(entries: int) -> float:
@@ -96,7 +96,7 @@ class _Trial:
 
     def clipped(self, floors: Floors) -> torch.Tensor:
         """What the softmax would get with these floors."""
-        changed: dict[Node, Any] = {}
+        changed: dict[Node, torch.Tensor] = {}
         for step in self.region.steps:
             given = self.operands[step]
             if step not in floors and changed.keys().isdisjoint(given):
@@ -178,10 +178,10 @@ class _Search(Run):
     def __init__(self, finder: FloorFinder) -> None:
         super().__init__(finder.index.model, lambda _, value: value)
         self.finder = finder
-        self.operands: dict[Node, dict[Node, Any]] = {}
+        self.operands: dict[Node, dict[Node, torch.Tensor]] = {}
         self.floors: Floors = {}
 
-    def _as_it_is_now(self, node: Node) -> object:
+    def _as_it_is_now(self, node: Node) -> torch.Tensor:
         is_written = self.finder.index.tensor(node) in self.finder.written
         return self.env[node].clone() if is_written else self.env[node]
 

@@ -8,7 +8,7 @@ import inspect
 import sys
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ STOCK_TRACES_BUFFER_WRITES = hasattr(ConstantFolder, "_is_mutable_buffer")
 
 
 @functools.cache
-def _as_shipped(module: types.ModuleType) -> dict[str, Any]:
+def _as_shipped(module: types.ModuleType) -> dict[str, types.FunctionType]:
     """The module's own functions, from a private second import: any name may since be wrapped."""
     assert module.__spec__ and module.__spec__.loader
     duplicate = importlib.util.module_from_spec(module.__spec__)
@@ -82,12 +82,14 @@ def is_called_in(module: types.ModuleType, name: str) -> bool:
     return any(name in function.__code__.co_names for function in _as_shipped(module).values())
 
 
-def with_steps(module: types.ModuleType, name: str, steps: dict[str, Any]) -> Callable[..., Any]:
+def with_steps(
+    module: types.ModuleType, name: str, steps: Mapping[str, object]
+) -> Callable[..., Any]:
     """torchao's own function `name`, calling `steps` in the place of its globals of those names.
 
     Its code runs over a private copy of the globals, so other threads see no change.
     """
-    scope = {**vars(module), **steps}
+    scope: dict[str, Any] = {**vars(module), **steps}
     own = _as_shipped(module)[name]
     scope[name] = types.FunctionType(own.__code__, scope, name, own.__defaults__)
     scope[name].__kwdefaults__ = own.__kwdefaults__
@@ -125,7 +127,7 @@ def legacy_pipeline() -> Any:
     return importlib.import_module(name) if name in _names_in("prepare_pt2e") else None
 
 
-def is_legacy_quantizer(quantizer: Any) -> bool:
+def is_legacy_quantizer(quantizer: object) -> bool:
     legacy = legacy_pipeline()
     return legacy is not None and isinstance(quantizer, legacy.Quantizer)
 

@@ -57,7 +57,7 @@ IMMUTABLE = (int, float, type(None), torch.dtype, torch.qscheme)
 TORCHAO_FOLDER = os.path.dirname(torchaos_flow.__file__) + os.sep
 
 
-def is_torchaos(function: Any) -> bool:
+def is_torchaos(function: object) -> bool:
     """Whether torchao's own code runs. `functools.wraps` can fake the module, but not the file."""
     return isinstance(function, types.FunctionType) and function.__code__.co_filename.startswith(
         TORCHAO_FOLDER

@@ -53,7 +53,7 @@ class Constants:
         return values[wanted]
 
 
-def run_op(node: Node, values: Mapping[Node, Any]) -> Any:
+def run_op(node: Node, values: Mapping[Node, torch.Tensor]) -> Any:
     assert callable(node.target)
     args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
     return node.target(*args, **kwargs)

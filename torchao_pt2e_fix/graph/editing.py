@@ -25,7 +25,9 @@ def add_op(origin: Node, target: Any, *args: Argument, **kwargs: Argument) -> No
     return node
 
 
-def add_pattern_op(origin: Node, name: str, target: Any, args: tuple[Any, ...], value: Any) -> Node:
+def add_pattern_op(
+    origin: Node, name: str, target: Any, args: tuple[Argument, ...], value: object
+) -> Node:
     """Add a call that stock copies from an exported pattern, with that one's name and metadata.
 
     Stock's entries describe its pattern. Ours describe the model: `origin`'s line, and real shapes.

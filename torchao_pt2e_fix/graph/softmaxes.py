@@ -29,7 +29,7 @@ class Softmax(NamedTuple):
     def is_attention(self) -> bool:
         return ops.name_of(self.result) == _ATTENTION
 
-    def other_scores(self, operands: Mapping[Node, Any]) -> torch.Tensor | int:
+    def other_scores(self, operands: Mapping[Node, torch.Tensor]) -> torch.Tensor | int:
         """What it adds to `operand`, given the values of its operands."""
         if not self.is_attention:
             return 0
@@ -69,7 +69,7 @@ class _Decomposed:
     def match(self, exp: Node) -> Softmax | None:
         if not (found := self._normalized(exp)):
             return None
-        axes = ops.arguments(found[0]).get("dim") or ()
+        axes = list(ops.arguments(found[0]).get("dim") or ())
         if len(axes) != 1:
             return None
         readers, shifted = [exp], self.index.tensor(exp.all_input_nodes[0])

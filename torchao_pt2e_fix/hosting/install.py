@@ -73,9 +73,16 @@ def _current(module: ModuleType, name: str) -> Any:
     return function.replaced if isinstance(function, _Installed) else function
 
 
-def _run_slot(slot: Slot, options: Options | None, *args: Any, **kwargs: Any) -> object:
+def _run_slot(
+    slot: Slot,
+    options: Options | None,
+    stock: Function,
+    model: GraphModule,
+    *args: object,
+    **kwargs: object,
+) -> object:
     host = Host(options or installed_options(), (*_watchers, _patterns), run_flow)
-    return slot.run(host, *args, **kwargs)
+    return slot.run(host, stock, model, *args, **kwargs)
 
 
 @functools.cache

@@ -10,11 +10,10 @@ own eps, momentum and mode.
 from __future__ import annotations
 
 import copy
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.fx.node import Argument
+from torch.fx.node import Argument, Target
 
 from ..compat.names import Q_ANNOTATION_KEY
 from ..compat.tensors import Op
@@ -116,7 +115,7 @@ class _Fuser:
             return add_pattern_op(norm, name, aten.reshape.default, (vector, shape), value)
 
         def standing_for(
-            old: Node, name: str, target: Any, *args: Argument, **kwargs: Argument
+            old: Node, name: str, target: Target, *args: Argument, **kwargs: Argument
         ) -> Node:
             node = conv.graph.create_node("call_function", target, args, kwargs, name=name)
             node.meta = old.meta

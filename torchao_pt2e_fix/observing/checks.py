@@ -5,7 +5,7 @@ A doubtful spec with which the model would still run gets a warning instead.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from ..problems import Problem, RefusedError
 from ..sharing.annotations import Spec, is_annotated
 from ..sharing.groups import Grouping
 from ..sites import EdgeOrNode, describe, site_name, tensor_of
-from .observers import PER_CHANNEL, ObserverBySite
+from .observers import PER_CHANNEL, Observer
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -49,14 +49,14 @@ def _doubt(site: EdgeOrNode, problem: str, is_fatal: bool) -> Problem:
     return Problem.at("doubtful-spec", f"This spec {problem}", site, is_fatal=is_fatal)
 
 
-def _range_problem(holder: Any) -> str | None:
+def _range_problem(holder: Spec | torch.nn.Module) -> str | None:
     low, high = (getattr(holder, name, None) for name in ("quant_min", "quant_max"))
-    limits = integer_limits(getattr(holder, "dtype", None))
+    limits = integer_limits(dtype := getattr(holder, "dtype", None))
     if limits and isinstance(low, int) and isinstance(high, int):
         if low < limits[0] or high > limits[1]:
             return (
                 f"has the range {low} to {high}, outside the {limits[0]} to {limits[1]} of "
-                f"{holder.dtype}. Narrow quant_min and quant_max, or choose another dtype."
+                f"{dtype}. Narrow quant_min and quant_max, or choose another dtype."
             )
     return None
 
@@ -67,7 +67,9 @@ def _shape(site: EdgeOrNode) -> torch.Size | None:
 
 
 class _Examiner:
-    def __init__(self, grouping: Grouping, observers: ObserverBySite, index: GraphIndex) -> None:
+    def __init__(
+        self, grouping: Grouping, observers: Mapping[EdgeOrNode, Observer], index: GraphIndex
+    ) -> None:
         self.observers, self.index = observers, index
         self.specs, self.distinct = grouping.resolution.specs, grouping.resolution.distinct_specs
 
@@ -137,6 +139,8 @@ class _Examiner:
                     yield _doubt(site, problem, not may_run)
 
 
-def find_doubts(grouping: Grouping, observers: ObserverBySite, index: GraphIndex) -> list[Problem]:
+def find_doubts(
+    grouping: Grouping, observers: Mapping[EdgeOrNode, Observer], index: GraphIndex
+) -> list[Problem]:
     examiner = _Examiner(grouping, observers, index)
     return [*examiner.ranges(), *examiner.scales(), *examiner.axes()]

@@ -8,19 +8,19 @@ from __future__ import annotations
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 from torch.fx import Node
 
 from ..compat.fx import is_erased
+from ..compat.names import QuantizationSpec
 from ..graph.index import GraphIndex
 from ..problems import Problem
 from ..sharing.annotations import SpecBySite
 from ..sharing.groups import Grouping
 from ..sharing.resolution import Resolution
 from ..sites import EdgeOrNode, tensor_of
-from .observers import ObserverBySite, axis_is_ours_to_set, stock_drops_axis
+from .observers import Observer, axis_is_ours_to_set, stock_drops_axis
 
 MESSAGES = {
     "ring": (
@@ -57,7 +57,7 @@ MESSAGES = {
 }
 
 
-def _reaches_elements(node: Node, observers: ObserverBySite) -> bool:
+def _reaches_elements(node: Node, observers: Mapping[EdgeOrNode, Observer]) -> bool:
     """Whether a tuple's spec takes effect after all, because its elements share its observer."""
     return all(
         user.target is operator.getitem and observers.get(user) is observers.get(node)
@@ -67,7 +67,7 @@ def _reaches_elements(node: Node, observers: ObserverBySite) -> bool:
 
 
 def _ignored_outputs(
-    specs: SpecBySite, index: GraphIndex, observers: ObserverBySite
+    specs: SpecBySite, index: GraphIndex, observers: Mapping[EdgeOrNode, Observer]
 ) -> Iterator[EdgeOrNode]:
     for node in filter(specs.__contains__, index.nodes):
         if specs[node] is None or not (
@@ -78,7 +78,7 @@ def _ignored_outputs(
 
 
 def _ignored_edges(
-    resolution: Resolution, index: GraphIndex, observers: ObserverBySite
+    resolution: Resolution, index: GraphIndex, observers: Mapping[EdgeOrNode, Observer]
 ) -> Iterator[EdgeOrNode]:
     @functools.cache
     def inputs(user: Node) -> set[Node]:
@@ -103,11 +103,11 @@ def _ignored_edges(
 
 
 def _channel_axes(
-    resolution: Resolution, observers: ObserverBySite
+    resolution: Resolution, observers: Mapping[EdgeOrNode, Observer]
 ) -> Iterator[tuple[str, EdgeOrNode]]:
     dropped = {id(spec) for spec in resolution.distinct_specs if stock_drops_axis(spec)}
     seen = {id(None)}
-    spec: Any
+    spec: QuantizationSpec
     for site, spec in resolution.specs.items():
         if id(spec) in dropped and id(observer := observers.get(site)) not in seen:
             seen.add(id(observer))
@@ -118,7 +118,7 @@ def _channel_axes(
 
 
 def _not_float(
-    specs: SpecBySite, index: GraphIndex, observers: ObserverBySite
+    specs: SpecBySite, index: GraphIndex, observers: Mapping[EdgeOrNode, Observer]
 ) -> Iterator[EdgeOrNode]:
     tensors, writes = set(index.not_float), index.writes
     for site in specs:
@@ -130,7 +130,9 @@ def _not_float(
                 yield site
 
 
-def find_notices(grouping: Grouping, observers: ObserverBySite, index: GraphIndex) -> list[Problem]:
+def find_notices(
+    grouping: Grouping, observers: Mapping[EdgeOrNode, Observer], index: GraphIndex
+) -> list[Problem]:
     resolution, specs = grouping.resolution, grouping.resolution.specs
     found: dict[str, list[EdgeOrNode]] = defaultdict(list)
     found["ring"] += resolution.donors

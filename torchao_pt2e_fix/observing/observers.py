@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import graphlib
 from collections.abc import Callable, Hashable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 
@@ -38,7 +38,7 @@ PER_CHANNEL = (
 )
 
 
-def _arguments(spec: Any) -> dict[str, Any]:
+def _arguments(spec: QuantizationSpec | FixedQParamsQuantizationSpec) -> dict[str, object]:
     """A copy of each field but the constructor.
 
     That is called as it is, as in stock: a quantizer may bind the live graph to it.
@@ -68,11 +68,11 @@ def stock_drops_axis(spec: Spec) -> bool:
     )
 
 
-def axis_is_ours_to_set(spec: Any) -> bool:
+def axis_is_ours_to_set(spec: QuantizationSpec) -> bool:
     return stock_drops_axis(spec) and not _sets_axis(spec.observer_or_fake_quant_ctr)
 
 
-def _create_plain(spec: Any) -> Any:
+def _create_plain(spec: QuantizationSpec) -> torch.nn.Module:
     arguments, constructor = _arguments(spec), spec.observer_or_fake_quant_ctr
     if isinstance(unwrap(constructor)[0], torch.nn.Module):
         raise TypeError(

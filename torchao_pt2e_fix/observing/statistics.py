@@ -45,6 +45,11 @@ def limits_of(observer: torch.nn.Module) -> tuple[int, int]:
     return low, high
 
 
+def qparams_of(observer: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """The scale and the zero point that convert will get."""
+    return observer.calculate_qparams()
+
+
 def levels_of(observer: torch.nn.Module) -> int:
     low, high = limits_of(observer)
     return high - low + 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from torch.fx import Graph, GraphModule, Node
 
@@ -70,9 +70,8 @@ def distinct(specs: SpecBySite) -> Iterable[tuple[EdgeOrNode, Spec]]:
     return {id(item[1]): item for item in specs.items()}.values()
 
 
-def _check_reference(site: EdgeOrNode, target: Any, graph: Graph) -> None:
-    is_pair = isinstance(target, tuple) and len(target) == 2
-    nodes = target if is_pair else (target,)
+def _check_reference(site: EdgeOrNode, target: EdgeOrNode, graph: Graph) -> None:
+    nodes = target if isinstance(target, tuple) and len(target) == 2 else (target,)
     for node in nodes:
         if not isinstance(node, Node):
             problem = "is no site. Refer to a Node, or to a (producer, consumer) tuple of Nodes"

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.node import Argument
 
 from ..compat.tensors import Op, is_fake, schema_of
 from ..graph import ops
@@ -47,7 +47,7 @@ def counterpart_of(target: Op) -> object:
     return None
 
 
-def counterpart_arguments(write: Node) -> tuple[Any, ...]:
+def counterpart_arguments(write: Node) -> tuple[Argument, ...]:
     """The write's positional arguments, and any defaults that its counterpart lacks."""
     given, needed = ops.arguments(write), schema_of(counterpart_of(write.target)).arguments
     missing = [x.name for x in needed[len(write.args) :] if not x.has_default_value()]

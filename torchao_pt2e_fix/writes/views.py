@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.fx import Node
@@ -103,6 +103,6 @@ def way_back(view: Node, edge: Edge) -> PutBack | None:
     return None
 
 
-def inverse(permutation: list[Any]) -> list[int]:
+def inverse(permutation: list[int]) -> list[int]:
     rank = len(permutation)
     return sorted(range(rank), key=lambda at: permutation[at] % rank)

@@ -11,7 +11,6 @@ import math
 from typing import NamedTuple
 
 import torch
-from torch.fx import Node
 
 from ...sites import Site
 from ..records import Finding, Group, Noise
@@ -109,8 +108,7 @@ def _widest(simulation: Simulation, group: Group) -> Site:
 
 
 def _score_and_watch(simulation: Simulation) -> tuple[Score, list[Erased]]:
-    tail, finite = simulation.tail, []
-    nodes = {k: x for k, x in simulation.output_nodes.items() if isinstance(x, Node)}
+    tail, nodes, finite = simulation.tail, simulation.output_nodes, list[object]()
     watch = Watch(tail, {path for path, x in nodes.items() if tail.is_squashed(tail.source_of(x))})
 
     def witness(expected: dict[str, Expected], given: dict[str, torch.Tensor]) -> None:

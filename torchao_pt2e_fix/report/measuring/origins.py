@@ -9,8 +9,6 @@ constant gives none.
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch.fx import Node
 
@@ -100,10 +98,12 @@ class Tracing(Run):
     def __init__(self, tail: Tail) -> None:
         super().__init__(tail.index.model, lambda _, value: value)
         self.tail = tail
-        self.stand_ins: tuple[dict[Node, Any], dict[Node, Any]] = {}, {}
+        self.stand_ins: tuple[dict[Node, torch.Tensor], dict[Node, torch.Tensor]] = {}, {}
         self.origins: dict[Node, torch.Tensor] = {}
 
-    def _stand_in(self, node: Node, value: torch.Tensor, table: dict[Node, Any], at: int) -> object:
+    def _stand_in(
+        self, node: Node, value: torch.Tensor, table: dict[Node, torch.Tensor], at: int
+    ) -> torch.Tensor:
         tail = self.tail
         if node in tail.relabelled:
             return table[tail.relabelled[node]].fill_(at * tail.sources[node])

@@ -21,6 +21,7 @@ from ...observing.statistics import (
     is_waiting_for_calibration,
     levels_of,
     limits_of,
+    qparams_of,
 )
 from ...problems import Problem
 from ...sites import EdgeOrNode, op_of, tensor_of
@@ -113,9 +114,7 @@ def _floored_scales(survey: Survey) -> Iterator[tuple[int, Problem]]:
 
 def overflowing_channels(bias: torch.Tensor, observer: torch.nn.Module) -> list[int]:
     """The entries of `bias` that do not fit the derived `observer`'s integers."""
-    scale, zero = (
-        x.detach().double().flatten().to(bias.device) for x in observer.calculate_qparams()
-    )
+    scale, zero = (x.detach().double().flatten().to(bias.device) for x in qparams_of(observer))
     if bias.ndim != 1 or len(scale) not in (1, len(bias)):
         return []
     steps, (low, high) = (bias.detach().double() / scale).round() + zero, limits_of(observer)

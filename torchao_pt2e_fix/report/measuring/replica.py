@@ -178,11 +178,13 @@ class Replica:
         graphs = (x for x in self.survey.model.modules() if isinstance(x, GraphModule))
         return {part for graph in graphs for part in graph.children() if is_observer(part)}
 
-    def output_nodes(self) -> dict[str, object]:
+    def output_nodes(self) -> dict[str, Node]:
         """What the snapshot returns, by path."""
         graph = self.survey.model.graph
         result = graph.process_outputs(graph.output_node().args[0])
-        return {f"output{path}": x for path, x in leaves_by_path(result).items()}
+        return {
+            f"output{path}": x for path, x in leaves_by_path(result).items() if isinstance(x, Node)
+        }
 
     def _save_state(self) -> list[torch.Tensor]:
         return [tensor.detach().clone() for tensor in self.state]

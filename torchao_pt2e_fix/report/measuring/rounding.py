@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import functools
 import math
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
 from ...compat.names import pt2e
 from ...compat.observers import as_converted, behaves_as_torchaos
-from ...observing.statistics import inner, limits_of
+from ...observing.statistics import inner, limits_of, qparams_of
 from ..grid import Grid
 
-Number = torch.Tensor | float
 _PER_TENSOR = (pt2e.MinMaxObserver, pt2e.MovingAverageMinMaxObserver, pt2e.HistogramObserver)
 _SHORT = (torch.int8, torch.uint8, torch.int16)
 
 
-def _round(value: torch.Tensor, scale: Number, zero: Number, low: int, high: int) -> torch.Tensor:
+def _round(value: torch.Tensor, scale: Any, zero: Any, low: float, high: float) -> torch.Tensor:
     return (value * (1 / scale)).round_().clamp_(low - zero, high - zero).mul_(scale)
 
 
@@ -32,7 +32,7 @@ class Rounder:
         keeper = inner(observer)
         is_plain = type(keeper) in _PER_TENSOR and keeper.dtype in _SHORT and not keeper.is_dynamic
         if is_plain and behaves_as_torchaos(observer):
-            scale, zero = observer.calculate_qparams()
+            scale, zero = qparams_of(observer)
             self.qparams = float(scale), int(zero), *limits_of(observer)
 
     @functools.cached_property

@@ -97,7 +97,9 @@ class Simulation:
             path: Expected(
                 value=x,
                 finite=None if is_finite(x) else x.isfinite(),
-                origins=tracing.origins.get(self.output_nodes[path]),
+                origins=tracing.origins.get(self.output_nodes[path])
+                if path in self.output_nodes
+                else None,
             )
             for path, x in outputs.items()
         }

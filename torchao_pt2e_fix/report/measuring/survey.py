@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -52,7 +52,7 @@ class Survey:
         self.edges, self.options = self.index.edges(), recorded_options(model)
         self.resolution = resolve(_annotations(model), UNKNOWN_SPEC)
         self.index.writes = find_write_edges(self.index, self.options.writes, self.resolution.specs)
-        self.observers: dict[EdgeOrNode, Any] = {}
+        self.observers: dict[EdgeOrNode, torch.nn.Module] = {}
         self._read_annotated_sites()
         self.observed = set(self.observers)
         self._place_unobserved_sites()
@@ -87,7 +87,7 @@ class Survey:
         if all(site in self.observers or spec is None for site, spec in specs.items()):
             return
         trees = {site: self.resolution.ends.get(site, site) for site in specs}
-        families: dict[EdgeOrNode, Any]
+        families: Mapping[EdgeOrNode, Hashable]
         for families in (trees, group_sites(self.resolution, self.rule()).group_of):
             known = {families[site]: o for site, o in reversed(self.observers.items())}
             for site in specs:

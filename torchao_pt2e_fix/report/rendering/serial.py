@@ -68,12 +68,12 @@ def to_json(report: Contents, depth: int | None) -> str:
         "groups": list(map(_group, report.groups)),
         "losses": None if losses is None else [_loss(*item) for item in enumerate(losses)],
         **_decibels(report.sqnr),
-        "noise": noise and list(map(_noise, noise)),
+        "noise": None if noise is None else list(map(_noise, noise)),
         "batches": report.batches,
         "samples": report.samples,
         "weights": report.weights and vars(report.weights),
         "outputs": outputs and [{"path": path, **_decibels(x)} for path, x in outputs.items()],
-        "noise_by_module": noise and list(map(vars, by_module(noise, depth))),
-        "noise_by_kind": noise and list(map(vars, by_kind(noise))),
+        "noise_by_module": None if noise is None else list(map(vars, by_module(noise, depth))),
+        "noise_by_kind": None if noise is None else list(map(vars, by_kind(noise))),
     }
     return json.dumps(document, indent=1)
