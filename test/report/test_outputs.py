@@ -189,3 +189,15 @@ def test_a_settled_histogram_has_torchaos_scale(seed):
     observer(torch.randn(10 ** (2 + seed % 4)) ** (1 + seed % 3))
     expected = observer.calculate_qparams()
     assert all(map(torch.equal, settle_scale(observer).calculate_qparams(), expected))
+
+
+def test_a_narrow_channel_that_noise_from_upstream_drowns_is_not_erased():
+    def step(m, x):
+        h = (m.fc(x) + m.offset).neg()
+        return -h - m.offset + x * m.sizes
+
+    net = with_fc(step, offset=torch.tensor([1e3, 0, 0, 0]), sizes=torch.tensor([0.0, 5, 5, 5]))
+    report = explain(
+        calibrated(net, ByFunction(lambda n: annotate_all(n["neg"]))), inputs=[sample(1)]
+    )
+    assert report.sqnr > 5 and "erased" not in kinds(report)

@@ -1,8 +1,9 @@
 """Find the parts of an output that quantizing erases, though the output's dB may be good.
 
-A part is what one tensor brought to a cat, or a channel. It is *erased* if it varies in float, its
-error is as large as that variation, so that a constant would do as well, and it is over `THRESHOLD`
-bits narrower than the rest of its output, which is then the likely cause.
+A part is what one tensor brought to a cat, or a channel. It is *erased* if it varies in float, and
+its error is as large as that variation, so that a constant would do as well. The scale of the rest
+must be the cause: the part is over `THRESHOLD` bits narrower than the widest of its output, and it
+varies by less than one int8 step of that.
 """
 
 from __future__ import annotations
@@ -51,8 +52,9 @@ class _Moments:
 
     def are_erased(self, widest: float) -> torch.Tensor:
         count, total, squares, noise = self.sums
-        is_lost = ~(noise < squares - total.square() / count)
-        is_narrow = self.extent * 2**THRESHOLD < widest
+        variation, step = squares - total.square() / count, widest / torch.iinfo(torch.uint8).max
+        is_lost = ~(noise < variation)
+        is_narrow = (self.extent * 2**THRESHOLD < widest) & (variation / count < step**2)
         return (count >= _FEWEST) & (self.low < self.high) & is_lost & is_narrow
 
 

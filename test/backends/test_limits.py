@@ -1,0 +1,90 @@
+"""Each limit of docs/limits.md that needs no GPU, and its remedy."""
+
+import pytest
+import torch
+from torch import nn
+from torchao.quantization.pt2e.quantizer.composable_quantizer import ComposableQuantizer
+
+from harness.lowering import as_tosa, is_old_executorch
+from harness.models import Net, conv_net, image
+from harness.pattern_cache import patterns_cached
+from harness.quantizers import BACKENDS
+from harness.sides import snr
+from torchao_pt2e_fix import Options, calibrate, convert_pt2e, explain, prepare_pt2e
+
+XNNPACK = BACKENDS["xnnpack"]
+
+
+@pytest.fixture(autouse=True)
+def quickly():
+    torch.manual_seed(0)
+    with patterns_cached(), torch.no_grad():
+        yield
+
+
+def prepared(net, inputs, backend=XNNPACK, quantizer=None, **options):
+    exported = backend.export(net, inputs)
+    return prepare_pt2e(exported, quantizer or backend.quantizer(), options=Options(**options))
+
+
+def observer_of(model, tensor):
+    return next(group.observer for group in explain(model).groups if tensor in group.tensors)
+
+
+@pytest.mark.parametrize("shares", [False, True])
+def test_one_scale_for_a_cache_in_prefill_and_decode(shares):
+    key, prompt, token = nn.Linear(4, 4), torch.randn(8, 4), torch.randn(1, 4) * 5
+    prefill = prepared(Net(lambda m, x: m.key(x), key=key), (prompt,))
+    step = Net(lambda m, x, cache: torch.cat([cache, m.key(x)]), key=key)
+    decode = prepared(step, (token, key(prompt)))
+    if shares:
+        own, shared = observer_of(decode, "cat"), observer_of(prefill, "linear")
+        for name, module in list(decode.named_modules(remove_duplicate=False)):
+            if module is own:
+                setattr(decode, name, shared)
+    calibrate(prefill, [prompt])
+    calibrate(decode, [(token, key(prompt))])
+    cache = convert_pt2e(prefill)(prompt)
+    assert torch.equal(convert_pt2e(decode)(token, cache)[:8], cache) == shares
+
+
+@pytest.mark.parametrize(("remedy", "bytes_a_weight"), [("", 5), ("float", 4), ("both", 2)])
+def test_a_tied_table_is_stored_twice(remedy, bytes_a_weight):
+    table, head = nn.Embedding(1000, 64), nn.Linear(64, 1000, bias=False)
+    head.weight, tokens = table.weight, torch.arange(8)
+    quantizer = XNNPACK.quantizer(is_per_channel=True)
+    if remedy == "both":
+        quantizer = ComposableQuantizer([BACKENDS["embedding"].quantizer(), quantizer])
+    net, keep_float = nn.Sequential(table, head), ["1"] * (remedy == "float")
+    model = prepared(net, (tokens,), quantizer=quantizer, keep_float=keep_float)
+    state = convert_pt2e(calibrate(model, [tokens])).state_dict()
+    stored = {tensor.data_ptr(): tensor.nbytes for tensor in state.values()}
+    assert round(sum(stored.values()) / table.weight.numel()) == bytes_a_weight
+
+
+@pytest.mark.skipif(is_old_executorch(), reason="it has no reference model")
+@pytest.mark.parametrize("isolate", [[], ["cat"]])
+def test_arms_lowering_loses_a_relu_that_shares_a_cats_scale(isolate):
+    net, x = conv_net(lambda m, x: torch.cat([m.a(x).relu(), m.b(x)], 1), "a", "b"), image(size=8)
+    model = convert_pt2e(calibrate(prepared(net, (x,), BACKENDS["ethos-u"], isolate=isolate), [x]))
+    in_python, in_integers = (snr(net(x), each(x)) for each in (model, as_tosa(model, (x,))))
+    assert in_python > 30 and (in_integers > 30) == bool(isolate)
+
+
+def test_smoothing_a_few_huge_channels():
+    def decibels():
+        return snr(
+            expected, convert_pt2e(calibrate(prepared(net, (x,), quantizer=quantizer), [x]))(x)
+        )
+
+    norm, fc, x = nn.LayerNorm(64), nn.Linear(64, 64), torch.randn(64, 64)
+    norm.weight[:2] *= 200
+    fc.weight[:, :2] /= 200
+    net, quantizer = nn.Sequential(norm, fc), XNNPACK.quantizer(is_per_channel=True)
+    expected = net(x)
+    before = decibels()
+    factor = (norm(x).abs().amax(0) / fc.weight.abs().amax(0)).sqrt()
+    norm.weight /= factor
+    norm.bias /= factor
+    fc.weight *= factor
+    assert before < 10 and decibels() > 30
