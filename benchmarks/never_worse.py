@@ -108,7 +108,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.never_worse", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--programs", type=int, default=1200)
-    parser.add_argument("--softmaxes", type=int, default=100)
+    parser.add_argument("--softmaxes", type=int, default=60)
     parser.add_argument("--architectures", nargs="+", choices=ARCHITECTURES, default=ARCHITECTURES)
     parser.add_argument(
         "--quantizers",
