@@ -84,9 +84,10 @@ def read_reports(folder):
     return {path.name: json.loads(path.read_text()) for path in sorted(folder.glob("out*.json"))}
 
 
-def test_reports_are_measured_and_a_pattern_needs_only_one_model(tmp_path):
+@pytest.mark.parametrize("sin", ["sin", ":sin:0"], ids=["by name", "by address"])
+def test_reports_are_measured_and_a_pattern_needs_only_one_model(sin, tmp_path):
     script = QUANTIZE + "quantize(); quantize(lambda m, x: x.tanh().sin(), convert=False)"
-    ours = ["--report", "out.json", "--isolate=ne*", "--keep-float", "sin"]
+    ours = ["--report", "out.json", "--isolate=ne*", "--keep-float", sin]
     result = runner(*ours, "-c", script, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     reports = read_reports(tmp_path)

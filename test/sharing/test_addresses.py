@@ -94,3 +94,11 @@ def test_advice_offers_its_ops_by_address():
     advice = report.suggest_float(report.sqnr + 3)
     assert advice and all(":" in entry for entry in advice.recipe)
     assert in_float(advice.recipe, export(model, x)) == set(advice)
+
+
+def test_isolate_takes_an_address():
+    def groups(**options):
+        model = prepare_pt2e(exports()["plain"], every_op(INT8), options=Options(**options))
+        return [group.sites for group in explain(model).groups]
+
+    assert groups(isolate="layers.1:add:0@out") == groups(isolate="add_3") != groups()

@@ -12,7 +12,6 @@ from torch.fx.passes.shape_prop import _extract_tensor_metadata
 from torch.utils import _pytree
 
 Op: TypeAlias = torch._ops.OpOverload
-Schema: TypeAlias = torch._C.FunctionSchema
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 

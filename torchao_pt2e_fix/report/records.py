@@ -56,7 +56,7 @@ class Chain(list[Link]):
 def _if_picklable(value: object) -> object:
     try:
         pickle.dumps(value)
-    except (pickle.PicklingError, AttributeError, TypeError, RuntimeError):
+    except (pickle.PicklingError, AttributeError, TypeError, ValueError, RuntimeError):
         return None  # It may hold a local function, or a whole graph.
     return value
 

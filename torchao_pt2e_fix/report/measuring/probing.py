@@ -64,7 +64,7 @@ def _calibrate(replica: Replica) -> None:
         with seeded(0):
             try:
                 Calibration(replica.survey.model, observers).run(replica.batches)
-            except (ValueError, RuntimeError) as error:  # The ranges are still worth having.
+            except Exception as error:  # An observer of any class may fail. A finding tells.
                 replica.obstacle = f"the observers cannot be calibrated: {error!r}"
 
 

@@ -123,7 +123,7 @@ class Replica:
         def copy_observer(observer: torch.nn.Module, memo: dict[int, object]) -> object:
             try:
                 replica = copy.deepcopy(observer, memo)
-            except (TypeError, RuntimeError, copy.Error) as error:
+            except Exception as error:  # It may be of any class. A finding tells.
                 self.obstacle = f"a {type(observer).__name__} cannot be copied: {error!r}"
                 replica = memo[id(observer)] = observer
             originals[id(replica)] = observer
