@@ -201,3 +201,23 @@ def test_a_narrow_channel_that_noise_from_upstream_drowns_is_not_erased():
         calibrated(net, ByFunction(lambda n: annotate_all(n["neg"]))), inputs=[sample(1)]
     )
     assert report.sqnr > 5 and "erased" not in kinds(report)
+
+
+def test_labels_that_become_floats_are_no_fill():
+    def step(m, x):
+        h = m.fc(x)
+        return torch.cat([h, h.argmax(1, True).float() * 9], 1)
+
+    model = calibrated(with_fc(step), ByFunction(lambda nodes: annotate_all(nodes["linear"])))
+    report = explain(model, inputs=[sample(1)])
+    assert report.outputs == {"output": pytest.approx(report.sqnr)}
+
+
+def test_a_write_to_a_rounded_copy_does_not_stop_the_gradients():
+    def step(m, x):
+        for _ in range(20):
+            x = x.sigmoid().add_(0.1)
+        return x
+
+    report = explain(calibrated(Net(step)), inputs=[sample(1)])
+    assert not all(entry.measured for entry in report.noise)

@@ -105,6 +105,8 @@ class _Tapping(Interpreter):
         self.counted: set[Gate] = set()  # in this batch. A segment may run many times.
         self.unclipped: set[Gate] = set()  # weights, which need no second look in later batches
         self.weights: dict[Node, Gate] = {}  # by the gate's node
+        storages = self.replica.survey.index.storages
+        self.written = {x for storage in storages if not storage.matters for x in storage.tensors}
 
     def choose_weights(self, sizes: dict[Node, int]) -> None:
         """`sizes` has the bytes of each op's result."""
@@ -142,6 +144,8 @@ class _Tapping(Interpreter):
             self.slopes.setdefault(gate.group, [0.0] * 3)[at] += part
 
     def _tapped(self, value: torch.Tensor, gate: Gate, errors: torch.Tensor) -> torch.Tensor:
+        if gate.tensor in self.written:  # The op that made it may need it for its gradient.
+            value = value.clone()
         return _Tap.apply(value, self.t, functools.partial(self._note, gate), errors)
 
     def run_node(self, node: Node) -> object:

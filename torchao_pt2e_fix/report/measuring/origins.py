@@ -50,7 +50,8 @@ class Tail:
         if ops.name_of(node) not in _SCALINGS or not isinstance(node.args[0], Node):
             return False
         others = [self.index.tensor(x) for x in node.all_input_nodes[1:]]
-        return all(x in self.constants and self.constants.value(x).numel() == 1 for x in others)
+        values = (self.constants.value(x) if x in self.constants else None for x in others)
+        return all(isinstance(x, torch.Tensor) and x.numel() == 1 for x in values)
 
     def _walk_back(self) -> None:
         storage_of = {x: storage for storage in self.index.storages for x in storage.tensors}
@@ -65,6 +66,8 @@ class Tail:
             is_write = bool(ops.written_operands(node)) and bool(storage and storage.late_reads)
             if node in self.constants or ops.name_of(node) in _CONSTRUCTORS:
                 self.fixed.add(node)
+            elif not any(map(self._is_float, operands)):
+                self.sources[node] = len(self.sources) + 1
             elif node in self.index.observer_at or self._is_scaling(node):
                 self.steps.add(node)
                 due += operands[:1]
