@@ -216,7 +216,7 @@ def test_labels_that_become_floats_are_no_fill():
 def test_a_write_to_a_rounded_copy_does_not_stop_the_gradients():
     def step(m, x):
         for _ in range(20):
-            x = x.sigmoid().add_(0.1)
+            x = x + x.sigmoid().add_(-0.4)
         return x
 
     report = explain(calibrated(Net(step)), inputs=[sample(1)])

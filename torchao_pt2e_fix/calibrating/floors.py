@@ -46,28 +46,31 @@ def masking_depth(entries: int) -> float:
 def lowest_needed(
     value: torch.Tensor,
     kept: Range,
-    depth_for: Callable[[Range], float],
+    least_depth: float,
+    blur: Callable[[Range], float],
     is_sound: Callable[[float], bool],
 ) -> tuple[float | None, Range]:
     """The floor of `value`, or None if it has none, and `kept` with all that it must not raise.
 
-    `depth_for` gives the least depth below such a range.
+    The floor lies below a sound one by the `blur` that rounding such a range will bring.
     """
     least, greatest = map(float, value.aminmax())
     if not greatest < math.inf:
         return None, kept
     (low, high), limit = (kept[0], max(kept[1], greatest)), torch.finfo(value.dtype).min
-    tried = depth = depth_for((low, high))
-    while max(least, limit) < low - depth:
+    tried = least_depth
+    while True:
+        # If the data decide how deep it must be, it gets one more step, to spare for other data.
+        depth = tried * (1 if tried == least_depth else _DEEPER) + blur((low, high))
+        if not max(least, limit) < low - depth:
+            return None, (min(low, least) if least > -math.inf else low, high)
         reach = max(low - max(high - low, 2 * depth), limit)
         if (near := float(value.where(value >= reach, low).min())) < low:
-            low = near
-            tried = depth = depth_for((low, high))
+            low, tried = near, least_depth
         elif is_sound(low - tried):
             return low - depth, (low, high)
-        else:  # The data decide how deep it must be, so it gets a step to spare for other data.
-            tried, depth = tried * _DEEPER, tried * _DEEPER**2
-    return None, (min(low, least) if least > -math.inf else low, high)
+        else:
+            tried *= _DEEPER
 
 
 class _Trial:
@@ -101,10 +104,10 @@ class _Trial:
     def depth(self) -> float:
         return masking_depth(torch.atleast_1d(self.operand).shape[self.axis])
 
-    def least_depth(self, gain: float, levels: int, kept: Range) -> float:
-        """A floor must still mask after rounding, by its tensor's steps or by the scores'."""
+    def blur(self, gain: float, levels: int, kept: Range) -> float:
+        """Two steps of a tensor's grid or of the scores', whichever is the coarser."""
         top = abs(float(self._peaks.nan_to_num(0, 0, 0).max()))
-        return self.depth / gain + 2 * max(kept[1] - kept[0], top / gain) / levels
+        return 2 * max(kept[1] - kept[0], top / gain) / levels
 
     def clipped(self, floors: Floors) -> torch.Tensor:
         """What the softmax would get with these floors."""
@@ -173,8 +176,8 @@ class FloorFinder:
                 continue
             levels = levels_of(self.index.observer_at[node])
             is_sound = functools.partial(_is_sound_alone, trial, node, levels)
-            depth_for = functools.partial(trial.least_depth, gain, levels)
-            floor, self.kept[node] = lowest_needed(value, self.kept[node], depth_for, is_sound)
+            depth, blur = trial.depth / gain, functools.partial(trial.blur, gain, levels)
+            floor, self.kept[node] = lowest_needed(value, self.kept[node], depth, blur, is_sound)
             if floor is not None:
                 floors[node], finest = floor, max(finest, levels)
         return floors if len(floors) < 2 or trial.is_sound(floors, finest) else {}
