@@ -95,7 +95,7 @@ def measure(name: str, quick: bool, page: Path | None) -> Cost:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.report_cost", description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS[:2])
     parser.add_argument("--page", type=Path, help="for SmolLM2's report")
     parser.add_argument("--quick", action="store_true", help="one tiny model, and no target")
     args = parser.parse_args()
