@@ -252,11 +252,11 @@ def test_a_functional_dropout_keeps_its_mode_as_with_stock_and_a_module_follows(
 
     def step(m, x):
         never = nn.functional.dropout2d(
-            x,
+            x.clone(),  # An idle dropout returns its operand, which export would take for one.
             0.9,
             training=False,
         )
-        return never, m.always(x), m.following(x)
+        return never, m.always(x.clone()), m.following(x.clone())
 
     net = Net(step, always=Sampling(0.9), following=nn.Dropout2d(0.9))
     for switch, is_on in (
