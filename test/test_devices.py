@@ -138,3 +138,10 @@ def test_batches_move_to_the_models_device(elsewhere, is_moved):
     model.register_forward_pre_hook(lambda _, args: seen.append(args[0].device.type))
     calibrate(model, torch.utils.data.DataLoader(torch.ones(4, 4), 2))
     assert seen == [elsewhere] * 2
+
+
+def test_a_model_that_was_spread_over_devices_after_prepare_is_calibrated(elsewhere):
+    x = torch.randn(2, 4)
+    model = prepare_pt2e(export(nn.Linear(4, 4), x), every_op(INT8))
+    model.register_buffer("offloaded", torch.ones(2, device=elsewhere))
+    assert calibrate(model, [x]).activation_post_process_0.max_val == x.max()

@@ -25,7 +25,8 @@ from .verdict import COLUMNS, Verdict, judge
 
 ROOT = Path(__file__).resolve().parent.parent
 SUITE = Path("test/quantization")
-_NO_STEPS = {"report", "runner", "calibrating", "mixing.py", "__main__.py", "pytest_plugin.py"}
+_NO_STEPS = {"report", "runner", "tuning", "calibrating"}
+_NO_STEPS |= {"mixing.py", "__main__.py", "pytest_plugin.py"}
 
 
 def _code_digest() -> str:

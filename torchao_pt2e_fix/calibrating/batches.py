@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 
 from ..compat.fx import example_arguments
 from ..compat.tensors import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
-from ..graph.devices import device_of, input_devices
+from ..graph.devices import input_devices, tensor_devices
 
 _REMEDY = "Pass an iterable of argument tuples or dicts, such as [(x, y)] or a DataLoader."
 _CONSTANTS = (bool, int, float, str, type(None))
@@ -71,11 +71,16 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _devices(model: GraphModule) -> dict[Node, torch.device]:
-    """Where each input goes: where it was at export, unless the model has moved since."""
-    exported, device = input_devices(model), device_of(model)
-    if device is None or device in exported.values():
+    """Where each input goes: where it was at export, unless the model has moved since.
+
+    If the user has spread the model over devices, we cannot tell, and move nothing.
+    """
+    exported, devices = input_devices(model), tensor_devices(model).keys()
+    if len(devices) > 1:
+        return {}
+    if devices <= set(exported.values()):
         return exported
-    return dict.fromkeys(exported, device)
+    return dict.fromkeys(exported, *devices)
 
 
 class Batches:
@@ -91,8 +96,7 @@ class Batches:
         is_iterable = isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__")
         if isinstance(inputs, torch.Tensor | Mapping | str) or not is_iterable:
             raise TypeError(f"{name} is a {type(inputs).__name__}. {_REMEDY}")
-        self.inputs, self.keeps = inputs, not once and not isinstance(inputs, list | tuple)
-        self.kept: list[Arguments] | None = None
+        self.inputs = inputs
         self.parameters = example_arguments(model)
         self.examples = list(self.parameters.values())
         # Export fixes arguments such as use_cache=False, so a batch need not repeat them.
@@ -104,10 +108,11 @@ class Batches:
         self.devices = _devices(model)
         self.expected = operator.length_hint(self.inputs) or None
         self.count = self.samples = 0  # known after the first time through
+        self.kept: list[Arguments] | None = None
+        if not once and not isinstance(inputs, list | tuple):
+            self.kept = [tree_map_only(torch.Tensor, _copy, batch) for batch in self._read()]
 
     def __iter__(self) -> Iterator[Arguments]:
-        if self.keeps and self.kept is None:
-            self.kept = [tree_map_only(torch.Tensor, _copy, batch) for batch in self._read()]
         return map(self._on_device, self.kept or self._read())
 
     def _on_device(self, arguments: Arguments) -> Arguments:

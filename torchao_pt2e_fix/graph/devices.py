@@ -22,9 +22,14 @@ def input_devices(model: GraphModule) -> dict[Node, torch.device]:
     return {node: x.device for node, x in values.items() if isinstance(x, torch.Tensor)}
 
 
+def tensor_devices(model: GraphModule) -> dict[torch.device, str]:
+    """The devices of the model's tensors, each with the name of one that is there."""
+    return {x.device: name for name, x in tensors_of(model).items() if not _goes_anywhere(x)}
+
+
 def device_of(model: GraphModule) -> torch.device | None:
     """The one device of the model's tensors. For a model with none, that of its inputs."""
-    devices = {x.device: name for name, x in tensors_of(model).items() if not _goes_anywhere(x)}
+    devices = tensor_devices(model)
     if len(devices) > 1:
         places = ", ".join(f"{name} on {device}" for device, name in devices.items())
         raise RefusedError(
