@@ -11,9 +11,11 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+from torchao.quantization.pt2e import PerChannelMinMaxObserver
 
 from harness.graphs import (
     INT8,
+    Builder,
     ByFunction,
     annotate,
     annotate_all,
@@ -24,6 +26,7 @@ from harness.models import Net
 from harness.sides import export, snr
 from harness.sweep import sweep
 from torchao_pt2e_fix import Options, convert_pt2e, explain, prepare_pt2e
+from torchao_pt2e_fix.report.measuring.rounding import Rounder
 
 
 def sample(seed, rows=64):
@@ -75,6 +78,20 @@ def test_the_ranking_and_the_decibels_are_those_of_a_sweep_and_of_the_converted_
     lines = str(report).splitlines()
     assert lines[0] == f"Output: {report.sqnr:.1f} dB, on 128 inputs in 2 batches."
     assert "rounding of" in lines[3] and "layers.3 at " in lines[4]
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1])
+@pytest.mark.parametrize("scheme", [torch.per_channel_symmetric, torch.per_channel_affine])
+def test_channels_are_rounded_with_the_bits_of_the_converted_model(axis, scheme):
+    observer = PerChannelMinMaxObserver(axis, torch.int8, scheme, quant_min=-128, quant_max=127)
+    seen = sample(0).view(4, 16, 8) * torch.logspace(-2, 2, 8) + 1
+    observer(seen)
+    rounder = Rounder(observer, Builder().input(), 0)
+    beyond = seen.clone()
+    beyond[1, 2, 3] = 1e3
+    assert all(torch.equal(rounder(x), rounder.ops(x)) for x in (seen, beyond))
+    assert rounder.clipping(seen) is None
+    assert rounder.clipping(beyond).nonzero().tolist() == [[1, 2, 3]]
 
 
 def test_without_inputs_or_without_noise_it_says_that_nothing_was_measured():

@@ -14,6 +14,7 @@ from harness.graphs import INT8, INT16, every_op
 from harness.models import Net
 from harness.sides import export, snr
 from torchao_pt2e_fix import MixedQuantizer, Options, calibrate, convert_pt2e, prepare_pt2e, tune
+from torchao_pt2e_fix.tuning.sampling import Sample
 
 X = torch.randn(64, 8, generator=torch.Generator().manual_seed(0))
 
@@ -29,6 +30,7 @@ def outlier_net():
 EXPECTED = outlier_net()(X).detach()
 
 
+@torch.no_grad()
 def closeness(model):
     return -float((model(X) - EXPECTED).norm() / EXPECTED.norm())
 
@@ -59,6 +61,46 @@ def test_the_cheapest_recipe_that_passes_and_its_real_score(wide, capsys):
     assert torch.equal(by_hand(X), result.model(X))
     assert f"{result.parameter}=[" in str(result) and "4 of 6 convs and linears" in str(result)
     assert capsys.readouterr().err.count("tune: trial") == len(result.trials)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_tensor_that_clips_only_on_the_scored_data_is_cured_first(mode):
+    """The gate's input is tiny, and as good as exact, on the batch that calibrates."""
+
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = nn.Sequential(*(nn.Linear(8, 8) for _ in range(8)))
+            self.gate = nn.Linear(8, 8, bias=False)
+
+        def forward(self, x, gate):
+            return self.body(x) + self.gate(gate)
+
+    def score(model):
+        with mode():
+            return -float((model(X, gate=X) - net(X, X)).norm() / net(X, X).norm())
+
+    torch.manual_seed(0)
+    net = Gated()
+    exported = torch.export.export(net, (X,), {"gate": X}).module()
+    batches = [{"x": X, "gate": X / 1000}]
+    result = tune(exported, every_op(INT8), batches, score=score, max_drop=0.05, max_trials=3)
+    assert result.trials[0].score < -0.5 and result.reached and result.cost.narrow_layers > 5
+
+
+def test_a_score_that_exports_the_model_leaves_the_ranking_to_the_batches():
+    def score(model):
+        return closeness(torch.export.export(model, (X,)).module())
+
+    assert sorted(tuned(score).recipe) == ["3:linear:0", "4:linear:0"]
+
+
+@pytest.mark.parametrize(("calls", "kept"), [(16, range(16)), (100, range(0, 100, 8))])
+def test_the_sample_is_spread_over_the_calls_and_outlives_a_refilled_buffer(calls, kept):
+    sample, buffer = Sample(), torch.zeros(())
+    for call in range(calls):
+        sample(None, (buffer.fill_(call),), {})
+    assert [int(args[0]) for args, _ in sample.calls] == list(kept)
 
 
 def test_a_model_that_needs_no_cure_takes_one_trial(capsys):

@@ -1,6 +1,7 @@
 """`tune`: from a model and the user's own metric to a converted model that meets it.
 
 evaluating.py   one recipe: prepare, calibrate, convert and score
+sampling.py     some of the inputs that the score uses
 ranking.py      which ops to cure first, by the report
 search.py       which recipes to try
 records.py      what the user gets back
@@ -48,13 +49,13 @@ def _show(line: str) -> None:
     print(f"tune: {line}", file=sys.stderr, flush=True)
 
 
-def _run(search: Search, setup: Setup, show: Callable[[str], None]) -> str:
+def _run(search: Search, evaluator: Evaluator, show: Callable[[str], None]) -> str:
     """Returns why the search ended."""
     if search.passes(()):
         return "The plain quantizer meets the target."
     search.require_a_trial()
     show("ranking the ops by their noise")
-    return search.run(rank(setup))
+    return search.run(rank(evaluator.setup, evaluator.sample))
 
 
 def tune(
@@ -74,7 +75,7 @@ def tune(
     Args:
         exported: What `prepare_pt2e` takes. It is left unchanged.
         quantizer: Any PT2E quantizer.
-        batches: What `calibrate` takes. They calibrate each trial, and rank the ops.
+        batches: What `calibrate` takes. They calibrate each trial.
         score: Gets a model, without gradients, and returns a number. Higher is better.
         max_drop: How far the score may fall below the float model's, in its own unit.
         wide: The quantizer that the ops of a recipe get. Without it they stay in float.
@@ -93,7 +94,7 @@ def tune(
     show(f"the float model scores {float_score:.6g}")
     search = Search(evaluator.evaluate, float_score - max_drop, max_trials, show)
     try:
-        reason = _run(search, setup, show)
+        reason = _run(search, evaluator, show)
     except OutOfTrials:
         reason = f"All {max_trials} trials are spent. More, with max_trials, may find a better one."
     except (KeyboardInterrupt, Exception) as error:

@@ -28,6 +28,7 @@ from ..graph.index import GraphIndex
 from ..mixing import WIDENED, MixedQuantizer
 from ..options import Options
 from .records import Cost, Trial
+from .sampling import Sample
 
 
 class ScoreError(RuntimeError):
@@ -75,7 +76,7 @@ def size_of_weight(layer: Node, index: GraphIndex, constants: Constants) -> int:
 
 class Evaluator:
     def __init__(self, setup: Setup, score: Callable[[GraphModule], float]) -> None:
-        self.setup, self.score = setup, score
+        self.setup, self.score, self.sample = setup, score, Sample()
 
     @torch.no_grad()
     def _scored(self, model: GraphModule, what: str) -> float:
@@ -91,7 +92,10 @@ class Evaluator:
             raise ScoreError(f"score must return one number, but gave {result!r}.") from None
 
     def float_score(self) -> float:
-        score = self._scored(copy_of(self.setup.exported), "the float model")
+        """It also fills `sample`."""
+        model = copy_of(self.setup.exported)
+        model.register_forward_pre_hook(self.sample, with_kwargs=True)
+        score = self._scored(model, "the float model")
         if not math.isfinite(score):
             raise ValueError(
                 f"score gives {score} for the float model, so there is no target. It must give a "

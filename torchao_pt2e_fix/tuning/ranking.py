@@ -15,6 +15,7 @@ from ..sharing.annotations import read_specs
 from ..sharing.floating import with_their_weights
 from ..sharing.patterns import OpIndex
 from .evaluating import Setup, layers_of, size_of_weight
+from .sampling import Sample
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,9 @@ def _sparing_a_layer(
     return list(filter(None, (tuple(x for x in step if x not in names) for step in steps)))
 
 
-def rank(setup: Setup) -> Ranking:
+def rank(setup: Setup, sample: Sample) -> Ranking:
     prepared = setup.calibrated(())
-    report = explain(prepared, inputs=setup.batches)
+    report = explain(prepared, inputs=sample.calls or setup.batches)
     index, names = GraphIndex(prepared), OpIndex(prepared)
     narrow = {layer for layer, is_narrow in layers_of(index).items() if is_narrow}
     groups = report.groups if report.noise is None else [entry.group for entry in report.noise]

@@ -15,6 +15,7 @@ from ...observing.statistics import inner, limits_of, qparams_of
 from ..grid import Grid
 
 _PER_TENSOR = (pt2e.MinMaxObserver, pt2e.MovingAverageMinMaxObserver, pt2e.HistogramObserver)
+_PER_CHANNEL = (pt2e.PerChannelMinMaxObserver, pt2e.MovingAveragePerChannelMinMaxObserver)
 _SHORT = (torch.int8, torch.uint8, torch.int16)
 
 
@@ -22,26 +23,51 @@ def _round(value: torch.Tensor, scale: Any, zero: Any, low: float, high: float) 
     return (value * (1 / scale)).round_().clamp_(low - zero, high - zero).mul_(scale)
 
 
+class _Steps:
+    """The rounding of a plain observer, in a few steps in place: the same, several times faster."""
+
+    def __init__(self, observer: torch.nn.Module, axis: int | None) -> None:
+        self.axis, self.limits = axis, limits_of(observer)
+        self.scale, self.zero = (x.detach().float() for x in qparams_of(observer))
+
+    @classmethod
+    def of(cls, observer: torch.nn.Module) -> _Steps | None:
+        keeper = inner(observer)
+        if type(keeper) not in (*_PER_TENSOR, *_PER_CHANNEL) or not behaves_as_torchaos(observer):
+            return None
+        has_float_zero = keeper.qscheme == torch.per_channel_affine_float_qparams
+        if keeper.dtype not in _SHORT or keeper.is_dynamic or has_float_zero:
+            return None
+        return cls(observer, keeper.ch_axis if type(keeper) in _PER_CHANNEL else None)
+
+    def round(self, value: torch.Tensor) -> torch.Tensor:
+        if self.axis is None:
+            return _round(value, float(self.scale), int(self.zero), *self.limits)
+        shape = -1, *[1] * (value.ndim - 1 - self.axis % value.ndim)
+        return _round(value, self.scale.view(shape), self.zero.view(shape), *self.limits)
+
+    def hold(self, value: torch.Tensor) -> bool:
+        """Whether no entry lies beyond the range."""
+        rows = value[None] if self.axis is None else value.movedim(self.axis, 0)
+        rows = rows.reshape(len(rows), -1)
+        least, greatest = (x / self.scale + self.zero for x in (rows.amin(1), rows.amax(1)))
+        return bool(least.min() >= self.limits[0] - 0.5 and greatest.max() <= self.limits[1] + 0.5)
+
+
 class Rounder:
     """The ops that `convert_pt2e` makes of one observer. `group` is the one that it counts for."""
 
     def __init__(self, observer: torch.nn.Module, tensor: Node, group: int) -> None:
         self.observer, self.tensor, self.group = observer, tensor, group
-        # With one plain scale, a few steps in place give the same, several times faster.
-        self.qparams: tuple[float, int, int, int] | None = None
-        keeper = inner(observer)
-        is_plain = type(keeper) in _PER_TENSOR and keeper.dtype in _SHORT and not keeper.is_dynamic
-        if is_plain and behaves_as_torchaos(observer):
-            scale, zero = qparams_of(observer)
-            self.qparams = float(scale), int(zero), *limits_of(observer)
+        self.steps = _Steps.of(observer)
 
     @functools.cached_property
     def ops(self) -> GraphModule:
         return as_converted(self.observer, self.tensor.meta.get("val"))
 
     def __call__(self, value: torch.Tensor) -> torch.Tensor:
-        if self.qparams and value.dtype == torch.float32:
-            return _round(value.detach(), *self.qparams)
+        if self.steps and value.dtype == torch.float32:
+            return self.steps.round(value.detach())
         rounded = self.ops(value.detach()).to(value.dtype)
         return rounded.clone() if rounded.data_ptr() == value.data_ptr() else rounded
 
@@ -52,11 +78,8 @@ class Rounder:
             return None
         if Grid(self.observer).bits > 24:  # The limits of an int32 overflow on their way back.
             return None
-        if self.qparams:
-            scale, zero, *limits = self.qparams
-            least, greatest = (float(end) / scale + zero for end in value.aminmax())
-            if limits[0] - 0.5 <= least and greatest <= limits[1] + 0.5:
-                return None
+        if self.steps and self.steps.hold(value):
+            return None
         shape, scheme = list(value.shape), str(getattr(observer, "qscheme", ""))
         if not hasattr(self.observer, "convert"):  # Then one value a channel shows the limits.
             axis = observer.ch_axis % value.ndim if "per_channel" in scheme else None
