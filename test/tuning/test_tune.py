@@ -13,7 +13,16 @@ from torch import nn
 from harness.graphs import INT8, INT16, every_op
 from harness.models import Net
 from harness.sides import export, snr
-from torchao_pt2e_fix import MixedQuantizer, Options, calibrate, convert_pt2e, prepare_pt2e, tune
+from torchao_pt2e_fix import (
+    AnnotationError,
+    MixedQuantizer,
+    Options,
+    calibrate,
+    convert_pt2e,
+    install,
+    prepare_pt2e,
+    tune,
+)
 from torchao_pt2e_fix.tuning.sampling import Sample
 
 X = torch.randn(64, 8, generator=torch.Generator().manual_seed(0))
@@ -107,6 +116,15 @@ def test_a_model_that_needs_no_cure_takes_one_trial(capsys):
     result = tuned(max_drop=5, progress=False)
     assert (result.reached, result.recipe, len(result.trials)) == (True, [], 1)
     assert capsys.readouterr().err == ""
+
+
+@pytest.mark.filterwarnings("ignore:pattern-unused")
+def test_installed_patterns_apply_where_they_fit():
+    install(Options(keep_float=["encoder", "0"]))
+    result = tuned()
+    assert result.reached and result.trials[0].cost.narrow_layers == 5
+    with pytest.raises(AnnotationError, match="'encoder' matches no"):
+        tuned(options=Options(keep_float=["encoder"]))
 
 
 def test_curing_everything_is_no_success():

@@ -18,10 +18,9 @@ from torch.fx import GraphModule
 from ..calibrating.batches import Batches
 from ..compat.flow import prepared_for_qat
 from ..compat.names import Quantizer
-from ..hosting.install import installed_options
 from ..options import Options, check_options
 from ..problems import Problem
-from .evaluating import Evaluator, ScoreError, Setup
+from .evaluating import Evaluator, ScoreError, Setup, installed_options_for
 from .ranking import rank
 from .records import Cost, Trial, Tuned
 from .search import OutOfTrials, Search
@@ -88,7 +87,8 @@ def tune(
     _check(exported, score, max_drop, max_trials)
     check_options(options)
     kept = list(Batches(exported, batches, once=False, name="batches"))
-    setup = Setup(exported, quantizer, wide, options or installed_options(), kept)
+    options = options or installed_options_for(exported, quantizer)
+    setup = Setup(exported, quantizer, wide, options, kept)
     evaluator, show = Evaluator(setup, score), _show if progress else lambda line: None
     float_score = evaluator.float_score()
     show(f"the float model scores {float_score:.6g}")

@@ -25,7 +25,9 @@ from ..graph import ops
 from ..graph.constants import Constants
 from ..graph.editing import tensors_of
 from ..graph.index import GraphIndex
+from ..hosting.install import installed_options
 from ..mixing import WIDENED, MixedQuantizer
+from ..observing.records import recorded_options
 from ..options import Options
 from .records import Cost, Trial
 from .sampling import Sample
@@ -39,6 +41,15 @@ def copy_of(exported: GraphModule) -> GraphModule:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # of torch's, on its own calling convention
         return copy.deepcopy(exported)
+
+
+def installed_options_for(exported: GraphModule, quantizer: Quantizer) -> Options:
+    """They serve every model of the program. A `prepare` tells which patterns fit this one."""
+    options = installed_options()
+    if not options.isolate and not options.keep_float:
+        return options
+    used = recorded_options(prepare_pt2e(copy_of(exported), quantizer))
+    return dataclasses.replace(options, isolate=used.isolate, keep_float=used.keep_float)
 
 
 @dataclass(frozen=True)
