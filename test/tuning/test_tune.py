@@ -101,7 +101,7 @@ def test_a_score_that_exports_the_model_leaves_the_ranking_to_the_batches():
     def score(model):
         return closeness(torch.export.export(model, (X,)).module())
 
-    assert sorted(tuned(score).recipe) == ["3:linear:0", "4:linear:0"]
+    assert [x.recipe for x in tuned(score).trials] == [x.recipe for x in tuned().trials]
 
 
 @pytest.mark.parametrize(("calls", "kept"), [(16, range(16)), (100, range(0, 100, 8))])
