@@ -83,6 +83,9 @@ class Search:
     def passes(self, recipe: Ops) -> bool:
         return self._is_success(self._trial(recipe))
 
+    def _scores_enough(self, recipe: Ops) -> bool:
+        return self._trial(recipe).score >= self.target
+
     def _one_by_one(self, steps: list[Ops]) -> Ops | None:
         recipe: Ops = ()
         for step in steps:
@@ -95,15 +98,16 @@ class Search:
     def run(self, ranking: Ranking) -> str:
         """Returns why it ended, unless it raises `OutOfTrials`."""
         steps = ranking.steps
-        count = fewest_steps(steps, _ladder(len(steps)), self.passes)
+        count = fewest_steps(steps, _ladder(len(steps)), self._scores_enough)
         recipe = self._one_by_one(steps) if count is None else joined(steps[:count])
-        if recipe is None:
-            return (
-                "No recipe that was tried meets the target and leaves something quantized as it "
-                f"was. Try a larger max_drop, a wider quantizer, or QAT. {ranking.obstacle}"
-            ).strip()
-        pruned(recipe, _pieces(recipe, ranking.weights), lambda _, fewer: self.passes(fewer))
-        return "No entry could be taken back."
+        if recipe is not None:
+            pruned(recipe, _pieces(recipe, ranking.weights), lambda _, fewer: self.passes(fewer))
+        if any(map(self._is_success, self.trials.values())):
+            return "No entry could be taken back."
+        return (
+            "No recipe that was tried meets the target and leaves something quantized as it "
+            f"was. Try a larger max_drop, a wider quantizer, or QAT. {ranking.obstacle}"
+        ).strip()
 
     def result(
         self, float_score: float, parameter: str, reason: str, error: BaseException | None = None
