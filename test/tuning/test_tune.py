@@ -99,7 +99,7 @@ def test_a_tensor_that_clips_only_on_the_scored_data_is_cured_first(mode):
 
 def test_a_score_that_exports_the_model_leaves_the_ranking_to_the_batches():
     def score(model):
-        return closeness(export(nn.Sequential(model), X))
+        return closeness(torch.export.export(nn.Sequential(model), (X,)).module())
 
     assert [x.recipe for x in tuned(score).trials] == [x.recipe for x in tuned().trials]
 
