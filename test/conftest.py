@@ -3,6 +3,7 @@ import gc
 import pytest
 
 import torchao_pt2e_fix
+from harness.pattern_cache import patterns_cached
 
 SLOW = {"backends", "project", "runner", "test_page.py"}  # They need ExecuTorch or new processes.
 
@@ -12,8 +13,17 @@ def pytest_itemcollected(item):
         item.add_marker(pytest.mark.slow)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Otherwise each full collection goes through all of torch.
+@pytest.fixture(autouse=True, scope="module")
+def short_collections():
+    """Otherwise each full collection goes through all of torch, and what tests have imported."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture
+def cached_patterns():
+    with patterns_cached():
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,7 @@
 """`calibrate` is never worse than stock with a plain loop. `benchmarks.never_worse` has more."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -13,16 +15,11 @@ from harness.against_a_loop import (
     random_softmax,
 )
 from harness.models import Net, conv_net, image
-from harness.pattern_cache import patterns_cached
 from harness.quantizers import BACKENDS
 from harness.sides import OURS
 from torchao_pt2e_fix import MixedQuantizer, calibrate, explain
 
-
-@pytest.fixture(autouse=True)
-def quickly():
-    with patterns_cached():
-        yield
+pytestmark = pytest.mark.usefixtures("cached_patterns")
 
 
 def subject(name, step, data, size=16, **parts):
@@ -96,10 +93,12 @@ def test_each_shipped_observer_ends_up_as_after_a_loop(name):
     backend, net = BACKENDS[name], conv_net(step, *"abc")
     net.register_buffer("token", image(9))
     batches = [(image(seed), image(seed + 4) * 10) for seed in range(3)]
-    looped, ours = (
-        OURS.prepare(backend.export(net, batches[0]), backend.quantizer(), backend.is_qat)
-        for _ in range(2)
-    )
+
+    def prepared():
+        return OURS.prepare(backend.export(net, batches[0]), backend.quantizer(), backend.is_qat)
+
+    looped = prepared()
+    ours = copy.deepcopy(looped) if name == "coreml" else prepared()  # It annotates very slowly.
     with torch.no_grad():
         for batch in batches:
             looped(*batch)

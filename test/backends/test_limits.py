@@ -7,7 +7,6 @@ from torchao.quantization.pt2e.quantizer.composable_quantizer import ComposableQ
 
 from harness.lowering import as_tosa, is_old_executorch
 from harness.models import Net, conv_net, image
-from harness.pattern_cache import patterns_cached
 from harness.quantizers import BACKENDS
 from harness.sides import snr
 from torchao_pt2e_fix import Options, calibrate, convert_pt2e, explain, prepare_pt2e
@@ -16,9 +15,9 @@ XNNPACK = BACKENDS["xnnpack"]
 
 
 @pytest.fixture(autouse=True)
-def quickly():
+def without_gradients(cached_patterns):
     torch.manual_seed(0)
-    with patterns_cached(), torch.no_grad():
+    with torch.no_grad():
         yield
 
 

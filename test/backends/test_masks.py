@@ -7,7 +7,6 @@ import torch
 
 from harness.attention import WAYS, Attention
 from harness.lowering import as_pte
-from harness.pattern_cache import patterns_cached
 from harness.quantizers import BACKENDS
 from harness.sides import snr
 from torchao_pt2e_fix import calibrate, convert_pt2e, explain, prepare_pt2e
@@ -20,8 +19,8 @@ CASES.remove(("product", -math.inf))  # That is NaN in float too.
 
 
 @pytest.fixture(autouse=True)
-def quickly():
-    with patterns_cached(), torch.no_grad():
+def without_gradients(cached_patterns):
+    with torch.no_grad():
         yield
 
 

@@ -10,6 +10,8 @@ from harness.quantizers import BACKENDS
 from harness.sides import FLOWS, OURS, snr
 from torchao_pt2e_fix import MixedQuantizer, calibrate, explain
 
+pytestmark = pytest.mark.usefixtures("cached_patterns")
+
 PAIRS = [("ethos-u", "ethos-u-16a8w"), ("qualcomm-8a8w", "qualcomm-16a8w")]
 X = image(size=8)
 

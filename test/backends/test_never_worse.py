@@ -11,7 +11,6 @@ from harness.against_stock import Case, attempt, judge
 from harness.fingerprint import describe
 from harness.lowering import as_pte, is_old_executorch, on_ethos_u
 from harness.models import Net, image
-from harness.pattern_cache import patterns_cached
 from harness.quantizers import BACKENDS
 from harness.sides import MIXED, OURS, STOCK, snr
 from torchao_pt2e_fix import Options, prepare_pt2e
@@ -20,8 +19,8 @@ X = torch.randn(16, 16, generator=torch.Generator().manual_seed(0))
 
 
 @pytest.fixture(autouse=True)
-def quickly():
-    with patterns_cached(), torch.no_grad():
+def without_gradients(cached_patterns):
+    with torch.no_grad():
         yield
 
 

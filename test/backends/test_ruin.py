@@ -11,7 +11,6 @@ from torchao.quantization.pt2e import FakeQuantize, MovingAveragePerChannelMinMa
 from harness.against_a_loop import architecture
 from harness.lowering import is_old_executorch
 from harness.models import Net, detector_head, features, image, with_tiny_gains
-from harness.pattern_cache import patterns_cached
 from harness.quantizers import BACKENDS
 from harness.sides import OURS, snr, warning_kinds
 from torchao_pt2e_fix import MixedQuantizer, Options, calibrate, convert_pt2e, explain, prepare_pt2e
@@ -19,11 +18,7 @@ from torchao_pt2e_fix import MixedQuantizer, Options, calibrate, convert_pt2e, e
 XNNPACK = BACKENDS["xnnpack"]
 SEEN, UNSEEN = ([(features(seed),) for seed in seeds] for seeds in (range(4), range(4, 8)))
 
-
-@pytest.fixture(autouse=True)
-def quickly():
-    with patterns_cached():
-        yield
+pytestmark = pytest.mark.usefixtures("cached_patterns")
 
 
 def calibrated(net, batches, name="xnnpack", quantizer=None, **options):

@@ -9,7 +9,6 @@ from harness.digits import digits, trained_cnn
 from harness.encoders import cosine_to, sentence_encoder
 from harness.lowering import as_pte, is_old_executorch
 from harness.models import detector_head, features, image, with_tiny_gains
-from harness.pattern_cache import patterns_cached
 from harness.quantizers import BACKENDS
 from harness.sides import OURS, snr
 from torchao_pt2e_fix import tune
@@ -20,8 +19,8 @@ NEEDS_MASKS = pytest.mark.skipif(is_old_executorch(), reason="its quantizer fail
 
 
 @pytest.fixture(autouse=True)
-def quickly():
-    with patterns_cached(), torch.no_grad():
+def without_gradients(cached_patterns):
+    with torch.no_grad():
         yield
 
 
