@@ -26,6 +26,7 @@ from harness.models import Net
 from harness.sides import export, snr
 from harness.sweep import sweep
 from torchao_pt2e_fix import Options, convert_pt2e, explain, prepare_pt2e
+from torchao_pt2e_fix.report.measuring.prefixes import Starts
 from torchao_pt2e_fix.report.measuring.rounding import Rounder
 
 
@@ -167,6 +168,35 @@ def test_a_model_with_state_and_dropout_is_compared_like_with_like():
     )
     with torch.inference_mode():
         assert explain(model, inputs=[-sample(0), sample(0) / 2]).sqnr > 30
+
+
+@pytest.mark.filterwarnings("ignore::torchao_pt2e_fix.AnnotationWarning")
+@pytest.mark.parametrize(
+    "middle",
+    [
+        lambda m, h: h.sin(),
+        lambda m, h: nn.functional.dropout(h, 0.5, training=True),
+        lambda m, h: h.add_(m.side(h.cos())),
+    ],
+    ids=["plain", "dropout", "a write to an earlier tensor"],
+)
+def test_passes_that_share_their_start_measure_what_whole_passes_do(middle, monkeypatch):
+    def step(m, x):
+        return middle(m, m.last(middle(m, m.first(x.tanh()))))
+
+    torch.manual_seed(0)
+    model = calibrated(Net(step, **{x: nn.Linear(8, 8) for x in ("first", "side", "last")}))
+    linears = []
+
+    def measured():
+        with torch.profiler.profile() as profile:
+            report = explain(model, inputs=[sample(1), sample(2)])
+        linears.append(sum(event.name == "aten::linear" for event in profile.events()))
+        return [(entry.group.index, entry.sqnr) for entry in report.noise if entry.measured]
+
+    shared = measured()
+    monkeypatch.setattr(Starts, "of", lambda self, sites: 0)
+    assert shared == measured() and len(shared) > 5 and linears[0] < linears[1]
 
 
 def test_suggest_float_gives_a_short_list_and_its_true_decibels():

@@ -64,6 +64,8 @@ def restorer(observer: torch.nn.Module) -> Callable[[], None]:
 class _Single(float):
     """A number that compares as a float32 tensor does, which first rounds the other side."""
 
+    __slots__ = ()
+
     def __lt__(self, other: float) -> bool:
         return float(self) < array.array("f", [other])[0]
 

@@ -104,6 +104,7 @@ class _Tapping(Interpreter):
         self.tensor_slopes: dict[tuple[int, str], float] = defaultdict(float)
         self.counted: set[Gate] = set()  # in this batch. A segment may run many times.
         self.unclipped: set[Gate] = set()  # weights, which need no second look in later batches
+        self.gates = {x: gate for x in self.graph.nodes if (gate := self.replica.gate_at(x))}
         self.weights: dict[Node, Gate] = {}  # by the gate's node
         storages = self.replica.survey.index.storages
         self.written = {x for storage in storages if not storage.matters for x in storage.tensors}
@@ -112,14 +113,10 @@ class _Tapping(Interpreter):
         """`sizes` has the bytes of each op's result."""
         self.weights = {}
         for linear in self.graph.find_nodes(op="call_function", target=_LINEAR):
-            gate = self._gate_at(weight := linear.args[1])
+            gate = self.gates.get(weight := linear.args[1])
             if gate and gate.is_constant and len(weight.users) == 1:
                 if sizes[linear] < self.replica.constants.value(gate.tensor).nbytes:
                     self.weights[weight] = gate
-
-    def _gate_at(self, node: Node) -> Gate | None:
-        module = self.submodules[str(node.target)] if node.op == "call_module" else None
-        return module if isinstance(module, Gate) else None
 
     def errors(self, gate: Gate, value: torch.Tensor) -> torch.Tensor:
         """The whole error and, if there is any, the part from clipping, along a new first axis."""
@@ -156,7 +153,7 @@ class _Tapping(Interpreter):
             if is_roundable(weight):
                 errors = [x @ error.mT for error in self.errors(gate, weight)]
                 return self._tapped(result, gate, torch.stack(errors))
-        elif node not in self.weights and (gate := self._gate_at(node)) and is_roundable(result):
+        elif node not in self.weights and (gate := self.gates.get(node)) and is_roundable(result):
             return self._tapped(result, gate, self.errors(gate, result))
         return result
 

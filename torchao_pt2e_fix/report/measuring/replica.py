@@ -70,11 +70,16 @@ def in_float(gate: Gate, value: torch.Tensor) -> torch.Tensor:
     return value
 
 
+def generators() -> tuple[torch.Generator, ...]:
+    """Those of the CPU and of the GPUs, if those are in use."""
+    return torch.default_generator, *torch.cuda.default_generators
+
+
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seed the CPU and the GPUs, if those are in use, and give the user's states back after."""
+    """Seed the generators, and give the user's states back after."""
     with torch.random.fork_rng(gpus_in_use()):
-        for generator in (torch.default_generator, *torch.cuda.default_generators):
+        for generator in generators():
             generator.manual_seed(seed)
         yield
 
@@ -172,6 +177,10 @@ class Replica:
                     user.replace_input_with(old, gate)
             graph.erase_node(old)
         return GraphModule(parts, graph)
+
+    def gate_at(self, node: Node) -> Gate | None:
+        module = attribute(node) if node.op == "call_module" else None
+        return module if isinstance(module, Gate) else None
 
     def observers(self) -> set[torch.nn.Module]:
         """Those of the snapshot, and of its loop bodies."""

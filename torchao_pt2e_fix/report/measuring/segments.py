@@ -55,7 +55,7 @@ def plan_segments(
     return segments
 
 
-def _run_segment(
+def run_segment(
     runner: Interpreter, nodes: list[Node], values: dict[Node, object]
 ) -> dict[Node, object]:
     runner.env = values = dict(values)
@@ -72,8 +72,8 @@ def _run_segment(
 def run_in_segments(runner: Interpreter, segments: Sequence[list[Node]], *inputs: object) -> object:
     graph = runner.graph
     values = dict(zip(graph.find_nodes(op="placeholder"), tree_leaves(inputs), strict=True))
-    run = functools.partial(checkpoint, _run_segment, use_reentrant=False)
+    run = functools.partial(checkpoint, run_segment, use_reentrant=False)
     for nodes in segments[:-1]:
         values = run(runner, nodes, values)
-    values = _run_segment(runner, segments[-1], values)
+    values = run_segment(runner, segments[-1], values)
     return graph.process_outputs(values[graph.output_node()])

@@ -15,6 +15,7 @@ from ...observing.statistics import Range, is_finite
 from ...sites import EdgeOrNode, tensor_of
 from ..grid import hull
 from .origins import Tail, Tracing
+from .prefixes import Prefix, Starts
 from .probing import Probes
 from .replica import Gate, Mode, Replica, in_float
 from .rounding import Rounder
@@ -33,7 +34,7 @@ class Simulation:
     def __init__(self, replica: Replica, probes: Probes) -> None:
         self.replica, self.survey, self.probes = replica, replica.survey, probes
         self.tail = Tail(self.survey.index, replica.constants)
-        self.output_nodes = replica.output_nodes()
+        self.output_nodes, self.starts = replica.output_nodes(), Starts(replica)
         self.erased: list[Part] = []  # Each counts as an output of its own.
         for observer in replica.observers():
             settle_scale(observer)
@@ -117,12 +118,16 @@ class Simulation:
     ) -> list[Score]:
         """The outputs' errors under each plan, summed over the batches."""
         signal, noises, replica = Squares(), [Squares() for _ in plans], self.replica
+        starts = map(self.starts.of, plans) if plans[1:] else [0] * len(plans)
+        passes = sorted(zip(starts, plans, noises, strict=True), key=lambda x: x[0])
         for batch in replica.each_batch(title, passes=len(plans) + 1):
             expected = self.expected(batch)
             parts = [*map(Part, expected), *self.erased]
             signal.add(parts, expected, {})
-            for plan, noise in zip(plans, noises, strict=True):
-                given = replica.run(batch, self._mode(plan), bodies=bodies)
+            prefix = Prefix(self.starts)
+            for start, plan, noise in passes:
+                runner = prefix.runner_from(start) if start else None
+                given = replica.run(batch, self._mode(plan), bodies=bodies, runner=runner)
                 noise.add(parts, expected, given)
                 if witness:
                     witness(expected, given)
