@@ -72,8 +72,8 @@ def run_segment(
 def run_in_segments(runner: Interpreter, segments: Sequence[list[Node]], *inputs: object) -> object:
     graph = runner.graph
     values = dict(zip(graph.find_nodes(op="placeholder"), tree_leaves(inputs), strict=True))
-    run = functools.partial(checkpoint, run_segment, use_reentrant=False)
-    for nodes in segments[:-1]:
-        values = run(runner, nodes, values)
-    values = run_segment(runner, segments[-1], values)
+    # The last is recomputed too. Or else it would be held beside each other, for the next pass.
+    recomputed = functools.partial(checkpoint, run_segment, use_reentrant=False)
+    for nodes in segments:
+        values = (recomputed if segments[1:] else run_segment)(runner, nodes, values)
     return graph.process_outputs(values[graph.output_node()])
