@@ -14,6 +14,7 @@ from harness.against_a_loop import (
     compare,
     random_softmax,
 )
+from harness.lowering import is_old_executorch
 from harness.models import Net, conv_net, image
 from harness.quantizers import BACKENDS
 from harness.sides import OURS
@@ -72,6 +73,7 @@ def test_random_softmaxes(seed):
     assert outcome.ours is not None and not outcome.fault, outcome
 
 
+@pytest.mark.skipif(is_old_executorch(), reason="its XNNPACK quantizer rounds indices")
 @pytest.mark.parametrize("name", ["t5", "mpnet", "bloom", "whisper", "swin"])
 def test_tiny_transformers(name):
     check(architecture(name), "xnnpack")

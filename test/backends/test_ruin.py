@@ -146,6 +146,7 @@ def test_two_outputs_of_very_different_sizes():
     assert advice and all(snr(expected[key], cured[key]) > 29 for key in expected)
 
 
+@pytest.mark.skipif(is_old_executorch(), reason="its XNNPACK quantizer rounds indices")
 @pytest.mark.parametrize("name", ["albert", "mpnet", "gpt2", "vit", "whisper", "resnet"])
 def test_sound_transformers_get_no_alarming_finding(name):
     _, net, batch = architecture(name)
