@@ -84,8 +84,9 @@ def test_entries_that_saturate_or_are_large_are_signal():
         (lambda m, x: (m.fc(x) + m.units.log() * 2).softmax(-1), False),
         (lambda m, x: (m.fc(x) + m.units.log() * 2 - 14).sigmoid(), False),
         (lambda m, x: m.fc(x) * (m.units > 9), False),
+        (lambda m, x: m.fc(x) * x.new_tensor([1, 1, 1e-8, 1e-12]), False),
     ],
-    ids=["other units", "alike", "unlikely classes", "rare labels", "constant in float"],
+    ids=["other units", "alike", "unlikely classes", "rare labels", "constant in float", "dead"],
 )
 def test_erased_channels(step, is_erased):
     net = with_fc(step, units=torch.tensor([2000.0, 2000, 2, 2]))

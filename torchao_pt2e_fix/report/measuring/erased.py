@@ -4,6 +4,9 @@ A part is what one tensor brought to a cat, or a channel. It is *erased* if it v
 its error is as large as that variation, so that a constant would do as well. The scale of the rest
 must be the cause: the part is over `THRESHOLD` bits narrower than the widest of its output, and it
 varies by less than one int8 step of that.
+
+Training leaves dead channels, such as MiniLM's of 1e-32. They vary by less than a float32 resolves
+beside the widest part, and do not count. No cure would bring them back, so all advice would fail.
 """
 
 from __future__ import annotations
@@ -55,7 +58,8 @@ class _Moments:
         variation, step = squares - total.square() / count, widest / torch.iinfo(torch.uint8).max
         is_lost = ~(noise < variation)
         is_narrow = (self.extent * 2**THRESHOLD < widest) & (variation / count < step**2)
-        return (count >= _FEWEST) & (self.low < self.high) & is_lost & is_narrow
+        is_alive = self.high - self.low > widest * torch.finfo(torch.float32).eps
+        return (count >= _FEWEST) & is_alive & is_lost & is_narrow
 
 
 @dataclass(frozen=True)
