@@ -104,7 +104,7 @@ class _Tapping(Interpreter):
         self.tensor_slopes: dict[tuple[int, str], float] = defaultdict(float)
         self.counted: set[Gate] = set()  # in this batch. A segment may run many times.
         self.unclipped: set[Gate] = set()  # weights, which need no second look in later batches
-        self.gates = {x: gate for x in self.graph.nodes if (gate := self.replica.gate_at(x))}
+        self.gates = self.replica.gates
         self.weights: dict[Node, Gate] = {}  # by the gate's node
         storages = self.replica.survey.index.storages
         self.written = {x for storage in storages if not storage.matters for x in storage.tensors}

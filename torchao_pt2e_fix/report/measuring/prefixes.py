@@ -11,10 +11,9 @@ from collections.abc import Callable, Iterable
 import torch
 from torch.fx import Interpreter, Node
 
-from ...compat.tensors import tree_leaves
 from ...sites import EdgeOrNode
 from .replica import Replica, generators
-from .segments import run_segment
+from .segments import bind_inputs, run_segment
 
 
 class Starts:
@@ -26,7 +25,7 @@ class Starts:
         self._of_site: dict[EdgeOrNode, int] = {}
         before_a_write, start = replica.before_a_write(), 0
         for count, node in enumerate(self.nodes, start=1):
-            for site in gate.sites if (gate := replica.gate_at(node)) else ():
+            for site in gate.sites if (gate := replica.gates.get(node)) else ():
                 self._of_site.setdefault(site, start)
             if node not in before_a_write:
                 start = count
@@ -49,8 +48,7 @@ class Prefix:
         def run(*inputs: object) -> object:
             graph = self.runner.graph
             if not self.done:
-                placeholders = graph.find_nodes(op="placeholder")
-                self.values = dict(zip(placeholders, tree_leaves(inputs), strict=True))
+                self.values = bind_inputs(graph, inputs)
             for generator, state in self.random_states:
                 generator.set_state(state)
             self.values = run_segment(self.runner, self.nodes[self.done : start], self.values)

@@ -139,6 +139,7 @@ class Replica:
         self.constants = Constants(self.survey.model, self.survey.index.storages)
         self.floors: Floors = {}  # the lowest on any batch, once they are probed
         self._nodes: dict[Node, Node] = {}  # of `model`, for those of the snapshot
+        self.gates: dict[Node, Gate] = {}  # by the node of `model` that calls each
         self.mode: Mode = in_float
         self.rounds_bodies = False
         self.tick: Callable[[], object] = lambda: None
@@ -173,14 +174,11 @@ class Replica:
                 parts[name] = Gate(self, node, [*own] or [any_site[tensor, id(observer)]], at == 0)
                 with graph.inserting_before(old):
                     gate = graph.call_module(name, old.args)
+                self.gates[gate] = parts[name]
                 for user in users:
                     user.replace_input_with(old, gate)
             graph.erase_node(old)
         return GraphModule(parts, graph)
-
-    def gate_at(self, node: Node) -> Gate | None:
-        module = attribute(node) if node.op == "call_module" else None
-        return module if isinstance(module, Gate) else None
 
     def observers(self) -> set[torch.nn.Module]:
         """Those of the snapshot, and of its loop bodies."""

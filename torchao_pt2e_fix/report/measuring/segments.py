@@ -11,7 +11,7 @@ import math
 from collections.abc import Container, Sequence
 
 import torch
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.utils.checkpoint import checkpoint
 
 from ...compat.tensors import memory_of, tree_leaves
@@ -55,6 +55,11 @@ def plan_segments(
     return segments
 
 
+def bind_inputs(graph: Graph, inputs: Sequence[object]) -> dict[Node, object]:
+    """The values that the first segment starts from."""
+    return dict(zip(graph.find_nodes(op="placeholder"), tree_leaves(inputs), strict=True))
+
+
 def run_segment(
     runner: Interpreter, nodes: list[Node], values: dict[Node, object]
 ) -> dict[Node, object]:
@@ -71,7 +76,7 @@ def run_segment(
 
 def run_in_segments(runner: Interpreter, segments: Sequence[list[Node]], *inputs: object) -> object:
     graph = runner.graph
-    values = dict(zip(graph.find_nodes(op="placeholder"), tree_leaves(inputs), strict=True))
+    values = bind_inputs(graph, inputs)
     # The last is recomputed too. Or else it would be held beside each other, for the next pass.
     recomputed = functools.partial(checkpoint, run_segment, use_reentrant=False)
     for nodes in segments:
