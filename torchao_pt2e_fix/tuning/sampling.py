@@ -1,6 +1,6 @@
 """Keep some of the inputs that the user's `score` gives a model, to rank the ops on.
 
-No tensor clips on the batches that calibrated it. So a ranking on those would put last an op whose
+A range is fitted to the batches that calibrate it. So a ranking on those can put last an op whose
 range is too narrow for the data that are scored, and every recipe without that op would fail.
 """
 
