@@ -21,14 +21,27 @@ def is_old_executorch() -> bool:
     return Version(version("executorch")) < Version("1.6")
 
 
-def lowered(converted: torch.nn.Module, inputs: tuple[Any, ...]) -> bytes:
-    """The model's .pte, through XNNPACK."""
+def _partitioned(converted: torch.nn.Module, inputs: tuple[Any, ...]) -> Any:
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.exir import to_edge_transform_and_lower
 
     program = torch.export.export(converted, inputs)
-    edge = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
-    return edge.to_executorch().buffer
+    return to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
+
+
+def lowered(converted: torch.nn.Module, inputs: tuple[Any, ...]) -> bytes:
+    """The model's .pte, through XNNPACK."""
+    return _partitioned(converted, inputs).to_executorch().buffer
+
+
+def _cpu_ops(edge: Any) -> list[str]:
+    """Those outside the delegates, but for the quantize ops at their borders."""
+    names = [x.target.__name__ for x in edge.exported_program().graph.nodes if callable(x.target)]
+    return [name.split(".")[1] for name in names if "." in name and "quantize" not in name]
+
+
+def outside_xnnpack(converted: torch.nn.Module, inputs: tuple[Any, ...]) -> list[str]:
+    return _cpu_ops(_partitioned(converted, inputs))
 
 
 def _run_once(pte: bytes, inputs: tuple[Any, ...]) -> None:
@@ -89,10 +102,9 @@ def on_ethos_u(converted: torch.nn.Module, inputs: tuple[Any, ...]) -> Delegatio
         )
         summaries = [path.read_text().splitlines() for path in Path(folder).rglob("*summary*.csv")]
     cycles = sum(float(row["cycles_total"]) for x in summaries for row in csv.DictReader(x))
-    calls = [x.target for x in edge.exported_program().graph.nodes if x.op == "call_function"]
-    names = [target.__name__ for target in calls]
-    on_cpu = [name.split(".")[1] for name in names if "." in name and "quantize" not in name]
-    return Delegation(names.count("executorch_call_delegate"), on_cpu, int(cycles))
+    nodes = edge.exported_program().graph.nodes
+    delegates = sum("executorch_call_delegate" in str(node.target) for node in nodes)
+    return Delegation(delegates, _cpu_ops(edge), int(cycles))
 
 
 def as_tosa(converted: torch.nn.Module, inputs: tuple[Any, ...]) -> Callable[..., torch.Tensor]:

@@ -1,6 +1,7 @@
 import gc
 
 import pytest
+import torch
 
 import torchao_pt2e_fix
 from harness.pattern_cache import patterns_cached
@@ -23,6 +24,13 @@ def short_collections():
 @pytest.fixture
 def cached_patterns():
     with patterns_cached():
+        yield
+
+
+@pytest.fixture
+def without_gradients(cached_patterns):
+    torch.manual_seed(0)
+    with torch.no_grad():
         yield
 
 

@@ -100,7 +100,7 @@ LAYERS = [
     ["api"],
     ["hosting"],
     ["pipeline"],
-    ["prepare", "guarding"],
+    ["prepare", "guarding", "layouts"],
     ["calibrating", "mixing"],
     ["writes", "norms", "converting"],
     ["observing"],

@@ -17,7 +17,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
-import networkx as nx
 import torch
 from torch.fx import GraphModule, Node
 
@@ -29,6 +28,7 @@ from .options import as_patterns
 from .problems import AnnotationError
 from .sharing import floating
 from .sharing.annotations import SpecBySite, checked_specs, is_annotated
+from .sharing.fusion import FusedPatterns
 from .sharing.patterns import OpIndex
 from .sharing.resolution import Resolution, resolve
 from .sites import Edge, op_of
@@ -37,32 +37,9 @@ WIDENED = "torchao_pt2e_fix_widened"  # in the metadata of each op that has the 
 Metadata: TypeAlias = dict[Node, dict[str, object]]
 
 
-def with_their_patterns(
-    chosen: set[Node], edges: Iterable[Edge], runs: Sequence[SpecBySite]
-) -> set[Node]:
-    """`chosen`, with the rest of each fused pattern, and the tensors that only all those read.
-
-    A pattern such as conv, norm and relu starts at an op with a spec on an input but none on its
-    output, and goes on along the edges with no spec, up to an op with a spec on its output.
-    """
-    edges, patterns = sorted(edges, key=lambda edge: edge[1]), nx.utils.UnionFind()
-    for specs in runs:
-        sites = [site for site, spec in specs.items() if spec is not None]
-        annotated, fed = (
-            set(map(op_of, sites)),
-            {site[1] for site in sites if isinstance(site, tuple)},
-        )
-        inner = []
-        for tensor, user in edges:
-            if tensor in fed and not specs.get(tensor) and not specs.get((tensor, user)):
-                inner.append((tensor, user))
-                fed.add(user)
-        for tensor, user in reversed(inner):
-            if user in annotated and user.op != "output":
-                annotated.add(tensor)
-                patterns.union(tensor, user)
-    roots = {patterns[op] for op in chosen}
-    ops = {op for op in list(patterns) if patterns[op] in roots}
+def ops_to_widen(chosen: set[Node], edges: Iterable[Edge], patterns: FusedPatterns) -> set[Node]:
+    """`chosen`, with the rest of each fused pattern, and the tensors that only all those read."""
+    ops = patterns.whole(chosen)
     # An input has the width of its readers, and the model's output that of what it returns.
     readers, returned = defaultdict(set), defaultdict(set)
     for tensor, user in edges:
@@ -116,9 +93,8 @@ class MixedQuantizer(Quantizer):
         chosen = names.ops(self.widen)
         of_wide, wide_meta, of_narrow = self._annotate_twice(model)
         nodes = list(model.graph.nodes)
-        widened = with_their_patterns(
-            chosen, GraphIndex(model).edges(), [of_narrow.specs, of_wide.specs]
-        )
+        edges = GraphIndex(model).edges()
+        widened = ops_to_widen(chosen, edges, FusedPatterns(edges, of_narrow.specs, of_wide.specs))
         specs = _specs_on(of_narrow, widened) | _specs_on(of_wide, set(nodes) - widened)
         for node in widened.intersection(nodes):
             node.meta = wide_meta[node] | {WIDENED: True}

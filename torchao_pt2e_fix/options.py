@@ -46,6 +46,14 @@ class Options:
             object.__setattr__(self, option, as_patterns(option, getattr(self, option)))
 
 
+class EarlierOptions(Options):
+    """Prepares a model as the releases up to 0.4 did, so that a state which they saved fits.
+
+    `keep_float` may then split a fused pattern, Arm's relus share with anything, and a write to a
+    buffer or an input is left to the quantizer's passes. Only `layouts.py` makes one.
+    """
+
+
 def as_patterns(option: str, given: Sequence[str] | None) -> tuple[str, ...]:
     patterns = (given,) if isinstance(given, str) else tuple(given or ())
     for pattern in patterns:

@@ -1,6 +1,6 @@
 """All that touches a model in prepare, convert and the switch, in the order in which it runs.
 
-A function here is a step of ours. A `Torchaos` is one that torchao runs as it always does.
+A function here is a step of ours. A `StockStep` is one that torchao runs as it always does.
 `PREPARE`, `PREPARE_QAT`, `CONVERT` and `SWITCH` are whole calls. torchao's own functions drive
 them, and `hosting/slots.py` hangs our parts into those. `test/test_pipeline.py` traces real calls,
 and fails if they run anything else, or in another order.
@@ -15,23 +15,26 @@ from typing import NamedTuple, TypeAlias
 from torch.fx import GraphModule
 
 from . import guarding, norms
+from .compat.backends import is_arm_imported, is_for_cortex_m
 from .compat.names import Quantizer
 from .converting import Conversion
 from .converting.dropped import delete_unread_tensors, drop
-from .converting.scales import find_changed_scales
+from .converting.saved_scales import save_scales_with_the_state
+from .converting.trained_scales import keep_trained_scales
 from .graph.collector import collector_paused
+from .layouts import Preparation, accept_other_layouts, skeleton_of
 from .norms.pairs import CONVS
-from .observing.records import record_problems
+from .observing.records import has_new_layout, record_problems
 from .observing.training import find_lack_of_rounding
 from .options import Options
 from .prepare import Callback, prepare
 from .problems import Problem, warn_of
+from .sharing.arm_relu import clips_at_zero
 from .sharing.patterns import OpIndex
-from .writes import Writes
-from .writes.layouts import Preparation, accept_older_layouts
+from .writes import Writes, depend_on_the_option, is_rewritable_state
 
 
-class Torchaos(NamedTuple):
+class StockStep(NamedTuple):
     """A step of torchao's own, or of the quantizer's."""
 
     name: str
@@ -42,7 +45,7 @@ class Watcher:
     """Follows the models that go through the pipeline, as the runner does."""
 
     def preparing(self, call: Call) -> None:
-        """It may change `call.options`."""
+        """The model is annotated, and `call.unmatched_patterns` are known."""
 
     def prepared(self, call: Call) -> None: ...
 
@@ -53,6 +56,7 @@ class Host(NamedTuple):
     """What `hosting/` gives each call."""
 
     options: Options
+    options_are_installed: bool  # They then serve every model of the program.
     watchers: Sequence[Watcher]
     run_flow: Callable[..., GraphModule]  # runs an entry point of torchao's, with our steps
 
@@ -76,19 +80,33 @@ class Call:
     writes: Writes = field(default_factory=Writes)
     conversion: Conversion = field(default_factory=Conversion)
     has_observers: bool = False
+    skeleton: GraphModule | None = None  # the float graph, without its weights
+    writes_matter: bool = False  # whether `Options.writes` can change this graph
+    unmatched_patterns: dict[tuple[str, str], str] = field(default_factory=dict)  # why, by option
 
 
-Step: TypeAlias = Callable[[Call], None] | Torchaos
+Step: TypeAlias = Callable[[Call], None] | StockStep
 
 # ---- prepare_pt2e and prepare_qat_pt2e
 
 
+def keep_float_graph(call: Call) -> None:
+    """A state with its observers in other places needs the graph prepared again. Few models can
+    have such a state."""
+    storages = call.writes.storages.of(call.model)
+    call.writes_matter = depend_on_the_option(storages)
+    has_writes = call.writes_matter or any(map(is_rewritable_state, storages))
+    may_have_arms_relu = is_arm_imported() and any(map(clips_at_zero, call.model.graph.nodes))
+    if has_writes or call.options.keep_float or may_have_arms_relu:
+        call.skeleton = skeleton_of(call.model)
+
+
 def protect_writes(call: Call) -> None:
     """The quantizer's own passes, and any that removes dead code, could lose an in-place write."""
-    call.writes.protect(call.model, call.quantizer, call.options.writes)
+    call.writes.protect(call.model, call.quantizer, call.options)
 
 
-FIND_SCOPES = Torchaos("find_scopes", "Convert looks up each node's module.")
+FIND_SCOPES = StockStep("find_scopes", "Convert looks up each node's module.")
 
 
 @collector_paused()
@@ -104,9 +122,9 @@ def fold_norms_into_linears(call: Call) -> None:
 
 
 QUANTIZER = (
-    Torchaos("transform_for_annotation", "The backend may need other ops than export gave."),
-    Torchaos("annotate", "The quantizer says which tensors are rounded, and how."),
-    Torchaos("validate", "It may refuse what its backend cannot run."),
+    StockStep("transform_for_annotation", "The backend may need other ops than export gave."),
+    StockStep("annotate", "The quantizer says which tensors are rounded, and how."),
+    StockStep("validate", "It may refuse what its backend cannot run."),
 )
 
 
@@ -118,15 +136,19 @@ def fuse_norms_with_convs(call: Call) -> None:
 
 def check_writes(call: Call) -> None:
     """If the quantizer's passes lost a write all the same, the user must know."""
-    call.problems += call.writes.check(call.model)
+    call.problems += call.writes.check(call.model, call.options)
 
 
-def settle_options(call: Call) -> None:
+def drop_patterns_that_do_not_fit(call: Call) -> None:
     """A pattern need not match in a loop body, nor in each model of a program."""
+    if call.is_loop_body or call.host.options_are_installed:
+        call.options, call.unmatched_patterns = OpIndex(call.model).fitted(call.options)
+
+
+def announce_preparing(call: Call) -> None:
+    """`install()` and the runner tell the user of a pattern that fits no model at all."""
     for watcher in call.host.watchers:
         watcher.preparing(call)
-    if call.is_loop_body:
-        call.options = OpIndex(call.model).with_matching_patterns(call.options)
 
 
 def clear_observers_from_writes(call: Call) -> None:
@@ -145,7 +167,11 @@ def insert_observers(call: Call) -> None:
     """Each group of tensors that must share a scale gets one observer. See `prepare.py`."""
     arguments = call.node_name_to_scope, call.is_qat, call.obs_or_fq_callback
     call.model = prepare(
-        call.model, *arguments, options=call.options, _storages=call.writes.storages
+        call.model,
+        *arguments,
+        options=call.options,
+        _storages=call.writes.storages,
+        _is_cortex_m=is_for_cortex_m(call.quantizer),
     )
     call.has_observers = True
 
@@ -162,14 +188,15 @@ def guard_against_stocks_switch(call: Call) -> None:
 
 def guard_against_stocks_convert(call: Call) -> None:
     """Adds a hook. If torchao's own convert gets the model, it keeps norms and writes right."""
-    guarding.guard_against_stocks_convert(call.model, bool(call.writes.tallies))
+    guarding.guard_against_stocks_convert(call.model, bool(call.writes.counts))
 
 
 def accept_older_states(call: Call) -> None:
-    """Adds hooks to the `state_dict`, since stock and older versions treat writes otherwise."""
-    if (skeleton := call.writes.skeleton) is not None:
-        how = Preparation(call.host.run_flow, skeleton, call.quantizer, call.options, call.is_qat)
-        accept_older_layouts(call.model, how, call.writes.is_stocks)
+    """Adds hooks to the `state_dict`, if stock or an earlier release put other observers here."""
+    is_mended = call.writes.state_is_rewritten or has_new_layout(call.model)
+    if call.skeleton and (call.writes_matter or is_mended):
+        arguments = call.skeleton, call.quantizer, call.options, call.is_qat, call.writes_matter
+        accept_other_layouts(call.model, Preparation(call.host.run_flow, *arguments))
 
 
 def announce_prepared(call: Call) -> None:
@@ -178,10 +205,11 @@ def announce_prepared(call: Call) -> None:
         watcher.prepared(call)
 
 
-START = (protect_writes, FIND_SCOPES)
+START = (keep_float_graph, protect_writes, FIND_SCOPES)
 OBSERVE = (
     check_writes,
-    settle_options,
+    drop_patterns_that_do_not_fit,
+    announce_preparing,
     clear_observers_from_writes,
     check_that_training_rounds,
     insert_observers,
@@ -191,7 +219,7 @@ OBSERVE = (
     accept_older_states,
     announce_prepared,
 )
-LOOP_BODIES = Torchaos("loop_bodies", "Each scan and while_loop body is a call of its own.")
+LOOP_BODIES = StockStep("loop_bodies", "Each scan and while_loop body is a call of its own.")
 
 PREPARE = (
     *START,
@@ -217,9 +245,9 @@ def announce_converting(call: Call) -> None:
         watcher.converting(call)
 
 
-def compare_scales_with_training(call: Call) -> None:
-    """Convert computes the scales anew, and not always as QAT did."""
-    warn_of(find_changed_scales(call.model))
+def use_trained_scales(call: Call) -> None:
+    """Convert would compute the scales anew, and not always as QAT did."""
+    warn_of(keep_trained_scales(call.model))
 
 
 def fence_float_ops_and_save_subgraphs(call: Call) -> None:
@@ -227,12 +255,17 @@ def fence_float_ops_and_save_subgraphs(call: Call) -> None:
     call.conversion.before_observers(call.model)
 
 
-REPLACE_OBSERVERS = Torchaos("replace_observers", "Each becomes a quantize and a dequantize op.")
+REPLACE_OBSERVERS = StockStep("replace_observers", "Each becomes a quantize and a dequantize op.")
 
 
 def restore_subgraphs(call: Call) -> None:
     """The graph still calls them."""
     call.conversion.after_observers()
+
+
+def save_scales_with_state(call: Call) -> None:
+    """Adds hooks to the `state_dict`, since per-tensor scales are now arguments in the graph."""
+    save_scales_with_the_state(call.model)
 
 
 @collector_paused()
@@ -242,17 +275,17 @@ def fold_fused_norms(call: Call) -> None:
 
 
 TIDY = (
-    Torchaos("duplicate_dequantize_ops", "Each quantized op must have its own, to be a pattern."),
-    Torchaos("port_metadata", "The new ops need the tags of the ops that they serve."),
+    StockStep("duplicate_dequantize_ops", "Each quantized op must have its own, to be a pattern."),
+    StockStep("port_metadata", "The new ops need the tags of the ops that they serve."),
 )
 
 
 def hide_written_buffers(call: Call) -> None:
-    """The folder would freeze them, and even run their writes."""
+    """`constant_fold` would freeze mutated buffers, and even run their writes."""
     call.writes.hide(call.model)
 
 
-FOLD_CONSTANTS = Torchaos("fold_constants", "A weight is rounded once, and stored as integers.")
+FOLD_CONSTANTS = StockStep("fold_constants", "A weight is rounded once, and stored as integers.")
 
 
 def reveal_written_buffers(call: Call) -> None:
@@ -261,7 +294,7 @@ def reveal_written_buffers(call: Call) -> None:
 
 
 def drop_unread_tensors(call: Call) -> None:
-    """The folder leaves the float weight beside its rounded copy, if its name has a dot.
+    """`constant_fold` leaves the float weight beside its rounded copy, if its name has a dot.
 
     Adds a hook, so that a `state_dict` with those tensors still loads.
     """
@@ -271,10 +304,11 @@ def drop_unread_tensors(call: Call) -> None:
 TO_OPS = (
     drop_guard_against_stocks_convert,
     announce_converting,
-    compare_scales_with_training,
+    use_trained_scales,
     fence_float_ops_and_save_subgraphs,
     REPLACE_OBSERVERS,
     restore_subgraphs,
+    save_scales_with_state,
     guard_against_stocks_switch,
 )
 FREEZE = (hide_written_buffers, FOLD_CONSTANTS, reveal_written_buffers, drop_unread_tensors)

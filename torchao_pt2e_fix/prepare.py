@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
@@ -15,13 +17,15 @@ from .graph.index import GraphIndex
 from .graph.storages import StorageCache
 from .observing import checks, foreign, notices
 from .observing.insertion import insert_observers
-from .observing.keep_float import write_annotations
+from .observing.keep_float import put_observers_first, write_annotations
 from .observing.observers import ObserverBySite
-from .observing.records import record_options
-from .options import PATTERN_OPTIONS, Options, check_options
+from .observing.records import record_new_layout, record_options
+from .options import PATTERN_OPTIONS, EarlierOptions, Options, check_options
 from .problems import Problem, warn_of
 from .sharing import floating, forest
 from .sharing.annotations import SpecBySite, check_classes, check_sites, checked_specs, read_specs
+from .sharing.arm_relu import sites_to_keep_apart
+from .sharing.fusion import FusedPatterns
 from .sharing.groups import Grouping, group_sites
 from .sharing.implicit import Rule
 from .sharing.patterns import OpIndex
@@ -41,33 +45,46 @@ __all__ = [
 Callback = Callable[[GraphModule, ObserverBySite], None]
 
 
-def _group(index: GraphIndex, options: Options) -> tuple[Grouping, set[Node]]:
-    """The groups, and the ops that `keep_float` takes out of them."""
-    model = index.model
-    written, names = checked_specs(model), OpIndex(model)
+class _Plan(NamedTuple):
+    grouping: Grouping
+    kept_float: set[Node]  # the ops that `keep_float` takes out of the groups
+    is_as_earlier: bool  # whether `EarlierOptions` give the same
+
+
+def _plan(index: GraphIndex, options: Options, is_cortex_m: bool) -> _Plan:
+    written, names = checked_specs(index.model), OpIndex(index.model)
     if not foreign.makes_own_observers():
         check_classes(written)
     for option in PATTERN_OPTIONS:
         names.require(option, getattr(options, option))
     resolution = resolve(written, options.fallback_spec)
+    is_present, is_as_earlier = not isinstance(options, EarlierOptions), True
     if kept_float := names.ops(options.keep_float):
-        kept_float = floating.with_their_weights(kept_float, index.edges())
+        edges = index.edges()
+        if is_present:
+            whole = FusedPatterns(edges, resolution.specs).whole(kept_float)
+            kept_float, is_as_earlier = whole, whole == kept_float
+        kept_float = floating.with_their_weights(kept_float, edges)
         resolution = resolve(floating.without_ops(resolution, kept_float), options.fallback_spec)
-    return group_sites(resolution, Rule(names.ops(options.isolate), options.exact)), kept_float
+    rule = Rule(names.ops(options.isolate), options.exact)
+    grouping = group_sites(resolution, rule)
+    if is_present and not is_cortex_m and (apart := sites_to_keep_apart(resolution, rule)):
+        stocks, grouping = grouping, group_sites(resolution, replace(rule, apart=apart))
+        is_as_earlier &= grouping.group_of == stocks.group_of
+    return _Plan(grouping, kept_float, is_as_earlier)
 
 
 def _add_observers(
-    index: GraphIndex, is_qat: bool, callback: Callback | None, options: Options
+    index: GraphIndex, plan: _Plan, is_qat: bool, callback: Callback | None, writes: str
 ) -> None:
-    model = index.model
-    grouping, kept_float = _group(index, options)
-    index.writes = find_write_edges(index, options.writes, grouping.resolution.specs)
+    model, grouping, kept_float = index.model, plan.grouping, plan.kept_float
+    index.writes = find_write_edges(index, writes, grouping.resolution.specs)
     checks.check_keywords(index.nodes, kept_float)
     observers = foreign.observers_for(grouping, is_qat)
     if callback:
         callback(model, observers)
     device = device_of(model)
-    warn_of(checks.find_doubts(grouping, observers, index))
+    warn_of(checks.find_doubtful_specs(grouping, observers, index))
     warn_of(notices.find_notices(grouping, observers, index))
 
     if kept_float:
@@ -75,6 +92,7 @@ def _add_observers(
     if device:
         move_scalars(model, device)
     insert_observers(model, index, observers, device)
+    put_observers_first(index)
 
 
 @collector_paused()
@@ -86,6 +104,7 @@ def prepare(
     *,
     options: Options | None = None,
     _storages: StorageCache | None = None,
+    _is_cortex_m: bool = False,
 ) -> GraphModule:
     """Insert the observers that the annotations on `model` ask for.
 
@@ -93,12 +112,16 @@ def prepare(
     and warning comes before the first change.
     """
     check_options(options)
-    options = options or Options()
-    # The tables of sites are freed before the code is generated, where memory peaks.
-    _add_observers(GraphIndex(model, _storages), is_qat, obs_or_fq_callback, options)
+    options, index = options or Options(), GraphIndex(model, _storages)
+    plan = _plan(index, options, _is_cortex_m)
+    _add_observers(index, plan, is_qat, obs_or_fq_callback, options.writes)
+    is_as_earlier = plan.is_as_earlier
+    del index, plan  # Memory peaks while the code is generated, so free the tables of sites first.
     prepared = GraphModule(model, model.graph)
     mark_prepared(prepared, node_name_to_scope, is_qat)
     record_options(prepared, options)
+    if not is_as_earlier:
+        record_new_layout(prepared)
     return prepared
 
 

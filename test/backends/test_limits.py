@@ -5,20 +5,14 @@ import torch
 from torch import nn
 from torchao.quantization.pt2e.quantizer.composable_quantizer import ComposableQuantizer
 
-from harness.lowering import as_tosa, is_old_executorch
-from harness.models import Net, conv_net, image
+from harness.models import Net
 from harness.quantizers import BACKENDS
 from harness.sides import snr
 from torchao_pt2e_fix import Options, calibrate, convert_pt2e, explain, prepare_pt2e
 
 XNNPACK = BACKENDS["xnnpack"]
 
-
-@pytest.fixture(autouse=True)
-def without_gradients(cached_patterns):
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("without_gradients")
 
 
 def prepared(net, inputs, backend=XNNPACK, quantizer=None, **options):
@@ -59,15 +53,6 @@ def test_a_tied_table_is_stored_twice(remedy, bytes_a_weight):
     state = convert_pt2e(calibrate(model, [tokens])).state_dict()
     stored = {tensor.data_ptr(): tensor.nbytes for tensor in state.values()}
     assert round(sum(stored.values()) / table.weight.numel()) == bytes_a_weight
-
-
-@pytest.mark.skipif(is_old_executorch(), reason="it has no reference model")
-@pytest.mark.parametrize("isolate", [[], ["cat"]])
-def test_arms_lowering_loses_a_relu_that_shares_a_cats_scale(isolate):
-    net, x = conv_net(lambda m, x: torch.cat([m.a(x).relu(), m.b(x)], 1), "a", "b"), image(size=8)
-    model = convert_pt2e(calibrate(prepared(net, (x,), BACKENDS["ethos-u"], isolate=isolate), [x]))
-    in_python, in_integers = (snr(net(x), each(x)) for each in (model, as_tosa(model, (x,))))
-    assert in_python > 30 and (in_integers > 30) == bool(isolate)
 
 
 def test_smoothing_a_few_huge_channels():

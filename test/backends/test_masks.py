@@ -4,9 +4,11 @@ import math
 
 import pytest
 import torch
+from torch import nn
 
 from harness.attention import WAYS, Attention
 from harness.lowering import as_pte
+from harness.models import Net
 from harness.quantizers import BACKENDS
 from harness.sides import snr
 from torchao_pt2e_fix import calibrate, convert_pt2e, explain, prepare_pt2e
@@ -17,11 +19,7 @@ CASES = [("added input", value) for value in VALUES]
 CASES += [(way, value) for way in WAYS for value in (-math.inf, -1e4) if way != "added input"]
 CASES.remove(("product", -math.inf))  # That is NaN in float too.
 
-
-@pytest.fixture(autouse=True)
-def without_gradients(cached_patterns):
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("without_gradients")
 
 
 def prepared(net, name):
@@ -80,3 +78,60 @@ def test_with_inputs_the_finding_follows_calibrates_rule(name):
         x for x in explain(model, inputs=[net.batch(1)]).findings if x.kind == "mask-range"
     ]
     assert finding.message.startswith("A mask has set")
+
+
+def by_hand(scores):
+    weights = (scores - scores.max(-1, keepdim=True).values).exp()
+    return weights / weights.sum(-1, keepdim=True)
+
+
+SOFTMAXES = {
+    "special": lambda scores: torch.special.softmax(scores, -1),
+    "log": lambda scores: scores.log_softmax(-1).exp(),
+    "special log": lambda scores: torch.special.log_softmax(scores, -1).exp(),
+    "logsumexp": lambda scores: (scores - scores.logsumexp(-1, keepdim=True)).exp(),
+    "by hand": by_hand,
+}
+SPELLINGS = {
+    **{name: lambda m, x, mask, f=f: f(m.fc(x) @ x.mT + mask) for name, f in SOFTMAXES.items()},
+    "baddbmm": lambda m, x, mask: torch.baddbmm(mask, m.fc(x), x.mT, alpha=0.5).softmax(-1),
+    "log of a mask": lambda m, x, mask: (m.fc(x) + ((mask == 0).float() + 1e-45).log()).softmax(-1),
+    "padding as floats": lambda m, x, mask: m.attend(x, x, x, key_padding_mask=mask[:, 0])[0],
+    "padding as bools": lambda m, x, mask: m.attend(x, x, x, key_padding_mask=mask[:, 0] < 0)[0],
+}
+
+
+def padded(seed):
+    mask = torch.zeros(2, 8, 8)
+    mask[0, :, 5 + seed % 3 :] = mask[1, :, 7:] = -1e4
+    return torch.randn(2, 8, 8, generator=torch.Generator().manual_seed(seed)), mask
+
+
+def calibrated_on_padding(step, name, masks=True):
+    torch.manual_seed(0)
+    attend = nn.MultiheadAttention(8, 2, batch_first=True)
+    net, backend = Net(step, fc=nn.Linear(8, 8), attend=attend).eval(), BACKENDS[name]
+    model = prepare_pt2e(backend.export(net, padded(0)), backend.quantizer())
+    return net, calibrate(model, map(padded, range(4)), masks=masks)
+
+
+@pytest.mark.parametrize("step", SPELLINGS.values(), ids=SPELLINGS)
+@pytest.mark.parametrize("name", ["ethos-u", "qualcomm-8a8w"])
+def test_other_ways_to_write_a_softmax_and_to_add_a_mask(name, step):
+    net, model = calibrated_on_padding(step, name)
+    findings = explain(model, inputs=[padded(1)], noise=False).findings
+    assert "mask-range" not in [finding.kind for finding in findings]
+    assert snr(net(*padded(1)), convert_pt2e(model)(*padded(1))) > 20
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda m, x, mask: (m.fc(x) + mask).log_softmax(-1).sum(-1),
+        lambda m, x, mask: torch.baddbmm(x, m.fc(x) + mask, x.mT * 1e-4).softmax(-1),
+    ],
+    ids=["summed log-probabilities", "a factor of the product"],
+)
+def test_low_entries_that_matter_are_not_raised(step):
+    results = [calibrated_on_padding(step, "ethos-u", masks)[1] for masks in (True, False)]
+    torch.testing.assert_close(*(model.state_dict() for model in results), atol=0, rtol=0)

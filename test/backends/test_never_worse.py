@@ -17,11 +17,7 @@ from torchao_pt2e_fix import Options, prepare_pt2e
 
 X = torch.randn(16, 16, generator=torch.Generator().manual_seed(0))
 
-
-@pytest.fixture(autouse=True)
-def without_gradients(cached_patterns):
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("without_gradients")
 
 
 def test_a_sample_of_random_programs():

@@ -1,12 +1,10 @@
 """What the report and the warnings say of ruined models, and of sound ones that look like them."""
 
-import dataclasses
 import json
 
 import pytest
 import torch
 from torch import nn
-from torchao.quantization.pt2e import FakeQuantize, MovingAveragePerChannelMinMaxObserver
 
 from harness.against_a_loop import architecture
 from harness.lowering import is_old_executorch
@@ -84,25 +82,6 @@ def trained(quantizer, net=None, size=1.0):
         expected = model(x)
         converted = convert_pt2e(model)
     return kinds, snr(expected, converted(x))
-
-
-@pytest.mark.parametrize("is_per_channel", [False, True])
-@pytest.mark.parametrize("limit", [7, 127])
-def test_convert_warns_if_it_changes_the_scales_of_training(limit, is_per_channel):
-    settings = dict(
-        is_qat=True, is_per_channel=is_per_channel, weight_qmin=-limit, weight_qmax=limit
-    )
-    kinds, closeness = trained(XNNPACK.quantizer(**settings))
-    assert kinds == ["scale-changed"] * (limit == 7) and (closeness < 25) == (limit == 7)
-
-
-def test_a_plain_fake_quantize_is_the_remedy():
-    quantizer = XNNPACK.quantizer(is_qat=True, is_per_channel=True, weight_qmin=-7, weight_qmax=7)
-    config = quantizer.global_config
-    plain = FakeQuantize.with_args(observer=MovingAveragePerChannelMinMaxObserver)
-    weight = dataclasses.replace(config.weight, observer_or_fake_quant_ctr=plain)
-    kinds, closeness = trained(quantizer.set_global(dataclasses.replace(config, weight=weight)))
-    assert kinds == [] and closeness > 45
 
 
 @pytest.mark.skipif(is_old_executorch(), reason="it lacks some configs for QAT")

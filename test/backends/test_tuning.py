@@ -17,11 +17,7 @@ from torchao_pt2e_fix.sharing.patterns import OpIndex
 XNNPACK = BACKENDS["xnnpack"]
 NEEDS_MASKS = pytest.mark.skipif(is_old_executorch(), reason="its quantizer fails on a 2-D mask")
 
-
-@pytest.fixture(autouse=True)
-def without_gradients(cached_patterns):
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("without_gradients")
 
 
 def test_digits_with_3_bit_weights_and_8_where_needed():

@@ -11,7 +11,7 @@ from harness.lowering import as_pte, is_old_executorch, on_ethos_u
 from harness.quantizers import BACKENDS
 from harness.random_writes import EXAMPLES, example_net, is_right
 from harness.sides import FLOWS, MIXED, OURS, STOCK, snr, verdict, warning_kinds
-from torchao_pt2e_fix import AnnotationWarning, Options, convert_pt2e, prepare_pt2e
+from torchao_pt2e_fix import Options, convert_pt2e, prepare_pt2e
 
 pytestmark = pytest.mark.usefixtures("cached_patterns")
 
@@ -34,9 +34,8 @@ def test_with_xnnpack(example):
 
 
 @pytest.mark.parametrize("example", EXAMPLES)
-def test_with_ethos_u_it_is_right_or_warns(example):
-    expected = "warned" if "buffer" in example else "right"
-    assert judged("ethos-u", EXAMPLES[example], OURS) == expected
+def test_with_ethos_u(example):
+    assert judged("ethos-u", EXAMPLES[example], OURS) == "right"
 
 
 def test_with_torchaos_convert():
@@ -44,21 +43,29 @@ def test_with_torchaos_convert():
     assert [judged("xnnpack", step, flow) for flow in (STOCK, MIXED)] == ["wrong", "right"]
 
 
-class Decay(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.fc, self.a = nn.Linear(4, 4), nn.Buffer(torch.ones(4, 4))
-
-    def forward(self, x):
-        self.a.mul_(0.5)
-        self.a.add_(self.fc(x))
-        return self.fc(self.a)
+STATE = {
+    "one addition": lambda m, x, y: m.fc(m.a.add_(m.fc(x))),
+    "a decay first": lambda m, x, y: m.fc(m.a.mul_(0.5).add_(m.fc(x))),
+    "a slice": lambda m, x, y: (m.a[:2].mul_(0.5), m.fc(m.a + x))[1],
+    "an input": lambda m, x, y: m.fc(y.add_(m.fc(x))),
+    "a slice of an input": lambda m, x, y: (y[:2].mul_(4), m.fc(x + y))[1],
+}
 
 
-def test_a_buffer_that_ethos_u_freezes_is_named_with_its_line():
-    backend, line = BACKENDS["ethos-u"], Decay.forward.__code__.co_firstlineno + 1
-    with pytest.warns(AnnotationWarning, match=rf"(?s)write-lost.*with_backends.py:{line}\]"):
-        prepare_pt2e(backend.export(Decay(), X[:1]), backend.quantizer())
+@pytest.mark.parametrize("step", STATE.values(), ids=STATE)
+def test_state_that_arms_passes_would_lose_is_assigned(step):
+    assert [judged("ethos-u", step, flow) for flow in (STOCK, OURS)] == ["wrong", "right"]
+
+
+@pytest.mark.parametrize("example", ["one addition", "an input"])
+@torch.no_grad()
+def test_assigned_state_stays_in_one_delegate(example):
+    backend = BACKENDS["ethos-u"]
+    model = prepare_pt2e(backend.export(example_net(STATE[example]), X), backend.quantizer())
+    model(*copy.deepcopy(X))
+    delegates, cpu_ops, _ = on_ethos_u(convert_pt2e(model), copy.deepcopy(X))
+    assert delegates == 1
+    assert set(cpu_ops) <= {"copy"}
 
 
 class YoloHead(nn.Module):

@@ -18,6 +18,7 @@ from torchao.quantization.pt2e import quantize_pt2e
 import torchao_pt2e_fix as fix
 from harness.graphs import INT8, QAT_INT8, ByFunction, annotate, aten, every_op
 from harness.models import Net
+from harness.quantizers import BACKENDS
 
 FOLDER = Path(__file__).with_name("saved")
 X = torch.linspace(-2, 3, 96).sin().view(3, 2, 4, 4)
@@ -92,6 +93,23 @@ PREPARED = {
 }
 
 
+def shipped(step, name, **options):
+    torch.manual_seed(0)
+    net = Net(step, a=nn.Conv2d(2, 2, 1), b=nn.Conv2d(2, 2, 1), state=torch.zeros_like(X))
+    exported, quantizer = BACKENDS[name].export(net, (X,)), BACKENDS[name].quantizer()
+    return fix.prepare_pt2e(exported, quantizer, options=fix.Options(**options))
+
+
+# Commit a3f8aa6 gave these other observers than they have now. They need ExecuTorch.
+MENDED = {
+    "a split pattern": lambda: shipped(
+        lambda m, x: m.b(m.a(x).relu()), "xnnpack", keep_float=[":relu:0@a"]
+    ),
+    "Arm's relu": lambda: shipped(lambda m, x: torch.cat([m.a(x).relu(), m.b(x)], 1), "ethos-u"),
+    "Arm's buffer": lambda: shipped(lambda m, x: m.b(m.state.add_(m.a(x))), "ethos-u"),
+}
+
+
 def converted(is_qat, switches):
     """The first release had no convert and no switch of its own."""
     model = prepared(plain_norm(), is_qat)
@@ -112,6 +130,9 @@ if __name__ == "__main__":
     for name, arguments in CONVERTED.items():
         model = converted(*arguments)
         saved[name] = model.state_dict(), model(X).detach()
+    for name, make in MENDED.items() if sys.argv[1] == "a3f8aa6" else ():
+        (model := make())(X)
+        saved[name] = copy.deepcopy(model.state_dict()), fix.convert_pt2e(model)(X).detach()
     torch.save(saved, FOLDER / f"{sys.argv[1]}.pt")
     if sys.argv[1] != "45d909d":
         (model := prepared(with_norms(), choose=every_op))(X)

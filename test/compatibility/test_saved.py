@@ -18,7 +18,8 @@ from harness.sides import OURS, STOCK, export, warning_kinds
 from torchao_pt2e_fix import Options, install, uninstall
 from torchao_pt2e_fix.prepare import prepare
 
-COMMITS = ["45d909d", "048e963", "591e56a"]
+COMMITS = ["45d909d", "048e963", "591e56a", "a3f8aa6"]
+WRITES_OF = {"45d909d": "buffers", "048e963": "rewrite"}
 SAME_EXPORT = pytest.mark.skipif(
     torch.__version__.startswith("2.8"),
     reason="torch 2.8 exports slices as more ops than were saved",
@@ -57,8 +58,8 @@ def test_a_calibration_of_a_model_that_writes_to_a_slice():
 @pytest.mark.parametrize("bare", [False, True], ids=["as saved", "as a plain dict"])
 def test_a_prepared_model_with_writes_goes_on_as_it_was_saved(name, commit, bare):
     state, output, next_state = torch.load(FOLDER / f"{commit}.pt")[name]
-    if commit == "45d909d" and name in ("a write that stock loses", "the same in QAT"):
-        install(Options(writes="buffers"))  # Nothing in these states tells the two releases apart.
+    if commit in WRITES_OF and name in ("a write that stock loses", "the same in QAT"):
+        install(Options(writes=WRITES_OF[commit]))  # Nothing in these states tells the two apart.
     model = copy.deepcopy(saved_models.PREPARED[name]())
     uninstall()
     weight = model.conv.weight
@@ -74,8 +75,8 @@ def test_a_prepared_model_with_writes_goes_on_as_it_was_saved(name, commit, bare
 
 @SAME_EXPORT
 def test_only_an_older_layout_changes_the_graph_and_it_warns():
-    name = "a write that stock loses"
-    model, old = saved_models.PREPARED[name](), torch.load(FOLDER / "048e963.pt")[name][0]
+    name = "a write to an input"
+    model, old = saved_models.PREPARED[name](), torch.load(FOLDER / "45d909d.pt")[name][0]
     for state, is_older in ((model.state_dict(), False), (old, True)):
         code = model.code
         with warning_kinds() as kinds:
@@ -139,12 +140,23 @@ def test_a_model_that_can_load_older_states_holds_its_weights_once():
 
 
 @SAME_EXPORT
-def test_a_state_that_stock_saved_loads_and_the_warning_says_whose_it_is():
+def test_a_state_that_stock_saved_loads_and_the_warning_names_its_layout():
     net = with_a_norm_and_a_write()
     net.layers[1].running_var.fill_(9)
     stock, ours = (flow.prepare(export(net, X), every_op(INT8)) for flow in (STOCK, OURS))
     stock(X)
-    with pytest.warns(UserWarning, match="older-layout: This state was saved by stock") as caught:
+    with pytest.warns(UserWarning, match="older-layout: .* as writes='buffers' does"):
         ours.load_state_dict(stock.state_dict())
-    assert "Options(" not in str(caught[0].message)
     assert torch.equal(OURS.convert(ours)(X), STOCK.convert(stock)(X))
+
+
+@SAME_EXPORT
+@pytest.mark.parametrize("commit", WRITES_OF)
+def test_a_state_that_fits_two_layouts_asks_for_the_option_and_changes_nothing(commit):
+    name = "a write that stock loses"
+    model, state = saved_models.PREPARED[name](), torch.load(FOLDER / f"{commit}.pt")[name][0]
+    code, before = model.code, copy.deepcopy(model.state_dict())
+    with pytest.raises(ValueError, match=r"writes='rewrite'\) or Options\(writes='buffers'"):
+        model.load_state_dict(state)
+    assert model.code == code
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from benchmarks.measure import ONCE, Contest, Schedule
+from benchmarks.never_worse import KNOWN_FAULTS, is_known
 from benchmarks.workloads import shared_chain
 from harness.processes import python
 from harness.random_models import random_steps, shrink
@@ -60,13 +61,20 @@ def test_a_failing_model_shrinks_to_its_cause():
 
 
 def test_never_worse(tmp_path):
-    sizes = "--first=2", "--programs=2", "--softmaxes=1", "--architectures=resnet"
+    sizes = "--first=2", "--programs=2", "--softmaxes=1", "--architectures=resnet", "--convnets=1"
     result = python(
         "-m", "benchmarks.never_worse", *sizes, "--quantizers=xnnpack", "--keep", tmp_path
     )
     assert result.stdout.count("Least gain") == 2
     assert result.returncode == 0 and "| Total" in result.stdout, result.stdout + result.stderr
     assert len(list(tmp_path.iterdir())) >= 2
+
+
+def test_only_the_known_fault_of_a_seed_is_let_through():
+    ((seed, fault),) = KNOWN_FAULTS.items()
+    assert is_known(seed, f"{fault}('It failed.')")
+    assert not is_known(seed, "part 0/0 has 3 dB, and 40 with stock")
+    assert not is_known(seed + 1, fault)
 
 
 def test_calibration():

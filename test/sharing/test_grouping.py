@@ -172,7 +172,7 @@ def test_links_go_from_a_tensors_first_sites_and_stay_inside_the_groups_that_are
         for order in (labels, dict(reversed(labels.items()))):
             given = Grouping.of_labels(grouping.resolution, grouping.rule, order)
             assert list(given.links()) == [(x, edges[0], "implicit")]
-            assert len(list(given.crowds())) == 1
+            assert len(list(given.implicit_links())) == 1
 
 
 def test_derived_specs_that_stay_apart_are_listed_if_stock_would_link_them():

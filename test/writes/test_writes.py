@@ -15,7 +15,6 @@ from harness import random_writes
 from harness.fingerprint import describe
 from harness.graphs import ByFunction, annotate_all, aten, every_op, fine_spec
 from harness.marks import IS_STOCK
-from harness.models import Net
 from harness.random_writes import EXAMPLES, example_net, is_right
 from harness.sides import MIXED, OURS, STOCK, export, our_prepare, snr, verdict, warning_kinds
 from torchao_pt2e_fix.graph.storages import find_storages
@@ -299,11 +298,39 @@ def test_a_write_in_float_is_a_finding():
     assert [site.op for site in finding.sites] == ["aten.copy_.default"]
 
 
-def test_a_quantizer_that_loses_a_write_is_warned_of():
-    net = Net(lambda m, x, y: m.a.add_(x) * 2, a=torch.ones(4, 4))
-    with pytest.warns(fix.AnnotationWarning, match=r"(?s)write-lost.*add_ \[aten.add_.Tensor at "):
-        model = fix.prepare_pt2e(export(net, *X), Careless(len))
+class DropsCopies(Careless):
+    def transform_for_annotation(self, model):
+        for node in model.graph.find_nodes(op="call_function", target=aten.copy_.default):
+            node.target = aten.copy.default
+        return super().transform_for_annotation(model)
+
+
+@pytest.mark.parametrize(("kind", "is_kept"), [(Careless, False), (ByFunction, True)])
+def test_a_write_to_a_buffer_is_assigned_only_if_the_quantizer_would_lose_it(kind, is_kept):
+    net = example_net(lambda m, x, y: m.a.add_(x) * 2)
+    model = fix.prepare_pt2e(export(net, *X), kind(len))
+    assert ("aten.add_" in model.code) == is_kept
+    assert is_right(net, model, OURS)
+
+
+def test_a_lost_write_is_an_error_for_a_buffer_and_a_warning_for_an_input():
+    net = example_net(lambda m, x, y: m.a.add_(x) * 2)
+    with pytest.raises(fix.AnnotationError, match=r"At add_ .* at .*py:\d+.*dropped this in-place"):
+        fix.prepare_pt2e(export(net, *X), DropsCopies(len))
+    net = example_net(lambda m, x, y: y.add_(x) * 2)
+    with pytest.warns(fix.AnnotationWarning, match=r"(?s)write-lost.*add_ .* at "):
+        model = fix.prepare_pt2e(export(net, *X), DropsCopies(len))
     assert "write-lost" in [finding.kind for finding in fix.explain(model).findings]
+
+
+def test_a_dead_read_of_a_buffer_that_a_pass_removes_is_no_lost_write():
+    class Tidy(ByFunction):
+        def transform_for_annotation(self, model):
+            model.graph.eliminate_dead_code()
+            return model
+
+    net = example_net(lambda m, x, y: (m.a.sin(), m.a.add_(x) * 2)[1])
+    assert is_right(net, fix.prepare_pt2e(export(net, *X), Tidy(len)), OURS)
 
 
 def test_prepare_alone_does_not_rewrite():

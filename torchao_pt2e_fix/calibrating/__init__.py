@@ -3,7 +3,7 @@
 Each batch goes through up to three phases. The model's graph and observers stay where they are.
 
     floors.py       a float pass finds how far masked entries can be raised, if there is a softmax
-    looks.py        the observers see the batch, with those entries raised
+    feeder.py       the observers see the batch, with those entries raised
     non_finite.py   only if one would meet a NaN or an inf: does that matter?
 """
 
@@ -20,11 +20,11 @@ from ..compat.flow import prepared_for_qat
 from ..compat.names import is_observer
 from ..graph.index import GraphIndex
 from .batches import Batches
+from .feeder import NotFinite, ObserverFeeder
 from .floors import FloorFinder
-from .looks import Looks, NotFinite
 from .non_finite import find_harm
 from .progress import progress
-from .runs import Rehearsals
+from .state import StateRestorer
 
 
 def require_prepared(model: object, function: str) -> None:
@@ -51,20 +51,22 @@ class Calibration:
         self, model: GraphModule, only: Container[torch.nn.Module] | None = None, masks: bool = True
     ) -> None:
         self.model, self.index = model, GraphIndex(model)
-        self.rehearsals = Rehearsals(self.index)
-        self.finder = FloorFinder(self.index, self.rehearsals) if masks else None
-        self.looks = Looks(self.index, only, self.finder.candidates if self.finder else ())
+        self.restorer = StateRestorer(self.index)
+        self.finder = FloorFinder(self.index, self.restorer) if masks else None
+        self.feeder = ObserverFeeder(
+            self.index, only, self.finder.candidates if self.finder else ()
+        )
 
     @torch.no_grad()
     def run(self, batches: Batches) -> None:
         with (
-            self.rehearsals.buffers_restored(),
+            self.restorer.buffers_restored(),
             self._as_forward(),
             progress("Calibrating", batches.expected, "batch") as tick,
         ):
             for number, arguments in enumerate(batches, start=1):
                 try:
-                    self.model(*self.rehearsals.own_inputs(arguments))
+                    self.model(*self.restorer.own_inputs(arguments))
                 except NotFinite as harm:
                     raise ValueError(f"Batch {number} {harm}") from None
                 except Exception as error:
@@ -86,12 +88,12 @@ class Calibration:
     def _feed(self, arguments: tuple[object, ...]) -> object:
         floors = self.finder.floors_for(arguments) if self.finder else {}
         try:
-            with self.rehearsals.undone_on_error(arguments) as inputs:
-                return self.looks.show(inputs, floors)
+            with self.restorer.undone_on_error(arguments) as inputs:
+                return self.feeder.feed(inputs, floors)
         except NotFinite:
-            if harm := find_harm(self.looks.observers, self.rehearsals, arguments, floors):
+            if harm := find_harm(self.feeder.observers, self.restorer, arguments, floors):
                 raise NotFinite(harm) from None
-        return self.looks.show(arguments, floors, is_checked=True)
+        return self.feeder.feed(arguments, floors, is_checked=True)
 
 
 def calibrate(

@@ -28,7 +28,8 @@ from ..graph.index import GraphIndex
 from ..observing.statistics import Range, is_finite, levels_of
 from .batches import Arguments
 from .regions import Region, find_regions
-from .runs import Rehearsals, Run
+from .runs import Run
+from .state import StateRestorer
 
 TOLERANCE = 2**-16  # of the weight in a row: one step of a probability in 16 bits
 _DEEPER = 1.5  # each try after an unsound one
@@ -47,12 +48,12 @@ def lowest_needed(
     value: torch.Tensor,
     kept: Range,
     least_depth: float,
-    blur: Callable[[Range], float],
+    rounding_margin: Callable[[Range], float],
     is_sound: Callable[[float], bool],
 ) -> tuple[float | None, Range]:
     """The floor of `value`, or None if it has none, and `kept` with all that it must not raise.
 
-    The floor lies below a sound one by the `blur` that rounding such a range will bring.
+    The floor lies below a sound one by the `rounding_margin` that rounding such a range will bring.
     """
     least, greatest = map(float, value.aminmax())
     if not greatest < math.inf:
@@ -61,7 +62,7 @@ def lowest_needed(
     tried = least_depth
     while True:
         # If the data decide how deep it must be, it gets one more step, to spare for other data.
-        depth = tried * (1 if tried == least_depth else _DEEPER) + blur((low, high))
+        depth = tried * (1 if tried == least_depth else _DEEPER) + rounding_margin((low, high))
         if not max(least, limit) < low - depth:
             return None, (min(low, least) if least > -math.inf else low, high)
         reach = max(low - max(high - low, 2 * depth), limit)
@@ -73,7 +74,7 @@ def lowest_needed(
             tried *= _DEEPER
 
 
-class _Trial:
+class _ClippingTest:
     """One softmax on one batch, and what clipping would do to it."""
 
     def __init__(self, region: Region, operands: Operands) -> None:
@@ -104,7 +105,7 @@ class _Trial:
     def depth(self) -> float:
         return masking_depth(torch.atleast_1d(self.operand).shape[self.axis])
 
-    def blur(self, gain: float, levels: int, kept: Range) -> float:
+    def rounding_margin(self, gain: float, levels: int, kept: Range) -> float:
         """Two steps of a tensor's grid or of the scores', whichever is the coarser."""
         top = abs(float(self._peaks.nan_to_num(0, 0, 0).max()))
         return 2 * max(kept[1] - kept[0], top / gain) / levels
@@ -150,8 +151,8 @@ class _Trial:
 class FloorFinder:
     """It remembers what each observer had to keep in earlier batches."""
 
-    def __init__(self, index: GraphIndex, rehearsals: Rehearsals) -> None:
-        self.index, self.rehearsals = index, rehearsals
+    def __init__(self, index: GraphIndex, restorer: StateRestorer) -> None:
+        self.index, self.restorer = index, restorer
         self.regions = {x.softmax.readers[0]: x for x in find_regions(index)}
         self.candidates = {node for region in self.regions.values() for node in region.gains}
         self.last_region = {x: at for at, r in self.regions.items() for x in (*r.steps, at)}
@@ -162,29 +163,34 @@ class FloorFinder:
         if not self.regions:
             return {}
         search = _Search(self)
-        with self.rehearsals.undone(arguments) as inputs:
+        with self.restorer.undone(arguments) as inputs:
             search.run(*inputs)
         return {node: floor for node, floor in search.floors.items() if floor > -math.inf}
 
-    def decide(self, trial: _Trial) -> Floors:
+    def decide(self, test: _ClippingTest) -> Floors:
         """The floors that this softmax allows. Each is sound alone, and all are together."""
         floors: Floors = {}
         finest = 0
-        for node, gain in trial.region.gains.items():
-            (value,) = trial.operands[node].values()
+        for node, gain in test.region.gains.items():
+            (value,) = test.operands[node].values()
             if not value.is_floating_point() or not value.numel() or value.is_meta:
                 continue
             levels = levels_of(self.index.observer_at[node])
-            is_sound = functools.partial(_is_sound_alone, trial, node, levels)
-            depth, blur = trial.depth / gain, functools.partial(trial.blur, gain, levels)
-            floor, self.kept[node] = lowest_needed(value, self.kept[node], depth, blur, is_sound)
+            is_sound = functools.partial(_is_sound_alone, test, node, levels)
+            depth, rounding_margin = (
+                test.depth / gain,
+                functools.partial(test.rounding_margin, gain, levels),
+            )
+            floor, self.kept[node] = lowest_needed(
+                value, self.kept[node], depth, rounding_margin, is_sound
+            )
             if floor is not None:
                 floors[node], finest = floor, max(finest, levels)
-        return floors if len(floors) < 2 or trial.is_sound(floors, finest) else {}
+        return floors if len(floors) < 2 or test.is_sound(floors, finest) else {}
 
 
-def _is_sound_alone(trial: _Trial, node: Node, levels: int, floor: float) -> bool:
-    return trial.is_sound({node: floor}, levels)
+def _is_sound_alone(test: _ClippingTest, node: Node, levels: int, floor: float) -> bool:
+    return test.is_sound({node: floor}, levels)
 
 
 class _Search(Run):
@@ -204,13 +210,13 @@ class _Search(Run):
         if node in self.finder.last_region:
             self.operands[node] = {x: self._as_it_is_now(x) for x in node.all_input_nodes}
         if region := self.finder.regions.get(node):
-            trial = _Trial(region, self.operands)
-            floors = self.finder.decide(trial) if trial.operand.numel() else {}
+            test = _ClippingTest(region, self.operands)
+            floors = self.finder.decide(test) if test.operand.numel() else {}
             for x in region.gains:
                 self.floors[x] = min(self.floors.get(x, math.inf), floors.get(x, -math.inf))
-            if trial.operand.is_floating_point() and not is_finite(trial.operand):
+            if test.operand.is_floating_point() and not is_finite(test.operand):
                 # A row of nothing but -inf would give the later layers a NaN.
-                self.env[region.softmax.operand] = trial.clipped(floors)
+                self.env[region.softmax.operand] = test.clipped(floors)
             for step in (*region.steps, node):
                 if self.finder.last_region[step] is node:
                     del self.operands[step]

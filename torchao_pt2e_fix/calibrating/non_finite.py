@@ -2,7 +2,7 @@
 
     table(where(n < 2, n, log(n.float() / 2).long()))     log(0) is in the branch that is not taken
 
-Two float passes tell: one as the model is, and one with finite stand-ins at the observers.
+Two float passes tell: one as the model is, and one with such values clamped at the observers.
 """
 
 from __future__ import annotations
@@ -18,40 +18,43 @@ from ..graph.index import GraphIndex
 from ..observing.statistics import is_finite
 from ..sites import describe
 from .batches import Arguments
+from .feeder import clamp_to_finite, tolerates_non_finite
 from .floors import Floors
-from .looks import copes_with, stand_in
-from .runs import Rehearsals, Run
+from .runs import Run
+from .state import StateRestorer
 
 
-class _Audit(Run):
-    """A float pass that notes each tensor that is not finite. One that `mends` uses stand-ins."""
+class _NonFiniteTracer(Run):
+    """A float pass that notes each tensor that is not finite. One that `clamps` makes it finite."""
 
     def __init__(
         self, index: GraphIndex, observers: Mapping[Node, torch.nn.Module], floors: Floors
     ) -> None:
         super().__init__(index.model, self._at_observer)
-        self.observers, self.floors, self.mends = observers, floors, False
-        self.spoilt: set[Node] = set()
-        self.copes: dict[Node, bool] = {}  # for each call of an observer that gets such a tensor
+        self.observers, self.floors, self.clamps = observers, floors, False
+        self.non_finite: set[Node] = set()
+        self.is_tolerated: dict[
+            Node, bool
+        ] = {}  # for each call of an observer that gets such a tensor
 
     def _at_observer(self, node: Node, value: torch.Tensor) -> torch.Tensor:
         if node in self.floors:
             value = value.clamp(min=self.floors[node])
         if node not in self.observers or is_finite(value):
             return value
-        self.copes[node] = copes_with(self.observers[node], value)
-        return stand_in(value) if self.mends else value
+        self.is_tolerated[node] = tolerates_non_finite(self.observers[node], value)
+        return clamp_to_finite(value) if self.clamps else value
 
     def run_node(self, node: Node) -> object:
         result = super().run_node(node)
         if not all(map(is_finite, tree_leaves(result))):
-            self.spoilt.add(node)
+            self.non_finite.add(node)
         return result
 
-    def results(self, rehearsals: Rehearsals, arguments: Arguments) -> list[torch.Tensor]:
+    def results(self, restorer: StateRestorer, arguments: Arguments) -> list[torch.Tensor]:
         """The outputs, and the buffers that the model writes to."""
-        with rehearsals.undone(arguments) as inputs:
-            values = tree_leaves([self.run(*inputs), rehearsals.buffers])
+        with restorer.undone(arguments) as inputs:
+            values = tree_leaves([self.run(*inputs), restorer.buffers])
             return [
                 torch.as_tensor(x).clone() for x in values if isinstance(x, torch.Tensor | float)
             ]
@@ -64,14 +67,14 @@ def _are_same(first: list[torch.Tensor], second: list[torch.Tensor]) -> bool:
     )
 
 
-def _blame(audit: _Audit, index: GraphIndex) -> str:
-    """Follow the spoilt operands back from an observer, best one that depends on the batch."""
+def _describe_origin(tracer: _NonFiniteTracer, index: GraphIndex) -> str:
+    """Follow the non_finite operands back from an observer, best one that depends on the batch."""
     constants = independent_of_inputs(index)
-    origin = call = min(audit.copes, key=lambda x: index.tensor(x) in constants)
-    # A buffer may be spoilt only because the batch has written to it.
+    origin = call = min(tracer.is_tolerated, key=lambda x: index.tensor(x) in constants)
+    # A buffer may be non_finite only because the batch has written to it.
     state = {x for s in index.storages if s.base.op == "get_attr" for x in s.tensors}
-    while spoilt := [x for x in origin.all_input_nodes if x in audit.spoilt]:
-        origin = min(spoilt, key=state.__contains__)
+    while non_finite := [x for x in origin.all_input_nodes if x in tracer.non_finite]:
+        origin = min(non_finite, key=state.__contains__)
     origin, tensor = (
         index.tensor(x.all_input_nodes[0] if x is call else x) for x in (origin, call)
     )
@@ -84,20 +87,20 @@ def _blame(audit: _Audit, index: GraphIndex) -> str:
 
 def find_harm(
     observers: Mapping[Node, torch.nn.Module],
-    rehearsals: Rehearsals,
+    restorer: StateRestorer,
     arguments: Arguments,
     floors: Floors,
 ) -> str | None:
     """Why the batch must be refused, or None if it need not be."""
-    plain, mended = (_Audit(rehearsals.index, observers, floors) for _ in range(2))
-    mended.mends = True
+    plain, clamped = (_NonFiniteTracer(restorer.index, observers, floors) for _ in range(2))
+    clamped.clamps = True
     try:
-        results = plain.results(rehearsals, arguments)
+        results = plain.results(restorer, arguments)
     except (IndexError, RuntimeError):  # as when a NaN has become an index
-        if not plain.copes:
+        if not plain.is_tolerated:
             raise
-        return _blame(plain, rehearsals.index)
-    is_absorbed = all(plain.copes.values()) and all(map(is_finite, results))
-    if is_absorbed or _are_same(results, mended.results(rehearsals, arguments)):
+        return _describe_origin(plain, restorer.index)
+    is_absorbed = all(plain.is_tolerated.values()) and all(map(is_finite, results))
+    if is_absorbed or _are_same(results, clamped.results(restorer, arguments)):
         return None
-    return _blame(plain, rehearsals.index)
+    return _describe_origin(plain, restorer.index)

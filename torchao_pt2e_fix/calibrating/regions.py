@@ -9,6 +9,7 @@ is how `floors.py` tries what clipping one of those tensors would do.
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,8 +22,21 @@ from ..graph.constants import Constants
 from ..graph.index import GraphIndex
 from ..graph.softmaxes import Softmax, find_softmaxes
 
+# These add their first operand to a product of the others.
+_ADD_TO_A_PRODUCT = {"baddbmm", "addbmm", "addmm", "addmv", "addr"}
 # A mask meets the scores in one of these, unless both come in one input of the model.
-_JOINS = {"add", "sub", "maximum", "minimum", *ops.FILLING}
+_JOINS = {"add", "sub", "rsub", "addcmul", "addcdiv", "lerp", "maximum", "minimum", "fmin", "fmax"}
+_JOINS |= ops.FILLING | _ADD_TO_A_PRODUCT
+# To these, a log-probability that is far below the others is as good as any lower one.
+_IGNORE_LOW_ENTRIES = {"exp", "argmax", "amax", "max", "topk", "softmax", "logsumexp"}
+
+
+def _name(node: Node) -> str:
+    return ops.name_of(node).removesuffix("_")
+
+
+def _is_a_factor(tensor: Node, user: Node) -> bool:
+    return _name(user) in _ADD_TO_A_PRODUCT and tensor in user.args[1:]
 
 
 @dataclass(eq=False)
@@ -44,11 +58,27 @@ class _Finder:
         self.private: set[Node] = set()  # can be run again, and only softmaxes depend on them
         for node in reversed(index.nodes):
             readers = set(filter(ops.reads_values, node.users)) - taken_by[node]
-            if readers <= self.private and node not in lasting_writes and self._is_light(node):
-                self.private.add(node)
+            if readers <= self.private and not any(_is_a_factor(node, x) for x in readers):
+                is_cheap = self._is_entrywise(node) or _name(node) in _ADD_TO_A_PRODUCT
+                if is_cheap and node not in lasting_writes:
+                    self.private.add(node)
 
-    def _is_light(self, node: Node) -> bool:
+    def _is_entrywise(self, node: Node) -> bool:
         return node in self.index.observer_at or ops.is_pointwise(node) or ops.moves_entries(node)
+
+    @functools.cached_property
+    def _never_mixed(self) -> set[Node]:
+        """The tensors whose lowest entries have no effect on any other entry of the outputs."""
+        found: set[Node] = set()
+        for node in reversed(self.index.nodes):
+            if all(
+                user.op == "output"
+                or _name(user) in _IGNORE_LOW_ENTRIES
+                or (user in found and self._is_entrywise(user))
+                for user in filter(ops.reads_values, node.users)
+            ):
+                found.add(node)
+        return found
 
     def _factor(self, operand: object) -> float:
         """`operand` if it is one positive number, or else 1."""
@@ -59,16 +89,21 @@ class _Finder:
         return operand if isinstance(operand, int | float) and operand > 0 else 1
 
     def _operands(self, node: Node) -> Iterator[tuple[Node, float]]:
-        name = ops.name_of(node).removesuffix("_")
+        name = _name(node)
         for operand in node.all_input_nodes:
-            if name == "mul":
-                yield operand, self._factor(node.args[operand is node.args[0]])
+            if name in _ADD_TO_A_PRODUCT:
+                yield operand, self._factor(ops.arguments(node)["beta"])
+            elif name == "mul":
+                first, second = node.args
+                yield operand, self._factor(second if operand is first else first)
             elif name == "div" and operand is node.args[0]:
                 yield operand, 1 / self._factor(node.args[1])
             else:
                 yield operand, 1
 
     def region(self, softmax: Softmax) -> Region | None:
+        if softmax.is_log and softmax.result not in self._never_mixed:
+            return None
         gains: dict[Node, float] = {}
         due, may_be_masked = [(softmax.operand, 1.0)], softmax.is_attention
         while due:
@@ -76,7 +111,7 @@ class _Finder:
             may_be_masked |= node.op == "placeholder"
             if node in self.private and node not in gains:
                 gains[node] = gain
-                may_be_masked |= ops.name_of(node).removesuffix("_") in _JOINS
+                may_be_masked |= _name(node) in _JOINS
                 due += ((operand, gain * factor) for operand, factor in self._operands(node))
         steps: dict[Node, None] = {}  # Nothing before the first observer ever changes.
         for node in sorted(gains):

@@ -52,6 +52,7 @@ _UNMARKED_MAYBE_VIEWS = {
     *("atleast_1d", "atleast_2d", "atleast_3d", "cartesian_prod", "to_dense"),
 }
 _READS_NO_VALUES = {"sym_size", "sym_numel", "sym_stride", "_assert_tensor_metadata"}
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _REGIONS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 
 
@@ -100,6 +101,12 @@ def nodes_in(value: Any) -> list[Node]:
     found: list[Node] = []
     map_arg(value, found.append)
     return found
+
+
+def is_size(value: object) -> bool:
+    """Whether a node's recorded result is a number, or a list of them."""
+    items = value if isinstance(value, list | tuple) else (value,)
+    return all(isinstance(item, _NUMBERS) for item in items)
 
 
 def weights_of(node: Node) -> list[Node]:

@@ -1,6 +1,11 @@
-"""Find the softmaxes of a graph: whole, inside fused attention, or decomposed as Arm's passes do.
+"""Find the softmaxes of a graph: whole, inside fused attention, or written out.
 
-e = exp(x - amax(x));  e * reciprocal(sum(e))
+    e = exp(x - max(x));  e / sum(e)        by hand, or by Arm's passes
+    s = x - max(x);  s - log(sum(exp(s)))   the same for `log_softmax`
+    x - logsumexp(x)
+
+All that counts here is that an entry far below the others has no effect on them. So `log_softmax`
+and `logsumexp` are softmaxes too.
 """
 
 from __future__ import annotations
@@ -15,7 +20,9 @@ from torch.fx import Node, map_arg
 from . import ops
 from .index import GraphIndex
 
-_WHOLE = {"softmax", "_softmax", "_safe_softmax"}
+_WHOLE = {"softmax", "_softmax", "_safe_softmax", "special_softmax"}
+_WHOLE_LOG = {"log_softmax", "_log_softmax", "special_log_softmax"}
+_LOG_SUM_EXP = {"logsumexp", "special_logsumexp"}
 _ATTENTION = "scaled_dot_product_attention"
 
 
@@ -24,6 +31,7 @@ class Softmax(NamedTuple):
     readers: tuple[Node, ...]  # those of its ops that take `operand`, in order
     result: Node
     axis: int
+    is_log: bool = False  # Its result then shows how far below the others an entry was.
 
     @property
     def is_attention(self) -> bool:
@@ -40,13 +48,24 @@ class Softmax(NamedTuple):
         return query @ key.mT * (given["scale"] or query.shape[-1] ** -0.5)
 
 
-class _Decomposed:
+def _only_axis(reduction: Node) -> int | None:
+    given = ops.arguments(reduction).get("dim")
+    axes = [given] if isinstance(given, int) else list(given or ())
+    return axes[0] if len(axes) == 1 else None
+
+
+class _Matcher:
+    """Matches the softmaxes that are written out, with or without observers in them."""
+
     def __init__(self, index: GraphIndex) -> None:
         self.index = index
         self.readers: dict[Node, dict[str, list[Node]]] = defaultdict(lambda: defaultdict(list))
         for tensor, user in index.edges():
             if ops.reads_values(user):
                 self.readers[tensor][ops.name_of(user)].append(user)
+
+    def _operand(self, node: Node, at: int = 0) -> Node:
+        return self.index.tensor(node.all_input_nodes[at])
 
     def _only_readers(self, tensor: Node, *names: str) -> list[Node]:
         """One reader of each name, if it has those and no others."""
@@ -66,33 +85,63 @@ class _Decomposed:
         is_match = divisor and self._only_readers(divisor[0], ops.name_of(result)) == [result]
         return (total, result) if is_match else None
 
-    def match(self, exp: Node) -> Softmax | None:
-        if not (found := self._normalized(exp)):
+    def _subtraction_of(self, normalizer: Node, scores: Node) -> Node | None:
+        """The op `scores - normalizer`, if nothing else reads `normalizer`."""
+        found = self._only_readers(normalizer, "sub")
+        return found[0] if found and self._operand(found[0]) is scores else None
+
+    def _log_normalized(self, exp: Node) -> tuple[Node, Node] | None:
+        """The sum over `exp`, and the op that subtracts its log from the operand of `exp`."""
+        for total in self._only_readers(exp, "sum"):
+            for log in self._only_readers(total, "log"):
+                if result := self._subtraction_of(log, self._operand(exp)):
+                    return total, result
+        return None
+
+    def _peak_of(self, shifted: Node) -> Node | None:
+        """If `shifted` is `x - max(x)`, the op that finds that maximum."""
+        if ops.name_of(shifted) != "sub":
             return None
-        axes = list(ops.arguments(found[0]).get("dim") or ())
-        if len(axes) != 1:
+        peak = self._operand(shifted, -1)
+        op, at = ops.producer_of(peak)
+        if (ops.name_of(op), at) not in (("amax", None), ("max", 0)):
             return None
-        readers, shifted = [exp], self.index.tensor(exp.all_input_nodes[0])
-        if ops.name_of(shifted) == "sub" and self._only_readers(shifted, "exp"):
-            scores, peak = (
-                shifted.all_input_nodes[0],
-                self.index.tensor(shifted.all_input_nodes[-1]),
-            )
-            if ops.name_of(peak) == "amax" and self._only_readers(peak, "sub") == [shifted]:
-                if self.index.tensor(peak.all_input_nodes[0]) is self.index.tensor(scores):
-                    readers = [peak, shifted]
-        return Softmax(readers[0].all_input_nodes[0], tuple(readers), found[1], axes[0])
+        is_of_x = self._operand(op) is self._operand(shifted)
+        return op if is_of_x and self._only_readers(peak, "sub") == [shifted] else None
+
+    def from_exp(self, exp: Node) -> Softmax | None:
+        plain = self._normalized(exp)
+        if not (found := plain or self._log_normalized(exp)):
+            return None
+        total, result = found
+        if (axis := _only_axis(total)) is None:
+            return None
+        readers, shifted = [exp] if plain else [exp, result], self._operand(exp)
+        has_no_others = self._only_readers(shifted, *map(ops.name_of, readers))
+        if has_no_others and (peak := self._peak_of(shifted)):
+            readers = [peak, shifted]
+        return Softmax(readers[0].all_input_nodes[0], tuple(readers), result, axis, not plain)
+
+    def from_log_sum_exp(self, node: Node) -> Softmax | None:
+        if (axis := _only_axis(node)) is None:
+            return None
+        if result := self._subtraction_of(node, self._operand(node)):
+            return Softmax(node.all_input_nodes[0], (node, result), result, axis, is_log=True)
+        return Softmax(node.all_input_nodes[0], (node,), node, axis)
 
 
 def find_softmaxes(index: GraphIndex) -> Iterator[Softmax]:
     """Fused attention counts only if it has a mask."""
-    decomposed = _Decomposed(index)
+    matcher = _Matcher(index)
     for node in index.nodes:
         name = ops.name_of(node)
-        if name in _WHOLE:
-            yield Softmax(node.all_input_nodes[0], (node,), node, ops.arguments(node)["dim"])
+        if name in _WHOLE | _WHOLE_LOG:
+            axis = ops.arguments(node)["dim"]
+            yield Softmax(node.all_input_nodes[0], (node,), node, axis, name in _WHOLE_LOG)
         elif name == _ATTENTION and (mask := ops.arguments(node)["attn_mask"]):
             if mask not in node.args[:3]:
                 yield Softmax(mask, (node,), node, -1)
-        elif name == "exp" and (softmax := decomposed.match(node)):
+        elif name == "exp" and (softmax := matcher.from_exp(node)):
+            yield softmax
+        elif name in _LOG_SUM_EXP and (softmax := matcher.from_log_sum_exp(node)):
             yield softmax

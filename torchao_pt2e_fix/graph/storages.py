@@ -12,7 +12,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
 
@@ -59,17 +59,21 @@ class Storage:
     @functools.cached_property
     def root(self) -> Node:
         """The last tensor from which all the ends descend."""
-        below: dict[Node, set[Node]] = defaultdict(set)  # the children that lead to one of them
-        for view in reversed(self.views):
-            if view in self.ends or below[view]:
-                below[self.views[view][0]].add(view)
-        root = self.base
-        while root not in self.ends and len(below[root]) == 1:
-            (child,) = below[root]
+        on_the_way = {*self.ends, *(tensor for tensor, _ in self.views_behind(self.ends))}
+        return self.common_ancestor(filter(on_the_way.__contains__, self.views), stops=self.ends)
+
+    def common_ancestor(self, views: Iterable[Node], stops: Container[Node]) -> Node:
+        """Go down from the base through `views`, until they branch or one of `stops` comes."""
+        children = defaultdict(list)
+        for view in views:
+            children[self.views[view][0]].append(view)
+        tensor = self.base
+        while tensor not in stops and len(children[tensor]) == 1:
+            (child,) = children[tensor]
             if ops.may_overlap(child):  # Its copy would have more memory than it has.
                 break
-            root = child
-        return root
+            tensor = child
+        return tensor
 
     @functools.cached_property
     def ways_from_root(self) -> list[Edge]:

@@ -18,10 +18,9 @@ from ..compat.flow import check_torchao, is_legacy_quantizer, legacy_pipeline, w
 from ..compat.names import is_torchaos, torchaos_flow, torchaos_prepare, torchaos_switch
 from ..compat.observers import is_legacy_observer
 from ..compat.releases import torchao_version
-from ..options import PATTERN_OPTIONS, Options, check_options
+from ..options import Options, check_options
 from ..pipeline import Call, Host, Watcher
 from ..problems import Problem
-from ..sharing.patterns import OpIndex
 from .slots import SLOTS, Slot, warn_of_missing_slots
 
 Function: TypeAlias = Callable[..., Any]
@@ -44,27 +43,23 @@ class _Installed:
         return (self.ours if self.place in _installed else self.replaced)(*args, **kwargs)
 
 
-class _InstalledPatterns(Watcher):
-    """Installed options serve every model of the program, so each gets the patterns that fit it."""
+class _UnusedPatternWarner(Watcher):
+    """Warns of an installed pattern for as long as it has fitted no model of the program."""
 
     def __init__(self) -> None:
         self.matched: set[str] = set()
 
     def preparing(self, call: Call) -> None:
-        if call.options is not _options or call.is_loop_body:
+        if not call.host.options_are_installed or call.is_loop_body:
             return
-        names = OpIndex(call.model)
-        for option in PATTERN_OPTIONS:
-            for pattern in getattr(call.options, option):
-                if (miss := names.miss(option, pattern)) is None:
-                    self.matched.add(pattern)
-                elif pattern not in self.matched:
-                    message = f"{miss} It was given to install(), and has fitted no model so far."
-                    Problem("pattern-unused", message).warn()
-        call.options = names.with_matching_patterns(call.options)
+        self.matched.update(call.options.isolate, call.options.keep_float)
+        for (_, pattern), message in call.unmatched_patterns.items():
+            if pattern not in self.matched:
+                message += " It was given to install(), and has fitted no model so far."
+                Problem("pattern-unused", message).warn()
 
 
-_patterns = _InstalledPatterns()
+_patterns = _UnusedPatternWarner()
 
 
 def _current(module: ModuleType, name: str) -> Any:
@@ -81,7 +76,9 @@ def _run_slot(
     *args: object,
     **kwargs: object,
 ) -> object:
-    host = Host(options or installed_options(), (*_watchers, _patterns), run_flow)
+    host = Host(
+        options or _options or Options(), options is None, (*_watchers, _patterns), run_flow
+    )
     return slot.run(host, stock, model, *args, **kwargs)
 
 
@@ -183,11 +180,6 @@ def uninstall() -> None:
         _installed.clear()
         _options = None
         _patterns.matched.clear()
-
-
-def installed_options() -> Options:
-    """Those that a call without options gets."""
-    return _options or Options()
 
 
 def is_installed() -> bool:

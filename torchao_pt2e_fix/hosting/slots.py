@@ -1,7 +1,19 @@
 """The table of torchao's globals that we replace, and which of our steps run in each.
 
-torchao's entry points call their steps by these names. So torchao's own code gives the order, and a
-call's `Call` is kept in the frame of that entry point, with which it lives and dies.
+One call of torchao's `prepare_pt2e(model, quantizer)` passes through here like this:
+
+    torchao's function calls        which is now                and runs
+    _get_node_name_to_scope(model)  the first `Slot`            START; it makes the `Call`
+    _fuse_conv_bn_(model)           the next one                fold_norms_into_convs
+    quantizer.annotate(model)       as it was
+    prepare(model, ...)             the last one                OBSERVE, with the same `Call`
+
+The slots must share that `Call`, and the first needs the quantizer, which torchao does not pass to
+it. A wrapper around `prepare_pt2e` could hand over both. But a program that ran
+`from torchao... import prepare_pt2e` before `install()` holds the function itself, and would never
+meet the wrapper. Its calls still look up these globals. So a slot finds the running frame of that
+function, reads the quantizer there, and keeps the `Call` among its locals. The `Call` is then
+private to one call and one thread, and is freed when the call ends.
 """
 
 from __future__ import annotations
@@ -16,7 +28,7 @@ from .. import pipeline
 from ..compat.flow import is_called_in, running_frame
 from ..compat.names import torchaos_flow, torchaos_switch
 from ..compat.releases import OLDEST, is_at_least, torchao_version
-from ..pipeline import Call, Host, Step, Torchaos
+from ..pipeline import Call, Host, Step, StockStep
 from ..problems import Problem
 
 _ENTRY_POINTS = (
@@ -31,7 +43,7 @@ _CALL = "torchao_pt2e_fix_call"
 
 @dataclass(frozen=True, eq=False)
 class Slot:
-    """A global of torchao's. A `Torchaos` among the `steps` is the function that was there."""
+    """A global of torchao's. A `StockStep` among the `steps` is the function that was there."""
 
     module: ModuleType
     name: str
@@ -42,7 +54,7 @@ class Slot:
 
     @property
     def wraps(self) -> bool:
-        return any(isinstance(step, Torchaos) for step in self.steps)
+        return any(isinstance(step, StockStep) for step in self.steps)
 
     def run(
         self,
@@ -57,7 +69,7 @@ class Slot:
         given = dict(zip(self.parameters, args, strict=False)) | kwargs
         vars(call).update({name: given[name] for name in self.parameters if name in given})
         for step in self.steps:
-            if not isinstance(step, Torchaos):
+            if not isinstance(step, StockStep):
                 step(call)
             elif isinstance(result := stock(call.model, *args, **kwargs), GraphModule):
                 call.model = result

@@ -14,19 +14,12 @@ from torch.fx import Node
 from ..compat.names import DerivedObserverOrFakeQuantize, FixedQParamsQuantizationSpec
 from ..compat.observers import behaves_as_torchaos, integer_limits
 from ..graph.index import GraphIndex
-from ..graph.ops import nodes_in
+from ..graph.ops import is_size, nodes_in
 from ..problems import Problem, RefusedError
 from ..sharing.annotations import Spec, is_annotated
 from ..sharing.groups import Grouping
 from ..sites import EdgeOrNode, describe, site_name, tensor_of
 from .observers import PER_CHANNEL, Observer
-
-_NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
-
-
-def _is_size(value: object) -> bool:
-    items = value if isinstance(value, list | tuple) else (value,)
-    return all(isinstance(item, _NUMBERS) for item in items)
 
 
 def check_keywords(nodes: list[Node], kept_float: set[Node]) -> None:
@@ -36,7 +29,7 @@ def check_keywords(nodes: list[Node], kept_float: set[Node]) -> None:
             continue
         for keyword, value in node.kwargs.items():
             for producer in nodes_in(value):
-                if not _is_size(producer.meta.get("val")):
+                if not is_size(producer.meta.get("val")):
                     raise RefusedError(
                         f"{describe(node)} is annotated and takes the tensor {producer.name} as "
                         f"the keyword argument '{keyword}', where it cannot be observed. Pass it "
@@ -66,7 +59,7 @@ def _shape(site: EdgeOrNode) -> torch.Size | None:
     return value.shape if isinstance(value, torch.Tensor) else None
 
 
-class _Examiner:
+class _SpecChecker:
     def __init__(
         self, grouping: Grouping, observers: Mapping[EdgeOrNode, Observer], index: GraphIndex
     ) -> None:
@@ -139,8 +132,8 @@ class _Examiner:
                     yield _doubt(site, problem, not may_run)
 
 
-def find_doubts(
+def find_doubtful_specs(
     grouping: Grouping, observers: Mapping[EdgeOrNode, Observer], index: GraphIndex
 ) -> list[Problem]:
-    examiner = _Examiner(grouping, observers, index)
-    return [*examiner.ranges(), *examiner.scales(), *examiner.axes()]
+    checker = _SpecChecker(grouping, observers, index)
+    return [*checker.ranges(), *checker.scales(), *checker.axes()]

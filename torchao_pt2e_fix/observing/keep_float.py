@@ -8,6 +8,7 @@ from collections import defaultdict
 from torch.fx import Node
 
 from ..compat.names import Q_ANNOTATION_KEY
+from ..graph.index import GraphIndex
 from ..sharing.annotations import Spec, SpecBySite, is_annotated
 
 KEPT_FLOAT = "torchao_pt2e_fix_kept_float"  # in the metadata of each op that lost its annotation
@@ -26,3 +27,16 @@ def write_annotations(nodes: list[Node], specs: SpecBySite, kept_float: set[Node
             continue
         annotation.input_qspec_map, annotation.output_qspec = inputs[node], specs.get(node)
         node.meta[Q_ANNOTATION_KEY] = annotation
+
+
+def put_observers_first(index: GraphIndex) -> None:
+    """Make an observer the first user of its tensor, also where an op in float reads that too.
+
+    Qualcomm's observer for cat takes the first user of each input for that input's observer.
+    """
+    if not any(KEPT_FLOAT in node.meta for node in index.nodes):
+        return
+    observed = {call.all_input_nodes[0] for call in index.observer_at}
+    for node in index.nodes:
+        if node not in index.observer_at and not observed.isdisjoint(node.all_input_nodes):
+            node.args = node.args  # torch.fx then moves it to the end of its inputs' users.

@@ -1,4 +1,4 @@
-"""What a prepared model remembers for `explain`. It is all plain data, so any loader takes it."""
+"""What a prepared model remembers of its preparation, as plain data that any loader takes."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from ..problems import Problem
 from ..sites import Site, Source
 
 _OPTIONS, _PROBLEMS = "torchao_pt2e_fix_links", "torchao_pt2e_fix_remarks"
+_NEW_LAYOUT = "torchao_pt2e_fix_new_layout"
 
 
 def record_options(prepared: GraphModule, options: Options) -> None:
@@ -23,6 +24,15 @@ def record_options(prepared: GraphModule, options: Options) -> None:
 
 def recorded_options(prepared: GraphModule) -> Options:
     return Options(**prepared.meta.get(_OPTIONS, {}))
+
+
+def record_new_layout(prepared: GraphModule) -> None:
+    """Note that earlier releases gave this model other observers."""
+    setattr(prepare_record(prepared), _NEW_LAYOUT, True)
+
+
+def has_new_layout(prepared: GraphModule) -> bool:
+    return hasattr(prepare_record(prepared), _NEW_LAYOUT)
 
 
 def record_problems(prepared: GraphModule, problems: Iterable[Problem]) -> None:

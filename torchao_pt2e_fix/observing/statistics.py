@@ -50,6 +50,11 @@ def qparams_of(observer: Any) -> tuple[torch.Tensor, torch.Tensor]:
     return observer.calculate_qparams()
 
 
+def rounded(value: torch.Tensor, scale: Any, zero: Any, limits: tuple[int, int]) -> torch.Tensor:
+    """`value` after a quantize and a dequantize op, with their bits. It makes one new tensor."""
+    return (value * (1 / scale)).round_().clamp_(limits[0] - zero, limits[1] - zero).mul_(scale)
+
+
 def levels_of(observer: torch.nn.Module) -> int:
     low, high = limits_of(observer)
     return high - low + 1

@@ -8,23 +8,24 @@ from collections.abc import Collection
 import networkx as nx
 
 from ..sites import Site
-from .measuring.survey import UNKNOWN_SPEC, Survey
+from .measuring.survey import UNKNOWN_SPEC, PreparedGraph
 from .records import Chain, Group, Link
 
 
 class Links:
     """Every link, by name, in space linear in the number of sites.
 
-    Each crowd of implicit links passes through two hubs, one for each direction.
+    Each set of implicit links passes through two hubs, one for each direction.
     """
 
-    def __init__(self, survey: Survey) -> None:
+    def __init__(self, survey: PreparedGraph) -> None:
         grouping = survey.grouping
         named = {site: Site.of(site) for site in grouping.group_of}
         links = [Link(named[a], named[b], kind) for a, b, kind in grouping.links()]
+        # The two sides of each set of implicit links. Pickled reports have it under this name.
         self.crowds = [
-            ([named[site] for site in crowd.askers], [named[site] for site in crowd.offered])
-            for crowd in grouping.crowds()
+            ([named[site] for site in implicit.askers], [named[site] for site in implicit.offered])
+            for implicit in grouping.implicit_links()
         ]
         self._adoptions = {frozenset(map(named.get, pair)) for pair in grouping.adoptions()}
         self._graph = nx.DiGraph()

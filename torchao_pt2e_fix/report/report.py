@@ -27,7 +27,7 @@ from .measuring.noise import NothingToCompare, measure_noise
 from .measuring.probing import Probes, probe
 from .measuring.replica import Replica
 from .measuring.simulation import Simulation
-from .measuring.survey import Survey
+from .measuring.survey import PreparedGraph
 from .measuring.weights import weigh
 from .records import (
     NO_GAIN,
@@ -72,7 +72,9 @@ class Report:
     weights: Weights | None = None  # A report that version 0.2 pickled has none.
     outputs: dict[str, float] | None = None  # Nor has one of 0.3 these.
 
-    def __init__(self, survey: Survey, replica: Replica | None = None, noise: bool = True) -> None:
+    def __init__(
+        self, survey: PreparedGraph, replica: Replica | None = None, noise: bool = True
+    ) -> None:
         self._links = Links(survey)
         self.groups = self._links.groups
         self.losses: list[Loss] | None = None
@@ -292,7 +294,7 @@ def explain(
     """
     require_prepared(prepared, "explain")
     if inputs is None:
-        return Report(Survey(prepared))
+        return Report(PreparedGraph(prepared))
     with torch.inference_mode(False):
         replica = Replica(prepared, inputs, once=not noise)
         return Report(replica.survey, replica, noise)

@@ -11,31 +11,25 @@ from pathlib import Path
 from ..hosting.install import install, watched_by
 from ..options import PATTERN_OPTIONS, Options
 from ..pipeline import Call, Watcher
-from ..sharing.patterns import OpIndex
 from .reports import Reporter
 
 _until_exit = contextlib.ExitStack()
 
 
-class _PatternKeeper(Watcher):
-    """Gives each model the runner's patterns that it matches, and notes those that it does not.
+class _PatternLedger(Watcher):
+    """Notes in a file which of the runner's patterns each model does not match.
 
-    `startup/launch.py` reads the notes when the run ends.
+    `startup/launch.py` reads the notes of all processes when the run ends.
     """
 
     def __init__(self, options: Options, ledger: str) -> None:
         self.options, self.ledger = options, ledger
 
     def preparing(self, call: Call) -> None:
-        if call.options is not self.options:  # The program chose its own.
+        if call.host.options is not self.options:  # The program chose its own.
             return self._note(None)
-        names, misses = OpIndex(call.model), {}
-        for option in PATTERN_OPTIONS:
-            for pattern in getattr(self.options, option):
-                if miss := names.miss(option, pattern):
-                    misses[f"{option} {pattern}"] = miss
-        self._note(misses)
-        call.options = names.with_matching_patterns(self.options)
+        self._note({" ".join(key): message for key, message in call.unmatched_patterns.items()})
+        call.unmatched_patterns = {}  # Another process may match them, so nobody is to warn.
 
     def _note(self, misses: dict[str, str] | None) -> None:
         with contextlib.suppress(FileNotFoundError):  # A child may outlive the run.
@@ -48,7 +42,7 @@ def start(settings_json: str) -> None:
     options = Options(**{name: settings[name] for name in (*PATTERN_OPTIONS, "exact")})
     install(options)
     if settings["ledger"]:
-        _until_exit.enter_context(watched_by(_PatternKeeper(options, settings["ledger"])))
+        _until_exit.enter_context(watched_by(_PatternLedger(options, settings["ledger"])))
     if settings["report"]:
         reporter = Reporter(Path(settings["report"]), settings["pid"])
         _until_exit.enter_context(watched_by(reporter))

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from ..sites import EdgeOrNode
 from .annotations import sources
 from .forest import find_root, union
-from .implicit import Crowd, Rule
+from .implicit import ImplicitLinks, Rule
 from .resolution import Resolution
 
 
@@ -38,7 +38,9 @@ class _Closure:
     ) -> None:
         self.ordering, self.rule, self.parents = resolution.ordering, rule, parents
         self.labels: dict[EdgeOrNode, _Label] = defaultdict(_Label)  # by root
-        self.crowds: dict[tuple[_Label, ...], dict[int, Crowd]] = defaultdict(dict)
+        self.links_by_sources: dict[tuple[_Label, ...], dict[int, ImplicitLinks]] = defaultdict(
+            dict
+        )
         self.due: dict[_Derived, None] = {}
 
     def run(self, specs: list[_Derived]) -> None:
@@ -55,15 +57,18 @@ class _Closure:
 
     def _file(self, spec: _Derived) -> None:
         """Put the spec's sites with those whose sources have the same labels, and link them."""
-        crowds = self.crowds[tuple(map(self._label, spec.sources))]
+        by_tensor = self.links_by_sources[tuple(map(self._label, spec.sources))]
         for number, sites in spec.sites.items():
-            crowd, new = crowds.setdefault(number, Crowd([], [])), self.rule.crowd(sites, sites)
-            crowd.askers += new.askers
-            crowd.offered += new.offered
-            if crowd:
-                for site in crowd.askers + crowd.offered:
-                    self._merge(crowd.askers[0], site)
-                del crowd.askers[1:], crowd.offered[1:]  # One of each stands for the rest.
+            implicit, new = (
+                by_tensor.setdefault(number, ImplicitLinks([], [])),
+                self.rule.links(sites, sites),
+            )
+            implicit.askers += new.askers
+            implicit.offered += new.offered
+            if implicit:
+                for site in implicit.askers + implicit.offered:
+                    self._merge(implicit.askers[0], site)
+                del implicit.askers[1:], implicit.offered[1:]  # One of each stands for the rest.
 
     def _merge(self, a: EdgeOrNode, b: EdgeOrNode) -> None:
         fewer, more = sorted(map(self._label, (a, b)), key=lambda label: len(label.dependents))

@@ -39,7 +39,7 @@ from ..sites import EdgeOrNode
 from .annotations import Spec
 from .derived import link_derived
 from .forest import find_root, union
-from .implicit import Crowd, Rule
+from .implicit import ImplicitLinks, Rule
 from .resolution import Resolution
 
 
@@ -78,15 +78,15 @@ class Grouping:
         """The spec that makes the group's observer."""
         return self.resolution.specs.get(self.owners[group])
 
-    def crowds(self) -> Iterator[Crowd]:
+    def implicit_links(self) -> Iterator[ImplicitLinks]:
         """All the implicit links inside the groups."""
         for sites in self.rule.agreeing(self.resolution.specs):
             by_group = defaultdict(list)
             for site in filter(self.group_of.__contains__, sites):
                 by_group[self.group_of[site]].append(site)
             for members in by_group.values():
-                if len(members) > 1 and (crowd := self.rule.crowd(members, members)):
-                    yield crowd
+                if len(members) > 1 and (implicit := self.rule.links(members, members)):
+                    yield implicit
 
     def adoptions(self) -> Iterator[tuple[EdgeOrNode, EdgeOrNode]]:
         """Each site that got its spec through a ring, with the site that gave it."""
@@ -95,17 +95,17 @@ class Grouping:
                 yield site, donor
 
     def links(self) -> Iterator[Link]:
-        """Each explicit link, and enough implicit ones to connect each crowd."""
+        """Each explicit link, and enough implicit ones to connect the sites that those join."""
         seen, adoptions = set(), set(map(frozenset, self.adoptions()))
         for site, target in self.resolution.shared.items():
             group = self.group_of.get(site)
             if site != target and group is not None and group == self.group_of.get(target):
                 seen.add(frozenset((site, target)))
                 yield Link(site, target, "explicit")
-        for crowd in self.crowds():
-            asking = set(crowd.askers)
-            pairs = [(crowd.offered[0], site) for site in crowd.askers]
-            pairs += [(site, crowd.askers[0]) for site in crowd.offered if site not in asking]
+        for implicit in self.implicit_links():
+            asking = set(implicit.askers)
+            pairs = [(implicit.offered[0], site) for site in implicit.askers]
+            pairs += [(site, implicit.askers[0]) for site in implicit.offered if site not in asking]
             for a, b in pairs:
                 if a != b and (pair := frozenset((a, b))) not in seen:
                     seen.add(pair)
@@ -114,7 +114,7 @@ class Grouping:
     def split_by_sources(self) -> Iterator[EdgeOrNode]:
         """The sites with derived specs that would link, as in stock, but for their sources."""
         for sites in self.rule.agreeing(self.resolution.derived):
-            if self.rule.crowd(sites, sites):
+            if self.rule.links(sites, sites):
                 first = self.group_of.get(sites[0])
                 yield from (site for site in sites if self.group_of.get(site) != first)
 
@@ -123,23 +123,24 @@ def group_sites(resolution: Resolution, rule: Rule) -> Grouping:
     specs, ordering = resolution.specs, resolution.ordering
     parents = {site: site for site in specs}
 
-    def join(crowd: Crowd) -> None:
-        if crowd:
-            first, *others = dict.fromkeys(crowd.askers + crowd.offered)
+    def join(implicit: ImplicitLinks) -> None:
+        if implicit:
+            first, *others = dict.fromkeys(implicit.askers + implicit.offered)
             for site in others:
                 union(first, site, parents, ordering)
 
     for site, target in resolution.shared.items():
-        union(site, target, parents, ordering)
+        if (site in rule.apart) == (target in rule.apart):
+            union(site, target, parents, ordering)
     undecided = []  # Whether two derived specs agree depends on the groups of their sources.
     for sites in rule.agreeing(specs):
         if resolution.derived.keys().isdisjoint(sites):
-            join(rule.crowd(sites, sites))
+            join(rule.links(sites, sites))
             continue
         plain = [site for site in sites if site not in resolution.derived]
         derived = [site for site in sites if site in resolution.derived]
-        join(rule.crowd(plain, sites))
-        join(rule.crowd(derived, plain))
+        join(rule.links(plain, sites))
+        join(rule.links(derived, plain))
         undecided.append(derived)
     link_derived(undecided, resolution, rule, parents)
     return Grouping.of_labels(resolution, rule, {site: find_root(site, parents) for site in specs})

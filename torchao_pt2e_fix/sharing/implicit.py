@@ -2,7 +2,7 @@
 
 Two sites on one tensor link if their specs agree, and one of them asks: it is an input edge whose
 op allows implicit sharing. The links on one tensor can be quadratic in number, so they are held as
-crowds and never pair by pair.
+two lists of sites, and never pair by pair.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from .specs import constructor_key, fields_key
 
 
 @dataclass
-class Crowd:
+class ImplicitLinks:
     """Sites on one tensor. Each of `askers` links with each of `offered`."""
 
     askers: list[EdgeOrNode]
@@ -47,11 +47,13 @@ class Rule:
         exact: Constructors must be equal too, and neither side may opt out.
         is_wired: False for an edge that a rewrite has left behind in an annotation. As in stock,
             such an edge may ask, but is not offered to others.
+        apart: These sites link with each other, but with no other site. See `arm_relu.py`.
     """
 
     isolated: Container[Node] = ()
     exact: bool = False
     is_wired: Callable[[Edge], bool] = _is_in_graph
+    apart: Container[EdgeOrNode] = ()
 
     def takes_part(self, site: EdgeOrNode) -> bool:
         if isinstance(site, tuple) and site[1] in self.isolated:
@@ -68,12 +70,12 @@ class Rule:
         sets = defaultdict(list)
         for site, spec in specs.items():
             if spec is not None and self.takes_part(site):
-                sets[tensor_of(site), number_of[id(spec)]].append(site)
+                sets[tensor_of(site), number_of[id(spec)], site in self.apart].append(site)
         return [sites for sites in sets.values() if len(sites) > 1]
 
-    def crowd(self, first: Iterable[EdgeOrNode], second: Iterable[EdgeOrNode]) -> Crowd:
+    def links(self, first: Iterable[EdgeOrNode], second: Iterable[EdgeOrNode]) -> ImplicitLinks:
         """The links that sites of `first` ask of sites of `second`. All of their specs agree."""
-        return Crowd(
+        return ImplicitLinks(
             [site for site in first if isinstance(site, tuple) and allows_sharing(site)],
             [site for site in second if not isinstance(site, tuple) or self.is_wired(site)],
         )

@@ -115,7 +115,15 @@ class OpIndex:
             more = f" Nor are {len(absent) - 1} more." if absent[1:] else ""
             Problem("pattern-unused", f"{self.miss(option, absent[0])}{more}").warn()
 
-    def with_matching_patterns(self, options: Options) -> Options:
-        """`options` without the patterns that match nothing here."""
-        kept = {name: list(filter(self._nodes, getattr(options, name))) for name in PATTERN_OPTIONS}
-        return dataclasses.replace(options, isolate=kept["isolate"], keep_float=kept["keep_float"])
+    def fitted(self, options: Options) -> tuple[Options, dict[tuple[str, str], str]]:
+        """`options` without the patterns that match nothing here, and what to say of each of those,
+        by option and pattern."""
+        unmatched = {
+            (option, pattern): message
+            for option in PATTERN_OPTIONS
+            for pattern in getattr(options, option)
+            if (message := self.miss(option, pattern))
+        }
+        isolate = [x for x in options.isolate if ("isolate", x) not in unmatched]
+        keep_float = [x for x in options.keep_float if ("keep_float", x) not in unmatched]
+        return dataclasses.replace(options, isolate=isolate, keep_float=keep_float), unmatched

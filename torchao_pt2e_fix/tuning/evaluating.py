@@ -16,7 +16,7 @@ from torch.fx import GraphModule, Node
 from ..api import convert_pt2e, prepare_pt2e
 from ..calibrating import calibrate
 from ..calibrating.batches import Arguments
-from ..calibrating.runs import Rehearsals
+from ..calibrating.state import StateRestorer
 from ..compat.flow import forget_converted_models
 from ..compat.names import Quantizer
 from ..compat.observers import settle_scale
@@ -25,7 +25,6 @@ from ..graph import ops
 from ..graph.constants import Constants
 from ..graph.editing import tensors_of
 from ..graph.index import GraphIndex
-from ..hosting.install import installed_options
 from ..mixing import WIDENED, MixedQuantizer
 from ..observing.records import recorded_options
 from ..options import Options
@@ -45,11 +44,8 @@ def copy_of(exported: GraphModule) -> GraphModule:
 
 def installed_options_for(exported: GraphModule, quantizer: Quantizer) -> Options:
     """They serve every model of the program. A `prepare` tells which patterns fit this one."""
-    options = installed_options()
-    if not options.isolate and not options.keep_float:
-        return options
     used = recorded_options(prepare_pt2e(copy_of(exported), quantizer))
-    return dataclasses.replace(options, isolate=used.isolate, keep_float=used.keep_float)
+    return used
 
 
 @dataclass(frozen=True)
@@ -92,7 +88,7 @@ class Evaluator:
     @torch.no_grad()
     def _scored(self, model: GraphModule, what: str) -> float:
         """Buffers that the model writes to get their values back, so a second score is the same."""
-        with Rehearsals(GraphIndex(model)).buffers_restored():
+        with StateRestorer(GraphIndex(model)).buffers_restored():
             try:
                 result = self.score(model)
             except Exception as error:

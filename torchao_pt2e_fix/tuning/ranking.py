@@ -8,11 +8,11 @@ from torch.fx import Node
 
 from ..graph.constants import Constants
 from ..graph.index import GraphIndex
-from ..mixing import with_their_patterns
 from ..report import explain
 from ..report.advising.search import Ops, steps_of
 from ..sharing.annotations import read_specs
 from ..sharing.floating import with_their_weights
+from ..sharing.fusion import FusedPatterns
 from ..sharing.patterns import OpIndex
 from .evaluating import Setup, layers_of, size_of_weight
 from .sampling import Sample
@@ -35,7 +35,7 @@ def _sparing_a_layer(
     spared = {max(narrow, key=lambda layer: (turn.get(layer.name, len(steps)), layer))}
     edges = index.edges()
     if widens:  # A fused pattern is widened whole.
-        spared = with_their_patterns(spared, edges, [read_specs(index.model)])
+        spared = FusedPatterns(edges, read_specs(index.model)).whole(spared)
     names = {node.name for node in with_their_weights(spared, edges)}
     return list(filter(None, (tuple(x for x in step if x not in names) for step in steps)))
 

@@ -8,11 +8,10 @@ the write lands on a copy of `v` that nothing reads:
     copy_(v, y)                      copy_(v, y)
     fc(*h)*                          fc(*alias(h))*
 
-    protect    before the quantizer sees the model      out_of_place.py, regions.py
+    protect    before the quantizer sees the model      out_of_place.py, assignments.py, regions.py
     check      once it has annotated                    lost.py
     clear      likewise                                 clearing.py
                while `prepare` inserts observers        edges.py
-               when an older state is loaded            layouts.py
     hide       around convert's constant folder         buffers.py
 """
 
@@ -23,16 +22,48 @@ from dataclasses import dataclass, field
 from torch.fx import GraphModule, Node
 
 from ..compat.names import Quantizer
-from ..graph.storages import StorageCache
-from ..options import Options
+from ..graph import ops
+from ..graph.storages import Storage, StorageCache
+from ..options import EarlierOptions, Options
 from ..problems import Problem, warn_of
+from .assignments import assign_results, can_be_assigned
 from .buffers import hide_written_tensors, reveal_written_tensors
 from .clearing import clear_the_way
-from .layouts import skeleton_of
-from .lost import Tally, find_lost_writes, tally_writes, would_lose_writes
+from .lost import (
+    BUFFER,
+    INPUT,
+    INTERMEDIATE,
+    WriteCount,
+    count_writes,
+    find_lost_writes,
+    kinds_at_risk,
+)
 from .out_of_place import write_out_of_place
 from .regions import keep_writing_regions
 from .strides import is_fragile
+
+
+def depend_on_the_option(storages: list[Storage]) -> bool:
+    """Whether `Options.writes` can change where the observers go."""
+    return any(x.base.op == INPUT or x.late_reads or is_fragile(x) for x in storages)
+
+
+def is_rewritable_state(storage: Storage) -> bool:
+    """Whether it is a buffer or an input, with a write that can be spelt as a `copy_`."""
+    has_such_a_write = any(can_be_assigned(op) or ops.region_of(op) for _, op in storage.writes)
+    return storage.is_state and not storage.is_batch_counter and has_such_a_write
+
+
+def _kinds_to_protect(storages: list[Storage], options: Options) -> set[str]:
+    """Those of the model's written tensors that we rewrite if the quantizer would lose a write."""
+    kinds = set()
+    if not isinstance(options, EarlierOptions):
+        kinds = {x.base.op for x in storages if is_rewritable_state(x)}
+    if options.writes == "buffers":
+        return kinds & {BUFFER}
+    if options.writes == "in-place" and any(x.late_reads and not x.is_state for x in storages):
+        kinds.add(INTERMEDIATE)
+    return kinds
 
 
 @dataclass
@@ -40,44 +71,47 @@ class Writes:
     """What one call knows about the writes of its model."""
 
     has_any: bool = False
-    tallies: list[Tally] = field(default_factory=list)  # before the quantizer's own passes
-    skeleton: GraphModule | None = None  # of the float model, if `Options.writes` bears on it
-    is_stocks: bool = True  # whether the observers go where stock would put them
+    counts: list[WriteCount] = field(default_factory=list)  # before the quantizer's own passes
+    state_is_rewritten: bool = False  # whether a write to a buffer or an input became a `copy_`
     storages: StorageCache = field(default_factory=StorageCache)
     hiding_views: list[Node] = field(default_factory=list)
 
-    def protect(self, model: GraphModule, quantizer: Quantizer, option: str) -> None:
+    def protect(self, model: GraphModule, quantizer: Quantizer, options: Options) -> None:
         """Rewrite the writes that need it, anchor those in blocks, and count them all."""
         if not (storages := self.storages.of(model)):
             return
-        self.is_stocks = not any(storage.base.op == "placeholder" for storage in storages)
-        if not self.is_stocks or any(x.late_reads or is_fragile(x) for x in storages):
-            self.skeleton = skeleton_of(model)
-        if option == "rewrite":
+        if options.writes == "rewrite":
             write_out_of_place(model, storages, joins_in_float=False)
-        elif option == "in-place" and any(x.late_reads and not x.is_state for x in storages):
-            if would_lose_writes(model, quantizer):
-                write_out_of_place(model, storages, joins_in_float=True)
+        at_risk = _kinds_to_protect(storages, options)
+        at_risk &= kinds_at_risk(model, quantizer) if at_risk else set()
+        if INTERMEDIATE in at_risk:
+            write_out_of_place(model, storages, joins_in_float=True)
+        if state := [
+            x for x in self.storages.of(model) if is_rewritable_state(x) and x.base.op in at_risk
+        ]:
+            assign_results(state)
+            model.recompile()
+            self.state_is_rewritten = True
         keep_writing_regions(model)
-        self.tallies = self._tallies(model)
+        self.counts = self._count(model)
         self.has_any = True
 
-    def _tallies(self, model: GraphModule) -> list[Tally]:
-        return tally_writes(model, self.storages.of(model))
+    def _count(self, model: GraphModule) -> list[WriteCount]:
+        return count_writes(model, self.storages.of(model))
 
-    def check(self, model: GraphModule) -> list[Problem]:
-        """Warn of the writes that the quantizer's own passes have lost all the same."""
-        lost = find_lost_writes(self.tallies, self._tallies(model)) if self.has_any else []
-        warn_of(lost)
+    def check(self, model: GraphModule, options: Options) -> list[Problem]:
+        """Raise or warn if the quantizer's own passes have lost a write all the same."""
+        if not self.has_any:
+            return []
+        is_strict = not isinstance(options, EarlierOptions)
+        warn_of(lost := find_lost_writes(self.counts, self._count(model), is_strict))
         return lost
 
     def clear(self, model: GraphModule, options: Options) -> list[Problem]:
         """Take the annotations out of the way of the writes."""
         if not self.has_any or options.writes != "in-place":
             return []
-        in_float = clear_the_way(model, self.storages.of(model), options.fallback_spec)
-        self.is_stocks &= in_float is None
-        return in_float or []
+        return clear_the_way(model, self.storages.of(model), options.fallback_spec)
 
     def hide(self, model: GraphModule) -> None:
         self.hiding_views = hide_written_tensors(model)

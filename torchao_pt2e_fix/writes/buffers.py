@@ -1,8 +1,8 @@
-"""Keep torchao's constant folder away from the tensors that the model writes to.
+"""Keep torchao's `constant_fold` away from the tensors that the model writes to.
 
-The folder runs every op whose operands it knows, and freezes each quantize op among them. It takes
-a buffer for mutable only if `copy_` or `put_` writes it. So it freezes other buffers, and even runs
-their writes. It never runs a constructor, so a view that is shaped after one hides a tensor.
+It runs every op whose operands it knows, and freezes each quantize op among them. It takes a buffer
+for mutable only if `copy_` or `put_` writes it. So it freezes other buffers, and even runs their
+writes. It never runs a constructor, so a view that is shaped after one hides a tensor from it.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ aten = torch.ops.aten
 
 
 def _known_as_mutable(model: GraphModule, storages: list[Storage]) -> set[Node]:
-    """The tensors whose readers the folder leaves alone by itself."""
+    """The tensors whose readers `constant_fold` leaves alone by itself."""
     if not STOCK_TRACES_BUFFER_WRITES:
         return {x for storage in storages for x, op in storage.writes if "copy_" in str(op.target)}
     traced, mutable = destinations_from_buffers(model), set[Node]()
@@ -39,7 +39,7 @@ def _known_as_mutable(model: GraphModule, storages: list[Storage]) -> set[Node]:
 
 
 def misfolded(model: GraphModule) -> list[Storage]:
-    """The written memory that the folder would freeze or write to, now or once it is converted."""
+    """The written memory that `constant_fold` would freeze or write to in convert."""
     index = GraphIndex(model)
     storages = [
         storage
@@ -52,7 +52,7 @@ def misfolded(model: GraphModule) -> list[Storage]:
         return []
     mutable = _known_as_mutable(model, storages)
     written_by = {op: tensor for s in storages if s.is_state for tensor, op in s.writes}
-    touched = []  # what the folder would freeze or write to
+    touched = []  # what `constant_fold` would freeze or write to
 
     def folder_runs(node: Node) -> bool:
         if not node.all_input_nodes or higher_order_name(node) or ops.is_dequantize(node):
@@ -60,7 +60,7 @@ def misfolded(model: GraphModule) -> list[Storage]:
         if node in written_by:
             touched.append(written_by[node])
         reads_mutable = any(x in mutable for x in node.args if isinstance(x, Node))
-        gives_tensor = not isinstance(node.meta.get("val"), list | tuple)  # The folder's condition.
+        gives_tensor = not isinstance(node.meta.get("val"), list | tuple)  # Its own condition.
         if ops.is_random(node) or (reads_mutable and gives_tensor):
             return False
         if node in index.observer_at or ops.is_quantize(node):
@@ -69,8 +69,8 @@ def misfolded(model: GraphModule) -> list[Storage]:
         return True
 
     computed_from(model.graph.find_nodes(op="get_attr"), index.nodes, folder_runs)
-    spoilt = with_ancestors(touched)
-    return [storage for storage in storages if not spoilt.isdisjoint(storage.tensors)]
+    affected = with_ancestors(touched)
+    return [storage for storage in storages if not affected.isdisjoint(storage.tensors)]
 
 
 def hide_written_tensors(model: GraphModule) -> list[Node]:

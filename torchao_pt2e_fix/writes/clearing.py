@@ -177,10 +177,8 @@ def _without_links_across(resolution: Resolution, clearing: _Clearing) -> SpecBy
     return written | dict.fromkeys(map(moved, clearing.unobserved))
 
 
-def clear_the_way(
-    model: GraphModule, written: list[Storage], fallback: Spec
-) -> list[Problem] | None:
-    """Returns the writes that now run in float, or None if nothing had to change."""
+def clear_the_way(model: GraphModule, written: list[Storage], fallback: Spec) -> list[Problem]:
+    """Returns the writes that now run in float."""
     storages = [
         x
         for x in written
@@ -188,12 +186,12 @@ def clear_the_way(
     ]
     joins = take_joins(model)
     if not storages and not joins:
-        return None
+        return []
     resolution = resolve(checked_specs(model), fallback)
     clearing = _Clearing(resolution, set(joins))
     clearing.run(model, storages)
     if not clearing.floated and not clearing.moved:
-        return None
+        return []
     apart = resolve(_without_links_across(resolution, clearing), fallback)
     nodes, floated = list(model.graph.nodes), clearing.floated
     write_annotations(nodes, floating.without_ops(apart, floated), floated)

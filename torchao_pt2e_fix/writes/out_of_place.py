@@ -8,7 +8,6 @@ runs only with `Options(writes="rewrite")`, or where the quantizer's own passes 
 
 from __future__ import annotations
 
-from collections import defaultdict
 from functools import partial
 from typing import Any
 
@@ -20,8 +19,9 @@ from ..graph import ops
 from ..graph.editing import add_op, erase_unused
 from ..graph.storages import Storage, find_storages
 from . import counterparts, views
+from .assignments import assign_results
 from .pieces import Pieces
-from .strides import has_known_sizes, is_fragile, layout_of, memory_order
+from .strides import can_be_traced, is_fragile, layout_of, memory_order
 
 aten = torch.ops.aten
 
@@ -42,21 +42,15 @@ def _is_due(storage: Storage) -> bool:
 
 
 def _root(storage: Storage) -> Node:
-    """The last tensor from which everything that matters descends."""
-    children = defaultdict(list)
-    for view, (parent, _) in storage.views.items():
-        children[parent].append(view)
-    root, stale = storage.base, {tensor for tensor, _ in storage.late_reads}
-    written = {tensor: op for tensor, op in storage.writes}
-    while root not in stale and len(children[root]) == 1 and not is_fragile(storage):
-        (child,) = children[root]
-        if ops.may_overlap(child) or written.get(root, child) is not child:
-            break
-        root = child
-    return root
+    """The last tensor from which all the views descend, since each of them is made anew."""
+    if is_fragile(storage):
+        return storage.base
+    written_in_part = {tensor for tensor, op in storage.writes if op not in storage.views}
+    read_late = {tensor for tensor, _ in storage.late_reads}
+    return storage.common_ancestor(storage.views, stops=written_in_part | read_late)
 
 
-class _Family:
+class _TensorWithViews:
     """A tensor and its views, with the values that they have as the writes go by."""
 
     def __init__(self, storage: Storage, rewriter: _Rewriter) -> None:
@@ -142,12 +136,6 @@ class _Family:
         self.value, self.current = pieces, {}
 
 
-def _can_be_traced(storage: Storage) -> bool:
-    """Whether each tensor is a float one, of a size that does not depend on the data."""
-    values: list[Any] = [tensor.meta.get("val") for tensor in storage.tensors]
-    return all(has_known_sizes(value) and value.is_floating_point() for value in values)
-
-
 class _Rewriter:
     def __init__(self, model: GraphModule, storages: list[Storage]) -> None:
         self.graph = model.graph
@@ -155,10 +143,10 @@ class _Rewriter:
         self.made: list[Node] = []
         self.computing: set[Node] = set()  # those of them that do what a write did
         self.storage_of = {x: storage for storage in storages for x in storage.tensors}
-        families = [_Family(s, self) for s in storages if _is_due(s) and _can_be_traced(s)]
+        families = [_TensorWithViews(s, self) for s in storages if _is_due(s) and can_be_traced(s)]
         self.families = [family for family in families if family.can_be_rewritten()]
         self.family_of = {x: family for family in self.families for x in family.same}
-        self.last_write: dict[_Family, Node] = {}
+        self.last_write: dict[_TensorWithViews, Node] = {}
         by_strides = [
             x for x in self.graph.nodes if ops.name_of(x) in ("view", "view_as", "as_strided")
         ]
@@ -215,7 +203,7 @@ class _Rewriter:
             return False
         return storage.is_state or after < storage.writes[-1][1]
 
-    def _write(self, op: Node, family: _Family) -> None:
+    def _write(self, op: Node, family: _TensorWithViews) -> None:
         self.origin = self.last_write[family] = op
         family.start()
         tensor = family.writes[op]
@@ -236,20 +224,6 @@ class _Rewriter:
         family.write(tensor, value)
 
 
-def _assign_results(model: GraphModule) -> None:
-    """Spell each write that is still there as `v.copy_(op(v))`, which no known pass loses."""
-    for storage in filter(_is_due, find_storages(model)):
-        for _, op in storage.writes if _can_be_traced(storage) else ():
-            if counterparts.has_counterpart(op) and op.target not in counterparts.ASSIGNMENTS:
-                with model.graph.inserting_before(op):
-                    counterpart, args = (
-                        counterparts.counterpart_of(op.target),
-                        counterparts.counterpart_arguments(op),
-                    )
-                    value = add_op(op, counterpart, *args, **op.kwargs)
-                op.target, op.args, op.kwargs = aten.copy_.default, (op.args[0], value), {}
-
-
 def write_out_of_place(model: GraphModule, storages: list[Storage], joins_in_float: bool) -> None:
     """With `joins_in_float`, the ops that only cut and join the pieces are marked for that."""
     if not any(map(_is_due, storages)):
@@ -259,7 +233,7 @@ def write_out_of_place(model: GraphModule, storages: list[Storage], joins_in_flo
     if joins_in_float:
         for node in set(rewriter.made) - rewriter.computing:
             node.meta["custom"] = {**node.meta.get("custom", {}), _JOIN: True}
-        _assign_results(model)
+        assign_results(filter(_is_due, find_storages(model)))
     model.recompile()
 
 

@@ -37,3 +37,9 @@ def is_fragile(storage: Storage) -> bool:
         return False
     layout = layout_of(operand.meta["val"])
     return not layout.permute(memory_order(layout)).is_contiguous()
+
+
+def can_be_traced(storage: Storage) -> bool:
+    """Whether each tensor is a float one, of a size that does not depend on the data."""
+    values = [tensor.meta.get("val") for tensor in storage.tensors]
+    return all(is_fake(x) and has_known_sizes(x) and x.is_floating_point() for x in values)

@@ -74,7 +74,7 @@ class _Search:
         kept = {(x.group, tensor_of(site)) for site, x in before.items() if plan.get(site) is x}
         return self.alone.keys() - {group for group, _ in tensors - kept}
 
-    def _without_luck(self, ops: Ops, best: Ops) -> float:
+    def _sqnr_if_noise_adds(self, ops: Ops, best: Ops) -> float:
         """The dB if the noise of the groups that `best` cures, and `ops` do not, just adds up."""
         parts = [self.alone[group] for group in self._uncured(ops) - self._uncured(best)]
         return decibels(1, sum(10 ** (-part / 10) for part in (self.sqnr(best), *parts)))
@@ -88,7 +88,7 @@ class _Search:
             return ()
 
         def adds_up(ops: Ops) -> bool:
-            return self._without_luck(ops, best) >= target - leeway
+            return self._sqnr_if_noise_adds(ops, best) >= target - leeway
 
         count = fewest_steps(
             self.steps, range(most), lambda x: adds_up(x) and self.sqnr(x) >= target

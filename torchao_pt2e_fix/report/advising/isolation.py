@@ -49,11 +49,16 @@ class _Planner:
     def __init__(
         self,
         group: Group,
-        crowds: list[tuple[list[Site], list[Site]]],
+        implicit_links: list[tuple[list[Site], list[Site]]],
         ranges: dict[str, Range | None],
         isolated: dict[str, Cut],
     ) -> None:
-        self.group, self.crowds, self.ranges, self.isolated = group, crowds, ranges, isolated
+        self.group, self.implicit_links, self.ranges, self.isolated = (
+            group,
+            implicit_links,
+            ranges,
+            isolated,
+        )
         self.grid, units = group.grid, nx.utils.UnionFind(group.sites)
         for link in group.links:
             if link.kind in ("explicit", "callback"):
@@ -71,9 +76,9 @@ class _Planner:
     def _update(self) -> None:
         self.graph = nx.Graph()
         self.graph.add_nodes_from(self.spans)
-        for hub, crowd in enumerate(self.crowds):
+        for hub, implicit in enumerate(self.implicit_links):
             askers, others = (
-                [s for s in sites if s.consumer not in self.isolated] for sites in crowd
+                [s for s in sites if s.consumer not in self.isolated] for sites in implicit
             )
             if not askers or not others:
                 continue
@@ -178,16 +183,16 @@ def suggest(losses: list[Loss], links: Links, threshold: float) -> Suggestion:
     ranges: dict[Group, dict[str, Range | None]] = defaultdict(dict)
     for loss in losses:
         ranges[loss.group][loss.tensor] = loss.range
-    crowds = defaultdict(list)
+    implicit_links = defaultdict(list)
     group_of = {site: group for group in links.groups for site in group.sites}
-    for crowd in links.crowds:
-        crowds[group_of[crowd[0][0]]].append(crowd)
+    for implicit in links.crowds:
+        implicit_links[group_of[implicit[0][0]]].append(implicit)
     suggestion, isolated = Suggestion(), dict[str, Cut]()
     left: list[tuple[float, str]] = []
     bad = [loss for loss in losses if loss.bits > threshold]
     for group in dict.fromkeys(loss.group for loss in bad):
         if group.grid.calibrated:
-            planner = _Planner(group, crowds[group], ranges[group], isolated)
+            planner = _Planner(group, implicit_links[group], ranges[group], isolated)
             suggestion += planner.cut(threshold)
             left += [(bits, site.name) for site, bits in planner.bits.items() if bits > threshold]
     notes = [] if bad else [f"No tensor loses more than {threshold:g} bits. Nothing to isolate."]

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from ...compat.names import FixedQParamsQuantizationSpec, MinMaxObserver, QuantizationSpec
 from ...graph.ops import name_of
-from ...mixing import WIDENED, with_their_patterns
+from ...mixing import WIDENED, ops_to_widen
 from ...observing.observers import PER_CHANNEL, create_observer
 from ...observing.statistics import Range, calibrated_range, inner
 from ...sharing import floating
@@ -86,7 +86,9 @@ def plan_with(
 ) -> Plan:
     """With these options on top of the model's own."""
     survey = simulation.survey
-    kept = floating.with_their_weights(survey.names.ops(keep_float), survey.edges)
+    kept = floating.with_their_weights(
+        survey.patterns.whole(survey.names.ops(keep_float)), survey.edges
+    )
     return _plan_without(simulation, kept, isolate)
 
 
@@ -107,7 +109,7 @@ class Widening:
 
     def plan(self, names: Collection[str]) -> Plan:
         survey, everything = self.survey, self.simulation.everything
-        wide = with_their_patterns(survey.names.ops(names), survey.edges, [survey.resolution.specs])
+        wide = ops_to_widen(survey.names.ops(names), survey.edges, survey.patterns)
         plan, biases = _plan_without(self.simulation, wide), []
         for sites, spec in _parts(self.simulation, set(survey.index.nodes) - wide) if wide else ():
             old = everything[sites[0]]

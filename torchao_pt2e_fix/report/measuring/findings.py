@@ -15,7 +15,7 @@ from ...compat.names import (
 )
 from ...graph.index import GraphIndex
 from ...graph.ops import weights_of
-from ...observing.checks import find_doubts
+from ...observing.checks import find_doubtful_specs
 from ...observing.keep_float import KEPT_FLOAT
 from ...observing.notices import find_notices
 from ...observing.records import recorded_problems
@@ -27,7 +27,7 @@ from ...sites import EdgeOrNode, Site, tensor_of
 from ..records import Noise
 from .probing import Probes
 from .ranges import find_floored_scales, find_masks, find_overflows
-from .survey import Survey
+from .survey import PreparedGraph
 
 
 def _observer_class(spec: Spec) -> str | None:
@@ -40,7 +40,7 @@ def _observer_class(spec: Spec) -> str | None:
     return "a derived observer" if isinstance(spec, DerivedQuantizationSpec) else None
 
 
-def _unlike_observers(survey: Survey) -> Iterator[Problem]:
+def _unlike_observers(survey: PreparedGraph) -> Iterator[Problem]:
     grouping, written = survey.grouping, survey.resolution.written
     for site, group in grouping.group_of.items():
         first, asked = (_observer_class(written.get(x)) for x in (grouping.owners[group], site))
@@ -52,18 +52,18 @@ def _unlike_observers(survey: Survey) -> Iterator[Problem]:
             yield Problem.at("unlike-observers", message, site)
 
 
-def _undone_opt_outs(survey: Survey) -> Iterator[Problem]:
+def _undone_opt_outs(survey: PreparedGraph) -> Iterator[Problem]:
     message = (
         "This op sets allow_implicit_sharing=False, but another consumer of the tensor links to "
         "it all the same. Options(exact=True) respects the opt-out."
     )
-    for crowd in survey.grouping.crowds():
-        for site in crowd.offered:
+    for implicit in survey.grouping.implicit_links():
+        for site in implicit.offered:
             if isinstance(site, tuple) and not allows_sharing(site):
                 yield Problem.at("opt-out-undone", message, site)
 
 
-def _near_equal_specs(survey: Survey) -> Iterator[Problem]:
+def _near_equal_specs(survey: PreparedGraph) -> Iterator[Problem]:
     first: dict[object, EdgeOrNode] = {}
     for raw in survey.grouping.group_of:
         spec = survey.resolution.specs.get(raw)
@@ -89,7 +89,7 @@ def _prepared_bodies(model: GraphModule) -> list[str]:
     return [] if prepared_for_qat(model) else loop_bodies(model)
 
 
-def _left_in_float(survey: Survey) -> Iterator[Problem]:
+def _left_in_float(survey: PreparedGraph) -> Iterator[Problem]:
     model = survey.model
     message = "This layer stays in float: its weight has no observer."
     for node in survey.index.nodes:
@@ -112,7 +112,7 @@ def _left_in_float(survey: Survey) -> Iterator[Problem]:
                     yield Problem("left-in-float", message, (Site.of(node, f"{path}."),))
 
 
-def _nothing_annotated(survey: Survey) -> Iterator[Problem]:
+def _nothing_annotated(survey: PreparedGraph) -> Iterator[Problem]:
     annotated = survey.observers or any(survey.resolution.written.values())
     if not annotated and not _prepared_bodies(survey.model):
         message = (
@@ -123,7 +123,7 @@ def _nothing_annotated(survey: Survey) -> Iterator[Problem]:
 
 
 def find_findings(
-    survey: Survey, probes: Probes, floors: Floors | None, noise: list[Noise] | None
+    survey: PreparedGraph, probes: Probes, floors: Floors | None, noise: list[Noise] | None
 ) -> list[Problem]:
     """One finding for each message, with all of its places. With no inputs, `floors` is None."""
     judged = survey.grouping, survey.observers, survey.index
@@ -135,7 +135,7 @@ def find_findings(
             *find_masks(survey, probes, floors),
             *find_floored_scales(survey, noise),
             *find_notices(*judged),
-            *find_doubts(*judged),
+            *find_doubtful_specs(*judged),
             *_unlike_observers(survey),
             *_undone_opt_outs(survey),
             *_near_equal_specs(survey),

@@ -9,9 +9,9 @@ from typing import TypeAlias
 import torch
 
 from ...calibrating import Calibration
+from ...calibrating.feeder import clamp_to_finite
 from ...calibrating.floors import FloorFinder
-from ...calibrating.looks import stand_in
-from ...calibrating.runs import Rehearsals
+from ...calibrating.state import StateRestorer
 from ...graph.constants import independent_of_inputs
 from ...observing.statistics import (
     Range,
@@ -29,7 +29,7 @@ class Probe:
     def __init__(self) -> None:
         self.range: Range | None = None
         self.non_finite = False
-        self.is_swamped = False  # Beside one huge value, all its others lie within one step.
+        self.is_swamped = False  # Beside one huge value, its others vary within one step.
 
     def see(self, value: object, levels: int) -> None:
         if not isinstance(value, torch.Tensor) or not value.numel():
@@ -45,8 +45,8 @@ class Probe:
         self.range = min(low, old[0]), max(high, old[1])
         huge, other_end = (low, high) if -low > high else (high, low)
         if abs(other_end) * levels < abs(huge) and (value == huge).sum() > 1:
-            others = float(value.where(value != huge, 0).abs().max())
-            self.is_swamped |= 0 < others * levels < abs(huge)
+            least, most = map(float, value.where(value != huge, other_end).aminmax())
+            self.is_swamped |= least < most and max(-least, most) * levels < abs(huge)
 
 
 Probes: TypeAlias = dict[int, dict[str, Probe]]  # by group and by tensor
@@ -74,7 +74,7 @@ def probe(replica: Replica, calibrate: bool) -> Probes:
     if calibrate:
         _calibrate(replica)
     index, floors = replica.survey.index, replica.floors
-    finder, constants = FloorFinder(index, Rehearsals(index)), independent_of_inputs(index)
+    finder, constants = FloorFinder(index, StateRestorer(index)), independent_of_inputs(index)
 
     def find_floors(*arguments: object) -> object:
         for call, floor in finder.floors_for(arguments).items():
@@ -87,7 +87,7 @@ def probe(replica: Replica, calibrate: bool) -> Probes:
             value = seen = value.clamp(min=min(span[0], floors[gate.call]))  # as its range would
         elif gate.tensor in constants and not is_finite(value):
             if math.isfinite(sum(calibrated_range(gate.observer) or [math.nan])):
-                seen = stand_in(value)  # Calibration has met the same, and left it out.
+                seen = clamp_to_finite(value)  # Calibration has met the same, and left it out.
         if gate.is_first:
             probes[gate.group][gate.tensor.name].see(seen, levels_of(gate.observer))
         return value

@@ -28,7 +28,7 @@ from ...sites import EdgeOrNode, op_of, tensor_of
 from ..grid import Grid
 from ..records import THRESHOLD, Noise, are_worth_a_cure
 from .probing import Probes
-from .survey import Survey
+from .survey import PreparedGraph
 
 _SMALL_EPS = 2**-24
 _MASK = (
@@ -54,7 +54,7 @@ def _loses_to(observer: torch.nn.Module, span: Range, floor: float) -> bool:
     return Grid(observer).lost((floor, max(span[1], 0)), span) > THRESHOLD or span[0] == -math.inf
 
 
-def _masked_calls(survey: Survey, floors: Floors | None) -> Iterator[tuple[Node, str]]:
+def _masked_calls(survey: PreparedGraph, floors: Floors | None) -> Iterator[tuple[Node, str]]:
     """By `calibrate`'s rule. With no inputs to apply it to, a range's two ends must tell."""
     for call in (x for region in find_regions(survey.index) for x in region.gains):
         observer = survey.original(survey.index.observer_at[call])
@@ -70,7 +70,7 @@ def _masked_calls(survey: Survey, floors: Floors | None) -> Iterator[tuple[Node,
             yield call, _MASK_LOST
 
 
-def find_masks(survey: Survey, probes: Probes, floors: Floors | None) -> Iterator[Problem]:
+def find_masks(survey: PreparedGraph, probes: Probes, floors: Floors | None) -> Iterator[Problem]:
     group_of = {id(x): survey.grouping.group_of[site] for site, x in survey.observers.items()}
     messages = {
         group_of[id(survey.index.observer_at[call])]: message
@@ -85,13 +85,13 @@ def find_masks(survey: Survey, probes: Probes, floors: Floors | None) -> Iterato
             yield Problem.at("mask-range", messages[group], owner)
 
 
-def find_floored_scales(survey: Survey, noise: list[Noise] | None) -> list[Problem]:
+def find_floored_scales(survey: PreparedGraph, noise: list[Noise] | None) -> list[Problem]:
     """None, if they are known to cost the output next to nothing."""
     floored, shares = dict(_floored_scales(survey)), {x.group.index: x.share for x in noise or ()}
     return list(floored.values()) if are_worth_a_cure(map(shares.get, floored)) else []
 
 
-def _floored_scales(survey: Survey) -> Iterator[tuple[int, Problem]]:
+def _floored_scales(survey: PreparedGraph) -> Iterator[tuple[int, Problem]]:
     constants = Constants(survey.model, survey.index.storages)
     for group, owner in survey.grouping.owners.items():
         observer = survey.observers[owner]
@@ -121,7 +121,7 @@ def overflowing_channels(bias: torch.Tensor, observer: torch.nn.Module) -> list[
     return ((steps < low) | (steps > high)).nonzero().flatten().tolist()
 
 
-def _biases(survey: Survey, constants: Constants) -> Mapping[EdgeOrNode, torch.nn.Module]:
+def _biases(survey: PreparedGraph, constants: Constants) -> Mapping[EdgeOrNode, torch.nn.Module]:
     """Each constant's derived observer, as a copy whose sources give their scales quickly."""
     found = {}
     for site in survey.grouping.owners.values():
@@ -135,7 +135,7 @@ def _biases(survey: Survey, constants: Constants) -> Mapping[EdgeOrNode, torch.n
     return found
 
 
-def find_overflows(survey: Survey) -> Iterator[Problem]:
+def find_overflows(survey: PreparedGraph) -> Iterator[Problem]:
     constants = Constants(survey.model, survey.index.storages)
     for site, observer in _biases(survey, constants).items():
         bias = constants.value(tensor_of(site))

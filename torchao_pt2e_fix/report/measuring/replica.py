@@ -17,7 +17,6 @@ from torch.fx import GraphModule, Node
 from ...calibrating.batches import Arguments, Batches
 from ...calibrating.floors import Floors
 from ...calibrating.progress import progress
-from ...calibrating.runs import gpus_in_use
 from ...compat.fx import copy_graph
 from ...compat.names import is_observer
 from ...compat.observers import as_converted
@@ -27,7 +26,7 @@ from ...graph.constants import Constants
 from ...graph.index import GraphIndex
 from ...graph.ops import attribute
 from ...sites import EdgeOrNode, tensor_of
-from .survey import Survey
+from .survey import PreparedGraph
 
 
 class Gate(torch.nn.Module):
@@ -78,7 +77,7 @@ def generators() -> tuple[torch.Generator, ...]:
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed the generators, and give the user's states back after."""
-    with torch.random.fork_rng(gpus_in_use()):
+    with torch.random.fork_rng([]):
         for generator in generators():
             generator.manual_seed(seed)
         yield
@@ -134,7 +133,7 @@ class Replica:
             originals[id(replica)] = observer
             return replica
 
-        self.survey = Survey(_copy(prepared, copy_observer), originals)
+        self.survey = PreparedGraph(_copy(prepared, copy_observer), originals)
         written = _written(self.survey.index)
         self.constants = Constants(self.survey.model, self.survey.index.storages)
         self.floors: Floors = {}  # the lowest on any batch, once they are probed

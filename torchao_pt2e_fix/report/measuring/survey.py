@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.fx import GraphModule, Node, map_arg
 from ...graph.index import GraphIndex
 from ...observing.records import recorded_options
 from ...sharing.annotations import SpecBySite, distinct, read_specs, redirected, references
+from ...sharing.fusion import FusedPatterns
 from ...sharing.groups import Grouping, group_sites
 from ...sharing.implicit import Rule
 from ...sharing.patterns import OpIndex
@@ -38,7 +40,7 @@ def _annotations(model: GraphModule) -> SpecBySite:
     return {site: specs[id(spec)] for site, spec in written.items()}
 
 
-class Survey:
+class PreparedGraph:
     """`grouping` has the groups that the observers show, with the annotations as their reasons.
 
     If `model` is a snapshot, `originals` has the user's observer for the id of each of its own.
@@ -62,6 +64,10 @@ class Survey:
         sites = sorted(self.observers, key=lambda x: (position[op_of(x)], ordinal.get(x, 0)))
         labels = {site: id(self.observers[site]) for site in sites}
         self.grouping = Grouping.of_labels(self.resolution, self.rule(), labels)
+
+    @functools.cached_property
+    def patterns(self) -> FusedPatterns:
+        return FusedPatterns(self.edges, self.resolution.specs)
 
     def original(self, observer: torch.nn.Module) -> torch.nn.Module:
         return self._originals.get(id(observer), observer)

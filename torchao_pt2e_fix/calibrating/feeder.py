@@ -1,4 +1,4 @@
-"""Show the observers one batch, or leave them as they were."""
+"""Feed one batch to the observers. If that fails, they are left as they were."""
 
 from __future__ import annotations
 
@@ -27,33 +27,33 @@ class NotFinite(Exception):
     """An observer would get a NaN or an inf."""
 
 
-def copes_with(observer: torch.nn.Module, value: torch.Tensor) -> bool:
+def tolerates_non_finite(observer: torch.nn.Module, value: torch.Tensor) -> bool:
     """Whether the observer stays sound on this tensor, which is not finite."""
     if isinstance(inner(observer), pt2e.HistogramObserver):  # It leaves an inf out.
         return not value.isnan().any()
     return isinstance(inner(observer), _HAS_NO_STATE)
 
 
-def stand_in(value: torch.Tensor) -> torch.Tensor:
+def clamp_to_finite(value: torch.Tensor) -> torch.Tensor:
     """`value` within the range of its finite entries, as a quantize op would leave it."""
     low, high = map(float, value.nan_to_num(0, 0, 0).aminmax())
     return value.nan_to_num(0, high, low)
 
 
-def _one_look_is_enough(observer: torch.nn.Module, is_alone: bool) -> bool:
-    """Whether a second look at a constant would change neither the observer nor its result.
+def _observing_once_is_enough(observer: torch.nn.Module, is_alone: bool) -> bool:
+    """Whether observing a constant again would change neither the observer nor its result.
 
-    The observer `is_alone` if nothing else changes it. A histogram counts every look.
+    The observer `is_alone` if nothing else changes it. A histogram counts every call.
     """
-    keeper = inner(observer)
-    if keeper is not observer and not (is_alone and behaves_as_torchaos(observer)):
+    statistics = inner(observer)
+    if statistics is not observer and not (is_alone and behaves_as_torchaos(observer)):
         return False
-    if type(keeper) in _AVERAGES:
+    if type(statistics) in _AVERAGES:
         return is_alone and is_waiting_for_calibration(observer)
-    return type(keeper) in (*_TAKES_EXTREMES, *_HAS_NO_STATE)
+    return type(statistics) in (*_TAKES_EXTREMES, *_HAS_NO_STATE)
 
 
-def _look(observer: torch.nn.Module, value: torch.Tensor) -> torch.Tensor:
+def _observe(observer: torch.nn.Module, value: torch.Tensor) -> torch.Tensor:
     if isinstance(inner(observer), pt2e.HistogramObserver) and value.element_size() == 2:
         # In half precision, a bin stops counting after a few hundred.
         result = observer(value.float())
@@ -61,8 +61,8 @@ def _look(observer: torch.nn.Module, value: torch.Tensor) -> torch.Tensor:
     return observer(value)
 
 
-class Looks:
-    """Of the observers, `only` these look, or all. `floored` are the calls that may get a floor."""
+class ObserverFeeder:
+    """Feeds `only` these observers, or all. `floored` are the calls that may get a floor."""
 
     def __init__(
         self, index: GraphIndex, only: Container[torch.nn.Module] | None, floored: Container[Node]
@@ -84,13 +84,13 @@ class Looks:
         self.once = {
             node
             for node in self.constant
-            if _one_look_is_enough(x := self.observers[node], are_plain and calls[x] == 1)
+            if _observing_once_is_enough(x := self.observers[node], are_plain and calls[x] == 1)
         }
-        self.results: dict[Node, torch.Tensor] = {}  # of those single looks
+        self.results: dict[Node, torch.Tensor] = {}  # of the calls that run only once
         self.known_finite: set[Node] = set()
         self.lowest: dict[Node, float] = {}  # that each call has got, since its first floor
 
-    def show(self, arguments: Arguments, floors: Floors, is_checked: bool = False) -> object:
+    def feed(self, arguments: Arguments, floors: Floors, is_checked: bool = False) -> object:
         """Raises `NotFinite`, unless the batch `is_checked` and that was found to do no harm."""
         saved: set[torch.nn.Module] = set()
         lows: dict[Node, float] = {}
@@ -105,7 +105,7 @@ class Looks:
             if observer not in saved:
                 saved.add(observer)
                 undo.callback(restorer(observer))
-            result = self._checked_look(node, value, is_checked)
+            result = self._observe_if_finite(node, value, is_checked)
             if (node in floors or node in self.lowest) and value.numel():
                 lows[node] = float(value.nan_to_num(0, 0, 0).min())
             if node in self.once:
@@ -119,16 +119,16 @@ class Looks:
         self._hold(lows)
         return outputs
 
-    def _checked_look(self, node: Node, value: torch.Tensor, is_checked: bool) -> torch.Tensor:
+    def _observe_if_finite(self, node: Node, value: torch.Tensor, is_checked: bool) -> torch.Tensor:
         observer = self.observers[node]
         if node in self.known_finite or is_finite(value):
             if node in self.constant:
                 self.known_finite.add(node)
-            return _look(observer, value)
+            return _observe(observer, value)
         if not is_checked:
             raise NotFinite
-        shown = value if copes_with(observer, value) else stand_in(value)
-        result = _look(observer, shown)
+        shown = value if tolerates_non_finite(observer, value) else clamp_to_finite(value)
+        result = _observe(observer, shown)
         return value if result is shown else result
 
     def _hold(self, lows: dict[Node, float]) -> None:

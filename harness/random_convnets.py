@@ -1,0 +1,76 @@
+"""Seeded random convnets with fused activations, residuals, pools and concatenations."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .lowering import as_tosa
+from .models import Net, image
+from .quantizers import BACKENDS
+from .random_norms import with_statistics
+from .sides import Flow, snr
+
+MARGIN = 3.0  # The lowered model may have so many dB less than the converted one has in Python.
+
+_ACTIVATIONS: list[Callable[[], nn.Module]] = [
+    nn.ReLU,
+    lambda: nn.ReLU(inplace=True),
+    nn.ReLU6,
+    nn.Identity,
+]
+# Each takes a new layer's result and an earlier tensor, and keeps the channels and the size.
+_JOINS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "none": lambda new, old: new,
+    "residual": lambda new, old: (new + old).relu(),
+    "product": lambda new, old: new * old,
+    "cat": lambda new, old: torch.cat([new, old], 1)[:, 2:6],
+    "pool": lambda new, old: functional.max_pool2d(new, 3, 1, 1),
+    "pool and cat": lambda new, old: torch.cat([old, functional.avg_pool2d(new, 3, 1, 1)], 1)[
+        :, 2:6
+    ],
+    "pad": lambda new, old: functional.pad(new[..., 1:], (0, 1), value=-1.0),
+}
+
+
+def random_convnet(seed: int) -> Net:
+    """2 to 4 blocks of a conv, perhaps a norm, an activation and a join, and perhaps a linear."""
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    blocks, joins = nn.ModuleList(), []
+    for at in range(rng.randint(2, 4)):
+        size, norms = rng.choice([1, 3]), [nn.BatchNorm2d(4)] * rng.randint(0, 1)
+        conv = nn.Conv2d(4, 4, size, padding=size // 2)
+        blocks.append(nn.Sequential(conv, *norms, rng.choice(_ACTIVATIONS)()))
+        joins.append((rng.choice([*_JOINS]), rng.randint(0, at)))
+    head = rng.choice([nn.Identity(), nn.Sequential(nn.Flatten(), nn.Linear(256, 32), nn.ReLU())])
+
+    def step(m: Any, x: Tensor) -> Tensor:
+        values = [x]
+        for block, (join, earlier) in zip(m.blocks, joins, strict=True):
+            values.append(_JOINS[join](block(values[-1]), values[earlier]))
+        return m.head(values[-1])
+
+    net = Net(step, blocks=blocks, head=head)
+    with_statistics(net)
+    return net.eval()
+
+
+def images() -> list[Tensor]:
+    return [image(seed, size=8) for seed in range(4)]
+
+
+@torch.no_grad()
+def in_python_and_in_integers(net: nn.Module, name: str, flow: Flow) -> tuple[float, float]:
+    """The dB of the model for one of Arm's quantizers: converted, and in the reference model."""
+    backend, (x, *others) = BACKENDS[name], images()
+    model = flow.prepare(backend.export(net, (x,)), backend.quantizer())
+    for batch in (x, *others):
+        model(batch)
+    converted = flow.convert(model)
+    return snr(net(x), converted(x)), snr(net(x), as_tosa(converted, (x,))(x))

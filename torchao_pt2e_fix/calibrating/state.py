@@ -1,0 +1,73 @@
+"""What a pass over a batch can change: the model's buffers, its inputs and the random state."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import TypeAlias
+
+import torch
+
+from ..compat.tensors import tree_map_only
+from ..graph import ops
+from ..graph.index import GraphIndex
+from .batches import Arguments
+
+State: TypeAlias = list[torch.Tensor]  # copies of the buffers that a model writes to
+
+
+def generators() -> tuple[torch.Generator, ...]:
+    """Those of the CPU and of the GPUs, if those are in use."""
+    return torch.default_generator, *torch.cuda.default_generators
+
+
+@contextlib.contextmanager
+def random_state_restored(seed: int | None = None) -> Iterator[None]:
+    with torch.random.fork_rng(range(len(torch.cuda.default_generators))):
+        if seed is not None:
+            for generator in generators():
+                generator.manual_seed(seed)
+        yield
+
+
+class StateRestorer:
+    """Lets a pass leave no trace, so that a batch can be run more than once."""
+
+    def __init__(self, index: GraphIndex) -> None:
+        self.index = index
+        written = (x for storage in index.storages for x in storage.tensors if x.op == "get_attr")
+        self.buffers: list[torch.Tensor] = list(map(ops.attribute, written))
+        self.writes_inputs = any(storage.base.op == "placeholder" for storage in index.storages)
+
+    def save(self) -> State:
+        return [buffer.detach().clone() for buffer in self.buffers]
+
+    @torch.no_grad()
+    def restore(self, state: State) -> None:
+        for buffer, saved in zip(self.buffers, state, strict=True):
+            if buffer.grad_fn:  # A pass with gradients has written to it.
+                buffer.detach_()
+            buffer.copy_(saved)
+
+    def own_inputs(self, arguments: Arguments) -> Arguments:
+        if self.writes_inputs:
+            return tree_map_only(torch.Tensor, torch.clone, arguments)
+        return arguments
+
+    def buffers_restored(self) -> contextlib.ExitStack:
+        undo = contextlib.ExitStack()
+        undo.callback(self.restore, self.save())
+        return undo
+
+    @contextlib.contextmanager
+    def undone(self, arguments: Arguments) -> Iterator[Arguments]:
+        """Gives the arguments to run on."""
+        with self.buffers_restored(), random_state_restored():
+            yield self.own_inputs(arguments)
+
+    @contextlib.contextmanager
+    def undone_on_error(self, arguments: Arguments) -> Iterator[Arguments]:
+        with self.buffers_restored() as undo:
+            undo.callback(torch.set_rng_state, torch.get_rng_state())
+            yield self.own_inputs(arguments)
+            undo.pop_all()

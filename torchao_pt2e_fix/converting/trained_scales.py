@@ -1,0 +1,87 @@
+"""Convert with the scales that QAT trained, where the observers would give quite other ones.
+
+A fused fake quantize computes its scale in its kernel, but convert asks its observer, which has
+another formula and a floor of `eps`. At 8 bits that is as if each value were rounded afresh, which
+any QAT model bears, and we stay with stock. With fewer bits it can undo the training.
+"""
+
+from __future__ import annotations
+
+import copy
+
+import torch
+from torch.fx import GraphModule
+
+from ..compat.names import FakeQuantize
+from ..compat.observers import behaves_as_torchaos
+from ..graph.index import GraphIndex
+from ..observing.statistics import calibrated_range, inner, limits_of, rounded
+from ..problems import Problem
+
+_PROBES = 101  # evenly spread over each channel's range
+_MESSAGE = (
+    "Training gave a zero point to a channel of this symmetric tensor, because all its values have "
+    "one sign. Backends take none there, so convert rounds that channel afresh. Train with "
+    "FakeQuantize in the place of FusedMovingAvgObsFakeQuantize in this spec."
+)
+
+QParams = tuple[torch.Tensor, torch.Tensor]  # the scale and the zero point
+
+
+def _rounds_with_its_scale(module: torch.nn.Module) -> bool:
+    """Whether it rounds, and would do so with the scale that it holds.
+
+    A fused kernel that runs with rounding off moves its range, and leaves its scale behind.
+    """
+    if not isinstance(module, FakeQuantize) or not behaves_as_torchaos(module):
+        return False
+    if module.is_dynamic or not calibrated_range(module) or not module.fake_quant_enabled:
+        return False
+    channels = inner(module).min_val.numel()
+    if module.scale.numel() != channels:  # It has never rounded, or has a scale for each block.
+        return False
+    trial = copy.deepcopy(module)
+    trial.disable_observer()
+    shape = [1] * (abs(module.ch_axis) + 2)
+    shape[module.ch_axis] = channels
+    trial(module.scale.new_zeros(shape))
+    return torch.equal(trial.scale, module.scale)
+
+
+def _are_far_apart(module: FakeQuantize, first: QParams, second: QParams) -> bool:
+    """Whether the two roundings lie, on average, over one step of an int8 apart."""
+    observer = inner(module)
+    low, high = (x.detach().reshape(-1, 1).float() for x in (observer.min_val, observer.max_val))
+    values = low + (high - low) * torch.linspace(0, 1, _PROBES, device=low.device)
+    results = [
+        rounded(values, *(x.detach().reshape(-1, 1).to(values) for x in pair), limits_of(module))
+        for pair in (first, second)
+    ]
+    step = values.abs().amax(1) / torch.iinfo(torch.int8).max
+    return bool((results[0] - results[1]).square().mean() > step.square().mean())
+
+
+def _keep_trained_scale(module: FakeQuantize) -> bool:
+    """Returns whether convert will then round as training did."""
+    scale, zero = module.calculate_qparams()
+    trained = module.scale.to(scale).view_as(scale), module.zero_point.to(zero).view_as(zero)
+    if not _are_far_apart(module, trained, (scale, zero)):
+        return True
+    can_ship = trained[1] == zero if "symmetric" in str(module.qscheme) else scale > 0
+    kept = trained[0].where(can_ship, scale), trained[1].where(can_ship, zero)
+    # A derived observer asks its sources in the same way, so a bias follows.
+    vars(module)["calculate_qparams"] = lambda: (kept[0].clone(), kept[1].clone())
+    return not _are_far_apart(module, trained, kept)
+
+
+def keep_trained_scales(model: GraphModule) -> list[Problem]:
+    """Returns the tensors whose trained scales cannot be kept."""
+    if not any(isinstance(module, FakeQuantize) for module in model.children()):
+        return []
+    index, problems = GraphIndex(model), []
+    for module, node in {x: node for node, x in reversed(index.observer_at.items())}.items():
+        if _rounds_with_its_scale(module) and not _keep_trained_scale(module):
+            tensor = index.tensor(node)
+            site = (tensor, min(node.users)) if tensor.op == "get_attr" and node.users else tensor
+            problems.append(Problem.at("scale-changed", _MESSAGE, site))
+    return problems[::-1]
