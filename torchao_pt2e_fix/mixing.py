@@ -59,13 +59,13 @@ def _specs_on(resolution: Resolution, others: set[Node]) -> SpecBySite:
     return {x: specs[x] for x in resolution.specs if x in specs and op_of(x) not in others}
 
 
-def _copied(meta: dict[str, object]) -> dict[str, object]:
+def copy_metadata(meta: dict[str, object]) -> dict[str, object]:
     """A quantizer may change an annotation, or a dict such as `meta["custom"]`, in place."""
     return {k: copy.copy(x) if k in (Q_ANNOTATION_KEY, "custom") else x for k, x in meta.items()}
 
 
 def _snapshot(model: GraphModule) -> Metadata:
-    return {node: _copied(node.meta) for node in model.graph.nodes}
+    return {node: copy_metadata(node.meta) for node in model.graph.nodes}
 
 
 class MixedQuantizer(Quantizer):
@@ -118,7 +118,7 @@ class MixedQuantizer(Quantizer):
                 if len(runs) == 2:
                     return *runs[0], runs[1][0]
                 for node in after:
-                    node.meta = _copied(before[node])
+                    node.meta = copy_metadata(before[node])
 
     def validate(self, model: GraphModule) -> None:
         """Each of the two checks the graph with only its own annotations on it."""

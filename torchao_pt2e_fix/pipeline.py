@@ -19,6 +19,7 @@ from .compat.backends import is_arm_imported, is_for_cortex_m
 from .compat.names import Quantizer
 from .converting import Conversion
 from .converting.dropped import delete_unread_tensors, drop
+from .converting.fences import separate_float_readers
 from .converting.saved_scales import save_scales_with_the_state
 from .converting.trained_scales import keep_trained_scales
 from .graph.collector import collector_paused
@@ -263,6 +264,11 @@ def restore_subgraphs(call: Call) -> None:
     call.conversion.after_observers()
 
 
+def give_float_ops_their_own_dequantize(call: Call) -> None:
+    """A delegate can fail on one that serves ops both inside and outside it."""
+    separate_float_readers(call.model)
+
+
 def save_scales_with_state(call: Call) -> None:
     """Adds hooks to the `state_dict`, since per-tensor scales are now arguments in the graph."""
     save_scales_with_the_state(call.model)
@@ -308,6 +314,7 @@ TO_OPS = (
     fence_float_ops_and_save_subgraphs,
     REPLACE_OBSERVERS,
     restore_subgraphs,
+    give_float_ops_their_own_dequantize,
     save_scales_with_state,
     guard_against_stocks_switch,
 )

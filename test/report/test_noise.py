@@ -26,8 +26,8 @@ from harness.models import Net
 from harness.sides import export, snr
 from harness.sweep import sweep
 from torchao_pt2e_fix import Options, convert_pt2e, explain, prepare_pt2e
-from torchao_pt2e_fix.report.measuring.prefixes import Starts
-from torchao_pt2e_fix.report.measuring.rounding import Rounder
+from torchao_pt2e_fix.report.running.prefixes import Starts
+from torchao_pt2e_fix.report.running.rounding import Rounder
 
 
 def sample(seed, rows=64):

@@ -21,7 +21,7 @@ from harness.models import Net
 from harness.sides import export, snr
 from torchao_pt2e_fix import calibrate, convert_pt2e, explain, prepare_pt2e
 from torchao_pt2e_fix.compat.observers import settle_scale
-from torchao_pt2e_fix.report.measuring import segments
+from torchao_pt2e_fix.report.running import segments
 
 
 def sample(seed, rows=64):

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch.fx import GraphModule
@@ -19,9 +19,11 @@ from torch.fx import GraphModule
 from ..compat.flow import prepared_for_qat
 from ..compat.names import is_observer
 from ..graph.index import GraphIndex
+from ..problems import warn_of
 from .batches import Batches
 from .feeder import NotFinite, ObserverFeeder
 from .floors import FloorFinder
+from .no_data import find_observers_without_data
 from .non_finite import find_harm
 from .progress import progress
 from .state import StateRestorer
@@ -45,17 +47,11 @@ def require_prepared(model: object, function: str) -> None:
 
 
 class Calibration:
-    """It calibrates `only` these observers, or all."""
-
-    def __init__(
-        self, model: GraphModule, only: Container[torch.nn.Module] | None = None, masks: bool = True
-    ) -> None:
+    def __init__(self, model: GraphModule, masks: bool = True) -> None:
         self.model, self.index = model, GraphIndex(model)
         self.restorer = StateRestorer(self.index)
         self.finder = FloorFinder(self.index, self.restorer) if masks else None
-        self.feeder = ObserverFeeder(
-            self.index, only, self.finder.candidates if self.finder else ()
-        )
+        self.feeder = ObserverFeeder(self.index, self.finder.candidates if self.finder else ())
 
     @torch.no_grad()
     def run(self, batches: Batches) -> None:
@@ -106,4 +102,5 @@ def calibrate(
     """
     require_prepared(prepared, "calibrate")
     Calibration(prepared, masks=masks).run(Batches(prepared, batches, once=True, name="batches"))
+    warn_of(find_observers_without_data(prepared))
     return prepared

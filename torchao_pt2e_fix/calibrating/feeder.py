@@ -62,11 +62,9 @@ def _observe(observer: torch.nn.Module, value: torch.Tensor) -> torch.Tensor:
 
 
 class ObserverFeeder:
-    """Feeds `only` these observers, or all. `floored` are the calls that may get a floor."""
+    """`floored` are the calls of observers that may get a floor."""
 
-    def __init__(
-        self, index: GraphIndex, only: Container[torch.nn.Module] | None, floored: Container[Node]
-    ) -> None:
+    def __init__(self, index: GraphIndex, floored: Container[Node]) -> None:
         self.model = index.model
         self.observers: dict[Node, torch.nn.Module] = {}
         self.constant: set[Node] = set()  # the calls that always get the same tensor
@@ -74,10 +72,9 @@ class ObserverFeeder:
         for each in (index, *map(GraphIndex, bodies)):
             constants = Constants(each.model, each.storages)
             for node, observer in each.observer_at.items():
-                if only is None or observer in only:
-                    self.observers[node] = observer
-                    if node.all_input_nodes[0] in constants and node not in floored:
-                        self.constant.add(node)
+                self.observers[node] = observer
+                if node.all_input_nodes[0] in constants and node not in floored:
+                    self.constant.add(node)
         calls = Counter(self.observers.values())
         # An observer of another class may change its neighbours, as Qualcomm's for cat does.
         are_plain = all(map(behaves_as_torchaos, calls))
@@ -100,9 +97,7 @@ class ObserverFeeder:
                 return self.results[node]
             if node in floors:
                 value = value.clamp(min=floors[node])
-            if (observer := self.observers.get(node)) is None:
-                return value
-            if observer not in saved:
+            if (observer := self.observers[node]) not in saved:
                 saved.add(observer)
                 undo.callback(restorer(observer))
             result = self._observe_if_finite(node, value, is_checked)

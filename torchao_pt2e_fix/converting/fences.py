@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 
 from ..graph import ops
 from ..graph.index import GraphIndex
+from ..graph.storages import find_storages
 from ..observing.keep_float import KEPT_FLOAT
 from ..sharing.annotations import is_annotated
 
@@ -51,3 +52,20 @@ def _fence(tensor: Node, like: Node, readers: list[Node]) -> None:
         alias.meta["val"] = like.meta["val"]
     for reader in readers:
         reader.replace_input_with(tensor, alias)
+
+
+def separate_float_readers(model: GraphModule) -> None:
+    """Give each op in float a dequantize op of its own, as torchao does for the quantized ops.
+
+    XNNPACK's .pte fails to run if a delegate both feeds a float conv from one and returns it.
+    """
+    in_float = [node for node in model.graph.nodes if KEPT_FLOAT in node.meta]
+    if not in_float:
+        return
+    written = {tensor for storage in find_storages(model) for tensor in storage.tensors}
+    for node in in_float:
+        for shared in filter(ops.is_dequantize, node.all_input_nodes):
+            if len(shared.users) > 1 and shared not in written:
+                with model.graph.inserting_after(shared):
+                    node.replace_input_with(shared, model.graph.node_copy(shared))
+    model.recompile()

@@ -76,9 +76,7 @@ def _run_slot(
     *args: object,
     **kwargs: object,
 ) -> object:
-    host = Host(
-        options or _options or Options(), options is None, (*_watchers, _patterns), run_flow
-    )
+    host = Host(options or installed_options(), options is None, (*_watchers, _patterns), run_flow)
     return slot.run(host, stock, model, *args, **kwargs)
 
 
@@ -180,6 +178,11 @@ def uninstall() -> None:
         _installed.clear()
         _options = None
         _patterns.matched.clear()
+
+
+def installed_options() -> Options:
+    """Those that a call without options gets."""
+    return _options or Options()
 
 
 def is_installed() -> bool:

@@ -75,6 +75,28 @@ def carry_settings(old: Node, new: Node, training: bool) -> None:
         new.args, new.kwargs = args, {}
 
 
+def ops_in_train_mode(model: GraphModule) -> list[Node]:
+    """The dropouts that drop and the norms that update their statistics, in subgraphs too."""
+
+    def trains(node: Node) -> bool:
+        given = ops.arguments(node)
+        if is_norm(node) or _is_random_in_training(node):
+            return given.get("p") != 0 and _in_mode(node, training=False) != given
+        return bool(given.get("dropout_p"))
+
+    graphs = (module.graph for module in model.modules() if isinstance(module, GraphModule))
+    return [node for graph in graphs for node in graph.nodes if trains(node)]
+
+
+def set_eval_in_place(model: GraphModule) -> None:
+    """What the two switches below do for eval mode, but every node keeps its name."""
+    for node in model.graph.nodes:
+        if is_norm(node) or _is_random_in_training(node):
+            if node.target in _REPLACED or _follows_the_mode(node):
+                carry_settings(node, node, training=False)
+    model.recompile()
+
+
 def _switch(model: GraphModule, nodes: list[Node], training: bool) -> None:
     replaced = [node for target in _REPLACED for node in nodes if node.target is target]
     placement = Placement(model, find_storages(model), {x: x.all_input_nodes for x in replaced})

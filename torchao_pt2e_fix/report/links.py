@@ -8,7 +8,7 @@ from collections.abc import Collection
 import networkx as nx
 
 from ..sites import Site
-from .measuring.survey import UNKNOWN_SPEC, PreparedGraph
+from .prepared_graph import UNKNOWN_SPEC, PreparedGraph
 from .records import Chain, Group, Link
 
 
@@ -18,8 +18,8 @@ class Links:
     Each set of implicit links passes through two hubs, one for each direction.
     """
 
-    def __init__(self, survey: PreparedGraph) -> None:
-        grouping = survey.grouping
+    def __init__(self, prepared: PreparedGraph) -> None:
+        grouping = prepared.grouping
         named = {site: Site.of(site) for site in grouping.group_of}
         links = [Link(named[a], named[b], kind) for a, b, kind in grouping.links()]
         # The two sides of each set of implicit links. Pickled reports have it under this name.
@@ -55,7 +55,7 @@ class Links:
                     connected.union(member, owner)
                     own.append(self._join(Link(owner, member, "callback")))
             spec = None if grouping.spec(index) is UNKNOWN_SPEC else grouping.spec(index)
-            observer = survey.original(survey.observers[grouping.owners[index]])
+            observer = prepared.original(prepared.observers[grouping.owners[index]])
             self.groups.append(Group(index, tuple(sites), owner, spec, observer, tuple(own)))
 
     def _join(self, link: Link) -> Link:

@@ -195,22 +195,31 @@ class Contents:
     samples: int = 0
     weights: Weights | None = None
     outputs: dict[str, float] | None = None
+    agreement: dict[str, float] | None = None
+    was_uncalibrated: bool = False
 
     @property
     def headline(self) -> str:
         if self.sqnr is None:
             remedy = "" if self.batches else " Give explain inputs that calibration has not seen."
             return f"Precision was not measured{' at the output' * bool(self.batches)}.{remedy}"
-        count = show_count(self.samples, self.batches)
-        path, worst = min((self.outputs or {"": self.sqnr}).items(), key=lambda item: item[1])
-        if len(self.outputs or ()) > 1:
-            line = f"Worst output, {path}: {show_decibels(worst)}, on {count}."
-            line += f" All together: {show_decibels(self.sqnr)}."
-        else:
-            line = f"Output: {show_decibels(worst)}, on {count}."
-            if show_decibels(worst) != show_decibels(self.sqnr):
-                line += f" With the entries that the model fills in: {show_decibels(self.sqnr)}."
-        return line + " A part is erased." * any(x.kind == "erased" for x in self.findings)
+        count, sentences = show_count(self.samples, self.batches), []
+        outputs = {"": self.sqnr} if self.outputs is None else self.outputs
+        if outputs:
+            path = min(outputs, key=outputs.__getitem__)
+            which = f"Worst output, {path}" if len(outputs) > 1 else "Output"
+            sentences.append(f"{which}: {show_decibels(outputs[path])}, on {count}.")
+        if self.agreement:
+            path = min(self.agreement, key=self.agreement.__getitem__)
+            share = f"{path} agrees with float in {self.agreement[path]:.1%} of its entries"
+            sentences.append(f"{share}." if outputs else f"{share}, on {count}.")
+        if any(finding.kind == "erased" for finding in self.findings):
+            sentences.append("A part is erased.")
+        if self.was_uncalibrated:
+            sentences.append(
+                "The model had seen no data, so a copy was calibrated on these inputs."
+            )
+        return " ".join(sentences)
 
     def loudest(self, most: int) -> list[Noise]:
         """The few groups that matter: those that ruin the output, and 2% of the others' noise."""

@@ -20,15 +20,11 @@ from . import sums
 from .advising.advice import FloatSuggestion, WideningSuggestion, suggest_float, suggest_widening
 from .advising.isolation import Suggestion, suggest
 from .advising.plans import plan_by_rows, plan_with
+from .findings import find_findings
+from .findings.losses import find_losses, range_findings, with_shares
 from .links import Links
-from .measuring.findings import find_findings
-from .measuring.losses import find_losses, range_findings, with_shares
-from .measuring.noise import NothingToCompare, measure_noise
-from .measuring.probing import Probes, probe
-from .measuring.replica import Replica
-from .measuring.simulation import Simulation
-from .measuring.survey import PreparedGraph
-from .measuring.weights import weigh
+from .measuring import measure, obstacle_noted
+from .prepared_graph import PreparedGraph
 from .records import (
     NO_GAIN,
     THRESHOLD,
@@ -42,6 +38,10 @@ from .records import (
     show_decibels,
 )
 from .rendering import dot, page, serial, summary
+from .running.probing import Ranges, probe
+from .running.replica import Replica
+from .running.simulation import Simulation
+from .weights import weigh
 
 SiteLike = Node | str | Site | tuple[Node | str, Node | str]
 
@@ -61,21 +61,26 @@ class Report:
         losses: With `inputs`, the bits that each shared tensor loses, worst first. Otherwise None.
         sqnr: With `inputs` and `noise`, the signal to noise of all outputs together, in dB.
             Otherwise None.
-        outputs: Likewise, each output's own dB by its path, but for the entries that the model
-            fills with a constant.
+        outputs: Likewise, the dB of each floating-point output by its path. Offsets, masks and
+            fills are no signal here.
+        agreement: Likewise, for each other output, the share of its entries that equal float's.
+        was_uncalibrated: Whether the model had seen no data, and was calibrated on `inputs`.
         noise: Likewise, each group's part in that noise, worst first.
         batches: How many batches were used.
         samples: How many inputs they held, along their first axis.
         weights: The bytes of the converted model's weights by dtype, and the largest in float.
     """
 
-    weights: Weights | None = None  # A report that version 0.2 pickled has none.
-    outputs: dict[str, float] | None = None  # Nor has one of 0.3 these.
+    # An older pickle may lack these.
+    weights: Weights | None = None
+    outputs: dict[str, float] | None = None
+    agreement: dict[str, float] | None = None
+    was_uncalibrated = False
 
     def __init__(
-        self, survey: PreparedGraph, replica: Replica | None = None, noise: bool = True
+        self, prepared: PreparedGraph, replica: Replica | None = None, noise: bool = True
     ) -> None:
-        self._links = Links(survey)
+        self._links = Links(prepared)
         self.groups = self._links.groups
         self.losses: list[Loss] | None = None
         self.sqnr: float | None = None
@@ -84,7 +89,7 @@ class Report:
         self._simulation: Simulation | None = None
         self._isolation_sqnr: dict[tuple[str, ...], float] = {}
         self.findings: list[Finding] = []
-        probes: Probes = {}
+        probes: Ranges = {}
         if replica:
             probes = probe(replica, calibrate=noise and not replica.obstacle)
             self.batches, self.samples = replica.batches.count, replica.batches.samples
@@ -93,36 +98,31 @@ class Report:
                 self._measure_noise(replica, probes)
             self.findings += range_findings(self.losses, self._links, probes)
         floors = replica.floors if replica else None
-        self.findings += find_findings(survey, probes, floors, self.noise)
-        self.weights = weigh(survey.index)
-        self._nodes = {node.name: survey.index.tensor(node).name for node in survey.index.nodes}
-        self._edges = {(tensor.name, user.name) for tensor, user in survey.edges}
+        self.findings += find_findings(prepared, probes, floors, self.noise)
+        self.weights = weigh(prepared.index)
+        self._nodes = {node.name: prepared.index.tensor(node).name for node in prepared.index.nodes}
+        self._edges = {(tensor.name, user.name) for tensor, user in prepared.edges}
         self._sites = {site.name: site for group in self.groups for site in group.sites}
         self._on_tensor = defaultdict(list)
         for site in self._sites.values():
             self._on_tensor[site.tensor].append(site)
 
-    def _measure_noise(self, replica: Replica, probes: Probes) -> None:
-        obstacle = replica.obstacle
-        if not obstacle:
-            try:
+    def _measure_noise(self, replica: Replica, probes: Ranges) -> None:
+        if not replica.obstacle:
+            with obstacle_noted(replica):
                 simulation = Simulation(replica, probes)
-                found = measure_noise(simulation, self.groups)
+                found = measure(simulation, self.groups)
                 self.sqnr, self.outputs, self.noise = found.sqnr, found.outputs, found.noise
+                self.agreement, self.was_uncalibrated = found.agreement, replica.was_uncalibrated
                 self.losses = with_shares(self.losses or [], found.noise, found.parts)
                 self.findings += found.findings
                 if by_rows := plan_by_rows(simulation):
                     message = _PER_TENSOR.format(show_decibels(simulation.score(by_rows).worst))
                     self.findings.append(Finding("dynamic-per-tensor", message))
-            except NothingToCompare:
-                obstacle = "the float model's outputs on these batches hold no finite number"
-            except Exception as error:  # An observer of any class may refuse to convert.
-                obstacle = f"simulating the converted model failed with {error!r}"
-            else:
                 simulation.forget_weights()
                 self._simulation = simulation
-        if obstacle:
-            message = f"The noise at the output was not measured, because {obstacle}."
+        if replica.obstacle:
+            message = f"The noise at the output was not measured, because {replica.obstacle}."
             self.findings.append(Finding("not-simulated", message))
 
     def __getstate__(self) -> dict[str, object]:
@@ -210,7 +210,7 @@ class Report:
         It measures those ops with 16-bit activations, and runs the batches a few dozen times.
         """
         with self._running(target_db) as (simulation, noise):
-            if find_fused(simulation.survey.model):
+            if find_fused(simulation.prepared.model):
                 raise ValueError(
                     "QAT's fusing has renamed this model's convs, and MixedQuantizer goes by their "
                     "names from before. Ask a report on the same model from prepare_pt2e."
@@ -281,7 +281,9 @@ def _verdict(before: float | None, after: float | None) -> str:
     change = f"it goes from {show_decibels(before)} to {show_decibels(after)}"
     if after > before + NO_GAIN:
         return f"This helps the output: {change}."
-    return f"This gains nothing at the output: {change}. Try report.suggest_float(target_db)."
+    return (
+        f"This gains nothing at the output: {change}. Try tune, or report.suggest_float(target_db)."
+    )
 
 
 def explain(
@@ -297,4 +299,4 @@ def explain(
         return Report(PreparedGraph(prepared))
     with torch.inference_mode(False):
         replica = Replica(prepared, inputs, once=not noise)
-        return Report(replica.survey, replica, noise)
+        return Report(replica.prepared, replica, noise)

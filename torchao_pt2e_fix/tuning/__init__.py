@@ -1,60 +1,90 @@
-"""`tune`: from a model and the user's own metric to a converted model that meets it.
+"""`tune`: from a model and the user's own metric to a model that meets it and ships.
 
+checks.py       refuses a setup in which a result would mean nothing
 evaluating.py   one recipe: prepare, calibrate, convert and score
-sampling.py     some of the inputs that the score uses
-ranking.py      which ops to cure first, by the report
+replay.py       runs the quantizer once for all recipes
+scoring.py      calls the user's functions, and sampling.py keeps some inputs of `score`
+costs.py        counts bytes and multiply-adds
+ranking.py      which ops to cure first
 search.py       which recipes to try
+finals.py       lowers a few of them, and picks the winner
 records.py      what the user gets back
 """
 
 from __future__ import annotations
 
-import math
 import sys
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from torch.fx import GraphModule
 
 from ..calibrating.batches import Batches
-from ..compat.flow import prepared_for_qat
 from ..compat.names import Quantizer
 from ..options import Options, check_options
 from ..problems import Problem
-from .evaluating import Evaluator, ScoreError, Setup, installed_options_for
+from . import checks
+from .evaluating import Evaluator
+from .finals import Finals
 from .ranking import rank
-from .records import Cost, Trial, Tuned
+from .records import ALL, Cost, Trial, Tuned
+from .scoring import CallbackError, Scorer
 from .search import OutOfTrials, Search
 
 __all__ = ["Cost", "Trial", "Tuned", "tune"]
 
-
-def _check(exported: object, score: object, max_drop: object, max_trials: object) -> None:
-    if not isinstance(exported, GraphModule):
-        raise TypeError(
-            f"tune takes a GraphModule, not a {type(exported).__name__}. "
-            "Start from torch.export.export(model, inputs).module()."
-        )
-    if prepared_for_qat(exported) is not None:
-        raise ValueError("This model is prepared already. Give tune a fresh export.")
-    if not callable(score):
-        raise TypeError(f"score must be a function from a model to a number, not {score!r}.")
-    if not isinstance(max_drop, int | float) or not 0 <= max_drop < math.inf:
-        raise ValueError(f"max_drop is how far the score may fall, 0 or more, not {max_drop!r}.")
-    if not isinstance(max_trials, int) or max_trials < 1:
-        raise ValueError(f"max_trials is a number of conversions, 1 or more, not {max_trials!r}.")
+_MOST_FAILED_FINALISTS = 5
+_NO_RECIPE = (
+    "No recipe that was tried meets the target and leaves something quantized as it was. Try a "
+    "larger max_drop, a wider quantizer, or QAT."
+)
 
 
 def _show(line: str) -> None:
     print(f"tune: {line}", file=sys.stderr, flush=True)
 
 
-def _run(search: Search, evaluator: Evaluator, show: Callable[[str], None]) -> str:
-    """Returns why the search ended."""
-    if search.passes(()):
-        return "The plain quantizer meets the target."
-    search.require_a_trial()
-    show("ranking the ops by their noise")
-    return search.run(rank(evaluator.setup, evaluator.sample))
+def _search_for_a_cure(search: Search, evaluator: Evaluator, finals: Finals) -> str:
+    """Search, and lower the winner, until one passes. Returns why that ended."""
+    plain, spent = search.trial(()), f"All {search.max_trials} trials are spent."
+    spent += " More, with max_trials, may find a better recipe."
+    if len(search.trials) == search.max_trials:
+        return spent
+    assert evaluator.replica
+    search.show("ranking the ops by their noise and their cost")
+    wide = None if evaluator.wide is None else evaluator.wide_layers
+    search.ranking = rank(evaluator.replica, wide, plain.cost.weight_bytes)
+    finalist, is_spent = plain, False
+    for _ in range(_MOST_FAILED_FINALISTS if finals.lower or finals.cost else 1):
+        finals.correct_the_search(finalist)
+        try:
+            search.run()
+        except OutOfTrials:
+            is_spent = True
+        if not (waiting := finals.waiting()):
+            break
+        if finals.judge(finalist := waiting[0]):
+            return spent if is_spent else "Little is left to win."
+    return spent if is_spent else f"{_NO_RECIPE} {search.ranking.obstacle}".strip()
+
+
+def _run(search: Search, evaluator: Evaluator, finals: Finals) -> str:
+    plain = search.trial(())
+    # A plain model that fails in Python may pass once lowered.
+    needs_no_cure = (finals.lower or search.is_success(plain)) and finals.judge(plain)
+    if evaluator.wide is not None and search.max_trials > 1:
+        search.trial(ALL)
+    reason = "The plain quantizer meets the target."
+    if not needs_no_cure:
+        reason = _search_for_a_cure(search, evaluator, finals)
+    finals.compare_by_cost()
+    return reason
+
+
+def _in_words(error: BaseException) -> str:
+    if isinstance(error, KeyboardInterrupt):
+        return "it was interrupted."
+    return str(error) if isinstance(error, CallbackError) else f"the next step raised {error!r}."
 
 
 def tune(
@@ -62,51 +92,73 @@ def tune(
     quantizer: Quantizer,
     batches: Iterable[object],
     *,
-    score: Callable[[GraphModule], float],
+    score: Callable[[Any], float],
     max_drop: float,
     wide: Quantizer | None = None,
+    lower: Callable[[GraphModule], Any] | None = None,
+    cost: Callable[[Any], float] | None = None,
     max_trials: int = 20,
     options: Options | None = None,
     progress: bool = True,
 ) -> Tuned:
-    """Find the cheapest recipe whose converted model scores within `max_drop` of the float one.
+    """Find the cheapest recipe whose model scores within `max_drop` of the float one.
 
     Args:
         exported: What `prepare_pt2e` takes. It is left unchanged.
-        quantizer: Any PT2E quantizer.
+        quantizer: Any PT2E quantizer. Only copies of it run.
         batches: What `calibrate` takes. They calibrate each trial.
         score: Gets a model, without gradients, and returns a number. Higher is better.
         max_drop: How far the score may fall below the float model's, in its own unit.
         wide: The quantizer that the ops of a recipe get. Without it they stay in float.
-        max_trials: The most real conversions to make.
+        lower: Turns a converted model into what ships, in a form that `score` can call. The plain
+            model and a few finalists are lowered, and then only those scores count.
+        cost: Gets a finalist that passes, lowered if there is `lower`, and returns a number, such
+            as a latency. The lowest wins.
+        max_trials: The most recipes to try.
         options: For each `prepare_pt2e`. A recipe is added to their `keep_float`.
         progress: Whether to print a line on stderr for each trial.
 
-    If it is interrupted or a trial fails, it warns and returns the best of the finished trials.
+    If it is interrupted or `score` raises, it warns and returns the best of the finished trials.
     """
-    _check(exported, score, max_drop, max_trials)
+    checks.check_export(exported)
+    checks.check_function("score", score, "a number")
+    max_drop, max_trials = checks.check_budget(max_drop, max_trials)
+    checks.check_quantizer("quantizer", quantizer)
+    if wide is not None:
+        checks.check_quantizer("wide", wide)
+    if lower is not None:
+        checks.check_function("lower", lower, "what score can call")
+    if cost is not None:
+        checks.check_function("cost", cost, "a number")
     check_options(options)
-    kept = list(Batches(exported, batches, once=False, name="batches"))
-    options = options or installed_options_for(exported, quantizer)
-    setup = Setup(exported, quantizer, wide, options, kept)
-    evaluator, show = Evaluator(setup, score), _show if progress else lambda line: None
-    float_score = evaluator.float_score()
-    show(f"the float model scores {float_score:.6g}")
-    search = Search(evaluator.evaluate, float_score - max_drop, max_trials, show)
+
+    calibration = Batches(exported, batches, once=False, name="batches")
+    show = _show if progress else lambda line: None
+    scorer = Scorer(score, exported, max_drop, calibration)
+    show(f"the float model scores {scorer.float_score:.6g}")
+    evaluator = Evaluator(exported, quantizer, wide, options, list(calibration), scorer)
+    search = Search(evaluator.evaluate, scorer.float_score - max_drop, max_trials, show)
+    finals, stopped_by = Finals(search, evaluator, lower, cost), None
     try:
-        reason = _run(search, evaluator, show)
-    except OutOfTrials:
-        reason = f"All {max_trials} trials are spent. More, with max_trials, may find a better one."
+        reason = _run(search, evaluator, finals)
     except (KeyboardInterrupt, Exception) as error:
-        if not search.trials:
+        if isinstance(error, checks.SetupError) or not (finals.best if lower else search.trials):
             raise
         reason = f"Stopped after {len(search.trials)} finished trials: {_in_words(error)}"
         Problem("tune-stopped", f"{reason} The result is the best of those.").warn(UserWarning)
-        return search.result(float_score, setup.parameter, reason, error)
-    return search.result(float_score, setup.parameter, reason)
-
-
-def _in_words(error: BaseException) -> str:
-    if isinstance(error, KeyboardInterrupt):
-        return "it was interrupted."
-    return str(error) if isinstance(error, ScoreError) else f"the next step raised {error!r}."
+        stopped_by = error
+    trial, model, lowered = finals.winner()
+    return Tuned(
+        model=model,
+        reached=finals.is_reached(trial),
+        score=trial.shipped_score,
+        float_score=scorer.float_score,
+        recipe=list(trial.recipe),
+        parameter="keep_float" if wide is None else "widen",
+        cost=trial.cost,
+        trials=list(search.trials.values()),
+        reason=f"{reason} {evaluator.remark}".strip(),
+        error=stopped_by,
+        lowered=lowered,
+        measured_cost=trial.measured_cost,
+    )

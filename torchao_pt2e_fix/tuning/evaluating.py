@@ -4,124 +4,106 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import gc
 import math
 import time
-import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from ..api import convert_pt2e, prepare_pt2e
 from ..calibrating import calibrate
 from ..calibrating.batches import Arguments
-from ..calibrating.state import StateRestorer
 from ..compat.flow import forget_converted_models
-from ..compat.names import Quantizer
+from ..compat.names import Quantizer, is_observer
 from ..compat.observers import settle_scale
-from ..compat.tensors import memory_of
-from ..graph import ops
-from ..graph.constants import Constants
-from ..graph.editing import tensors_of
-from ..graph.index import GraphIndex
-from ..mixing import WIDENED, MixedQuantizer
+from ..hosting.install import installed_options
+from ..mixing import MixedQuantizer
 from ..observing.records import recorded_options
 from ..options import Options
-from .records import Cost, Trial
-from .sampling import Sample
-
-
-class ScoreError(RuntimeError):
-    """The user's `score` raised, or gave no number."""
-
-
-def copy_of(exported: GraphModule) -> GraphModule:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)  # of torch's, on its own calling convention
-        return copy.deepcopy(exported)
-
-
-def installed_options_for(exported: GraphModule, quantizer: Quantizer) -> Options:
-    """They serve every model of the program. A `prepare` tells which patterns fit this one."""
-    used = recorded_options(prepare_pt2e(copy_of(exported), quantizer))
-    return used
-
-
-@dataclass(frozen=True)
-class Setup:
-    exported: GraphModule
-    quantizer: Quantizer
-    wide: Quantizer | None
-    options: Options
-    batches: list[Arguments]
-
-    @property
-    def parameter(self) -> str:
-        return "keep_float" if self.wide is None else "widen"
-
-    def calibrated(self, recipe: Sequence[str]) -> GraphModule:
-        quantizer, options = self.quantizer, self.options
-        if self.wide is None:
-            options = dataclasses.replace(options, keep_float=[*options.keep_float, *recipe])
-        elif recipe:
-            quantizer = MixedQuantizer(quantizer, self.wide, widen=recipe)
-        prepared = prepare_pt2e(copy_of(self.exported), quantizer, options=options)
-        return calibrate(prepared, self.batches)
-
-
-def layers_of(index: GraphIndex) -> dict[Node, bool]:
-    """Each conv and linear of a prepared model, and whether its weight is rounded narrowly."""
-    layers = [node for node in index.nodes if ops.name_of(node) in ops.WEIGHTED]
-    return {x: ops.weights_of(x)[0] in index.observer_at and WIDENED not in x.meta for x in layers}
-
-
-def size_of_weight(layer: Node, index: GraphIndex, constants: Constants) -> int:
-    weight = index.tensor(ops.weights_of(layer)[0])
-    return constants.value(weight).numel() if weight in constants else 0
+from ..report.running.replica import Replica
+from .checks import check_something_is_quantized, why_never_quantized
+from .costs import Layer, cost_of, layers_of
+from .records import ALL, Cost, Recipe, Trial
+from .replay import ReplayingQuantizer, can_replay, copy_of
+from .scoring import Scorer, allow_eval
 
 
 class Evaluator:
-    def __init__(self, setup: Setup, score: Callable[[GraphModule], float]) -> None:
-        self.setup, self.score, self.sample = setup, score, Sample()
+    """The plain model, with no recipe, must come first. It shows what there is to cure."""
 
-    @torch.no_grad()
-    def _scored(self, model: GraphModule, what: str) -> float:
-        """Buffers that the model writes to get their values back, so a second score is the same."""
-        with StateRestorer(GraphIndex(model)).buffers_restored():
-            try:
-                result = self.score(model)
-            except Exception as error:
-                raise ScoreError(f"score raised {error!r} on {what}.") from error
-        try:
-            return float(result)
-        except (TypeError, ValueError, RuntimeError):
-            raise ScoreError(f"score must return one number, but gave {result!r}.") from None
+    def __init__(
+        self,
+        exported: GraphModule,
+        quantizer: Quantizer,
+        wide: Quantizer | None,
+        options: Options | None,
+        batches: list[Arguments],
+        scorer: Scorer,
+    ) -> None:
+        self.exported, self.options, self.batches, self.scorer = exported, options, batches, scorer
+        self.narrow, self.wide = (
+            ReplayingQuantizer(x) if x is not None and can_replay(exported, x) else x
+            for x in (quantizer, wide)
+        )
+        self.replica: Replica | None = None  # of the plain model, to rank its ops on
+        self.wide_layers: dict[str, Layer] = {}  # by node name, with all of them wide
+        self.remark = ""  # on layers that no trial quantizes
 
-    def float_score(self) -> float:
-        """It also fills `sample`."""
-        model = copy_of(self.setup.exported)
-        model.register_forward_pre_hook(self.sample, with_kwargs=True)
-        score = self._scored(model, "the float model")
-        if not math.isfinite(score):
-            raise ValueError(
-                f"score gives {score} for the float model, so there is no target. It must give a "
-                "finite number, where higher is better."
-            )
-        return score
+    def _prepared(self, recipe: Recipe) -> GraphModule:
+        quantizer, options = _unused(self.narrow), self.options
+        # A replay takes nothing from the export. A real run of the quantizer may write to it.
+        is_replay = isinstance(quantizer, ReplayingQuantizer) and quantizer.annotated is not None
+        if recipe and self.wide is not None:
+            quantizer = MixedQuantizer(quantizer, _unused(self.wide), widen=recipe)
+        elif recipe and options:
+            options = dataclasses.replace(options, keep_float=[*options.keep_float, *recipe])
+        model = prepare_pt2e(copy_of(self.exported, is_replay), quantizer, options=options)
+        if self.options is None:  # Of the installed patterns, only those that fit are kept.
+            fallback = installed_options().fallback_spec
+            self.options = dataclasses.replace(recorded_options(model), fallback_spec=fallback)
+        return model
 
-    def evaluate(self, recipe: Sequence[str]) -> tuple[Trial, GraphModule]:
-        start, prepared = time.perf_counter(), self.setup.calibrated(recipe)
-        index = GraphIndex(prepared)
-        layers, constants = layers_of(index), Constants(prepared, index.storages)
-        cured = [size_of_weight(x, index, constants) for x, narrow in layers.items() if not narrow]
-        for observer in index.observer_at.values():
+    def _examine_plain(self, prepared: GraphModule) -> None:
+        layers = layers_of(prepared)
+        check_something_is_quantized(prepared, layers)
+        if hidden := [
+            k for k, x in layers.items() if k.graph is not prepared.graph and not x.is_narrow
+        ]:
+            self.remark = why_never_quantized(prepared, hidden)
+        with torch.inference_mode(False):
+            self.replica = Replica(prepared, self.scorer.sample.calls or self.batches, once=False)
+
+    def convert(self, recipe: Recipe) -> tuple[GraphModule, Cost]:
+        gc.collect()  # A graph is full of cycles, so only this frees the last trial's model.
+        prepared = calibrate(self._prepared(recipe), self.batches)
+        for observer in filter(is_observer, prepared.modules()):
             settle_scale(observer)
-        model = convert_pt2e(prepared)
+        layers = layers_of(prepared)
+        if not recipe and self.replica is None:
+            self._examine_plain(prepared)
+        elif recipe == ALL:
+            self.wide_layers = {node.name: layer for node, layer in layers.items()}
+        model = allow_eval(convert_pt2e(prepared))
         forget_converted_models()
-        sizes = {memory_of(x): x.nbytes for x in tensors_of(model).values()}
-        cost = Cost(sum(sizes.values()), len(layers), len(layers) - len(cured), sum(cured))
+        return model, cost_of(list(layers.values()), model)
+
+    def evaluate(self, recipe: Recipe) -> tuple[Trial, GraphModule | None]:
+        """A recipe that cannot be converted is a trial that fails. The plain model must convert."""
+        start = time.perf_counter()
+        try:
+            model, cost = self.convert(recipe)
+        except Exception as error:
+            if not recipe:
+                raise
+            seconds, failure = time.perf_counter() - start, f"converting it raised {error!r}"
+            return Trial(list(recipe), math.nan, Cost(0, 0, 0, 0), seconds, 0, failure), None
         converted = time.perf_counter()
-        score = self._scored(model, f"the model with {len(recipe)} entries in its recipe")
+        score = self.scorer(model, f"the model with {len(recipe)} entries in its recipe")
         end = time.perf_counter()
         return Trial(list(recipe), score, cost, end - start, end - converted), model
+
+
+def _unused(quantizer: Quantizer) -> Quantizer:
+    """Some quantizers annotate only once, and some keep each graph that they have seen."""
+    return quantizer if isinstance(quantizer, ReplayingQuantizer) else copy.deepcopy(quantizer)

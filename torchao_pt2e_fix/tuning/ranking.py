@@ -1,55 +1,144 @@
-"""Order the ops by how much a cure should help. The report only orders: it decides nothing."""
+"""Order the cures by the noise that each removes, for what it costs. This decides nothing.
+
+To stop rounding a group's tensors, all ops that make or read them must have the cure, each with its
+fused pattern. A cure's *price* is the share by which it grows the plain model's weights, plus the
+share of the model's work that it takes out of the narrow kernels.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
+import torch
 from torch.fx import Node
 
-from ..graph.constants import Constants
-from ..graph.index import GraphIndex
-from ..report import explain
-from ..report.advising.search import Ops, steps_of
-from ..sharing.annotations import read_specs
-from ..sharing.floating import with_their_weights
-from ..sharing.fusion import FusedPatterns
-from ..sharing.patterns import OpIndex
-from .evaluating import Setup, layers_of, size_of_weight
-from .sampling import Sample
+from ..report.measuring import noise_shares
+from ..report.prepared_graph import PreparedGraph
+from ..report.running.replica import Replica
+from ..sites import op_of
+from .costs import Layer, entries_of, layers_of
+from .records import Recipe
+
+# Moving one entry of a tensor takes a CPU or an NPU about as long as so many int8 multiply-adds.
+_WORK_OF_AN_ENTRY = 32
+
+
+class Cure(NamedTuple):
+    """What it takes to remove the noise of one group."""
+
+    patterns: frozenset[Recipe]  # each is a fused pattern, or an op that is in none
+    noise: float
 
 
 @dataclass(frozen=True)
 class Ranking:
-    steps: list[Ops]  # of addresses. All of them together still leave a conv or linear narrow.
-    weights: dict[str, int]  # how many weights each address takes with it
-    obstacle: str = ""  # why the order is only the graph's
+    prices: dict[Recipe, float]  # of each pattern, in graph order
+    cures: list[Cure]
+    layers: set[Recipe] = field(default_factory=set)  # the patterns with a narrow conv or linear
+    obstacle: str = ""  # why the noise is not known
+
+    def patterns_in(self, recipe: Iterable[str]) -> list[Recipe]:
+        names = set(recipe)
+        return [pattern for pattern in self.prices if pattern[0] in names]
+
+    def price(self, recipe: Iterable[str]) -> float:
+        return sum(self.prices[pattern] for pattern in self.patterns_in(recipe))
+
+    def noise_left(self, recipe: Iterable[str]) -> float:
+        cured = set(self.patterns_in(recipe))
+        return sum(cure.noise for cure in self.cures if not cure.patterns <= cured)
+
+    def steps(self, without: Iterable[Recipe] = ()) -> list[Recipe]:
+        """The ops to add in turn, but for these patterns. Curing everything is no success, so the
+        layer whose turn comes last is left out too."""
+        without = set(without)
+        order = _greedy_order(
+            [x for x in self.cures if without.isdisjoint(x.patterns)], self.prices
+        )
+        patterns = [pattern for step in order for pattern in step]
+        if patterns and self.layers <= set(patterns):
+            spared = [x for x in patterns if x in self.layers or not self.layers][-1]
+            order = [[x for x in step if x != spared] for step in order]
+        return [tuple(name for pattern in step for name in pattern) for step in order if step]
 
 
-def _sparing_a_layer(
-    steps: list[Ops], index: GraphIndex, narrow: set[Node], widens: bool
-) -> list[Ops]:
-    """Curing everything is no success. So the layer whose turn comes last is never cured."""
-    if not narrow:
-        return steps[:-1]
-    turn = {name: at for at, step in enumerate(steps) for name in step}
-    spared = {max(narrow, key=lambda layer: (turn.get(layer.name, len(steps)), layer))}
-    edges = index.edges()
-    if widens:  # A fused pattern is widened whole.
-        spared = FusedPatterns(edges, read_specs(index.model)).whole(spared)
-    names = {node.name for node in with_their_weights(spared, edges)}
-    return list(filter(None, (tuple(x for x in step if x not in names) for step in steps)))
+def _greedy_order(cures: list[Cure], prices: Mapping[Recipe, float]) -> list[list[Recipe]]:
+    """Take the cure with the most gain for what it adds to the price, again and again.
+
+    Its gain includes each other cure that it completes, such as that of a layer's weight.
+    """
+    position = {pattern: at for at, pattern in enumerate(prices)}
+    lacking = {at: set(cure.patterns) for at, cure in enumerate(cures)}
+    needed_by = defaultdict(set)
+    for at, cure in enumerate(cures):
+        for pattern in cure.patterns:
+            needed_by[pattern].add(at)
+
+    def neighbours(at: int) -> set[int]:
+        return set().union(*(needed_by[pattern] for pattern in lacking[at]))
+
+    def gain_for_price(at: int) -> float:
+        gain = math.fsum(cures[x].noise for x in neighbours(at) if lacking[x] <= lacking[at])
+        return gain / math.fsum(prices[pattern] for pattern in lacking[at])
+
+    order, merits = [], {at: gain_for_price(at) for at in lacking}
+    while merits:
+        best = max(merits, key=merits.__getitem__)
+        step, touched = set(lacking[best]), neighbours(best)
+        order.append(sorted(step, key=position.__getitem__))
+        for at in touched:
+            lacking[at] -= step
+            if not lacking[at]:
+                del merits[at]
+        for at in set[int]().union(*map(neighbours, touched)):
+            merits[at] = gain_for_price(at)
+    return order
 
 
-def rank(setup: Setup, sample: Sample) -> Ranking:
-    prepared = setup.calibrated(())
-    report = explain(prepared, inputs=sample.calls or setup.batches)
-    index, names = GraphIndex(prepared), OpIndex(prepared)
-    narrow = {layer for layer, is_narrow in layers_of(index).items() if is_narrow}
-    groups = report.groups if report.noise is None else [entry.group for entry in report.noise]
-    steps = _sparing_a_layer(steps_of(groups), index, narrow, widens=setup.wide is not None)
-    constants = Constants(prepared, index.storages)
+def _prices(
+    ops: Iterable[Node], layers: dict[Node, Layer], wide: Mapping[str, Layer] | None, size: int
+) -> dict[Node, float]:
+    """`wide` has the layers with all ops wide, or is None if the cure is float."""
+    work, added_bytes = {}, defaultdict[Node, float](float)
+    for op in ops:
+        work[op] = _WORK_OF_AN_ENTRY * entries_of(op)
+        if (layer := layers.get(op)) and layer.is_narrow:
+            bits = (
+                torch.finfo(torch.float32).bits if wide is None else wide.get(op.name, layer).bits
+            )
+            added_bytes[op] = layer.weights * max(bits - layer.bits, 0) / 8
+            work[op] += layer.multiply_adds
+    total_work = sum(work.values())
+    return {op: added_bytes[op] / max(size, 1) + work[op] / total_work for op in work}
+
+
+def _ops_of_groups(prepared: PreparedGraph) -> dict[int, set[Node]]:
+    """A weight takes the cure of its readers by itself, so a recipe need not name it."""
+    groups = defaultdict(set)
+    for site, group in prepared.grouping.group_of.items():
+        groups[group].add(op_of(site))
+    return {k: {op for op in ops if op.op != "get_attr"} or ops for k, ops in groups.items()}
+
+
+def rank(replica: Replica, wide: Mapping[str, Layer] | None, size: int) -> Ranking:
+    """`replica` is of the plain model, whose weights take `size` bytes."""
+    prepared, layers = replica.prepared, layers_of(replica.prepared.model)
+    shares, ops_of = noise_shares(replica), _ops_of_groups(prepared)
+    whole = {op: sorted(prepared.patterns.whole([op])) for ops in ops_of.values() for op in ops}
+    price_of = _prices({x for members in whole.values() for x in members}, layers, wide, size)
+    address = prepared.names.portable
+    pattern_of = {op: tuple(address(x.name) for x in members) for op, members in whole.items()}
     return Ranking(
-        steps=[tuple(map(names.portable, step)) for step in steps],
-        weights={names.portable(x.name): size_of_weight(x, index, constants) for x in narrow},
-        obstacle=" ".join(x.message for x in report.findings if x.kind == "not-simulated"),
+        prices={pattern_of[op]: sum(price_of[x] for x in whole[op]) for op in sorted(whole)},
+        cures=[
+            Cure(frozenset(pattern_of[op] for op in ops), shares.get(group, 0) if shares else 1)
+            for group, ops in ops_of.items()
+        ],
+        layers={pattern_of[op] for op in whole if op in layers and layers[op].is_narrow},
+        obstacle=f"The noise was not measured, because {replica.obstacle}."
+        * bool(replica.obstacle),
     )

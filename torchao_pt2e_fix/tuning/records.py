@@ -5,11 +5,14 @@ from __future__ import annotations
 import math
 import textwrap
 from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 from torch.fx import GraphModule
 
 from ..report.records import show_bytes
 
+Recipe: TypeAlias = tuple[str, ...]  # the addresses of the ops to cure
+ALL: Recipe = ("*",)
 _SHOWN = 8  # entries of a recipe
 
 
@@ -21,14 +24,23 @@ class Cost:
     layers: int
     narrow_layers: int  # whose weights have the plain quantizer's rounding
     cured_weights: int  # how many weights the other layers have
+    multiply_adds: int = 0  # of all layers, for the inputs of the export
+    cured_multiply_adds: int = 0  # of the other layers
 
     @property
     def narrow_share(self) -> float:
         return self.narrow_layers / self.layers if self.layers else 0.0
 
     def __str__(self) -> str:
-        layers = f"{self.narrow_layers} of {self.layers} convs and linears narrow"
-        return f"{show_bytes(self.weight_bytes)} of weights, {layers}"
+        share = 1 - self.cured_multiply_adds / (self.multiply_adds or 1)
+        return (
+            f"{show_bytes(self.weight_bytes)} of weights, {self.narrow_layers} of {self.layers} "
+            f"convs and linears narrow, with {share:.0%} of {self.multiply_adds:,} multiply-adds"
+        )
+
+
+def _show_score(score: float) -> str:
+    return "NaN, which fails" if math.isnan(score) else f"{score:.6g}"
 
 
 @dataclass(frozen=True)
@@ -36,24 +48,41 @@ class Trial:
     """One real conversion."""
 
     recipe: list[str]
-    score: float
+    score: float  # in Python
     cost: Cost
-    seconds: float  # for all of it
+    seconds: float  # to convert and score it
     scoring_seconds: float  # of those, in the user's `score`
+    error: str = ""  # why it could not be converted, or lowered
+    lowered_score: float | None = None  # of a finalist
+    measured_cost: float | None = None  # by the user's `cost`, of a finalist that passes
+
+    @property
+    def shipped_score(self) -> float:
+        return self.score if self.lowered_score is None else self.lowered_score
+
+    def outcome(self) -> str:
+        if self.error:
+            return f"fails: {self.error}"
+        lowered, cost = self.lowered_score, self.measured_cost
+        return (
+            f"score {_show_score(self.score)}"
+            + ("" if lowered is None else f", and {_show_score(lowered)} once lowered")
+            + ("" if cost is None else f", cost {cost:.6g}")
+            + f"; {self.cost}"
+        )
 
     def __str__(self) -> str:
         entries = f"{len(self.recipe)} entr{'y' if len(self.recipe) == 1 else 'ies'}"
-        score = "NaN, which fails" if math.isnan(self.score) else f"{self.score:.6g}"
-        return f"{entries}, score {score}; {self.cost}"
+        return f"{'all of wide' if tuple(self.recipe) == ALL else entries}, {self.outcome()}"
 
 
 @dataclass(frozen=True, repr=False)
 class Tuned:
-    """The cheapest trial that met the target or, if none did, the one with the best score."""
+    """The cheapest finalist that met the target or, if none did, the one with the best score."""
 
     model: GraphModule  # converted, and ready to lower
     reached: bool
-    score: float
+    score: float  # of `lowered`, if there is one
     float_score: float
     recipe: list[str]
     parameter: str  # that takes the recipe: "keep_float" or "widen"
@@ -61,14 +90,25 @@ class Tuned:
     trials: list[Trial]
     reason: str  # why the search ended
     error: BaseException | None = None  # that ended it early
+    lowered: Any = None  # what `lower` made of `model`
+    measured_cost: float | None = None  # what the user's `cost` gave for it
+
+    @property
+    def all_wide(self) -> Trial | None:
+        """The trial of `wide` alone."""
+        return next((trial for trial in self.trials if tuple(trial.recipe) == ALL), None)
 
     def __repr__(self) -> str:
-        more = len(self.recipe) - _SHOWN
+        more, plain = len(self.recipe) - _SHOWN, self.trials[0]
+        whose = "the score" if self.lowered is None else "the lowered model's score"
+        measured = "" if self.measured_cost is None else f"{self.measured_cost:.6g} as measured; "
         lines = [
-            f"{'Reached' if self.reached else 'Not reached'}: the score is {self.score:.6g}, with "
-            f"{self.float_score:.6g} in float and {self.trials[0].score:.6g} with no cure.",
+            f"{'Reached' if self.reached else 'Not reached'}: {whose} is {self.score:.6g}, with "
+            f"{self.float_score:.6g} in float and {plain.shipped_score:.6g} with no cure.",
             f"{self.parameter}={self.recipe[:_SHOWN]}" + (f" and {more} more" if more > 0 else ""),
-            f"Cost: {self.cost}. With no cure: {self.trials[0].cost}.",
+            f"Cost: {measured}{self.cost}.",
+            f"With no cure: {plain.cost}.",
+            *([f"With all of wide: {self.all_wide.outcome()}."] if self.all_wide else []),
             f"{len(self.trials)} trial{'s' * (len(self.trials) > 1)}. {self.reason}",
             "The recipe was chosen by this score, so check it on other data.",
         ]

@@ -1,128 +1,150 @@
-"""Choose the recipes to try, and keep the best model. Only a real score decides anything.
+"""Choose the recipes to try. Only a real score decides whether one passes.
 
 1. Bisect for how many steps of the ranking it takes.
 2. If no number does, a cure may harm. Then add the steps one by one, and keep those that help.
-3. Take back what is not needed: large pieces first, and of those the ones with the most weights.
+3. Swap the dearest pattern for cheaper ones.
+4. Take back what is not needed, starting with what removes the least noise for its price.
+
+No trial is spent on a saving below `LITTLE`.
 """
 
 from __future__ import annotations
 
-import gc
+import bisect
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from torch.fx import GraphModule
 
-from ..report.advising.search import Ops, fewest_steps, joined, pruned
+from ..report.advising.search import fewest_steps, joined
 from .ranking import Ranking
-from .records import Trial, Tuned
+from .records import ALL, Recipe, Trial
 
-_RUNG = 1.15  # Bisection tries counts this far apart. Finer ones would cost trials that 3 needs.
+LITTLE = 0.02  # as a price: so much of the plain model's size, or of its work
+_RUNG = 1.15  # Bisection tries prices this far apart.
+_MOST_MISSES = 3  # Taking back ends after so many failures in a row. What follows is less likely.
+_PIECES = 8  # It takes back about so large a part of the price at a time.
 
 
 class OutOfTrials(Exception):
     """The budget is spent."""
 
 
-def _ladder(most: int) -> list[int]:
-    counts = {round(_RUNG**power) for power in range(int(math.log(max(most, 1), _RUNG)) + 1)}
-    return sorted(count for count in counts | {most} if 0 < count <= most)
-
-
-def _pieces(recipe: Ops, weights: dict[str, int]) -> Iterator[Ops]:
-    """Its quarters, then its eighths and so on, down to single entries."""
-    size = len(recipe)
-    while size > 1:
-        size = math.ceil(size / (4 if size == len(recipe) else 2))
-        pieces = [recipe[at : at + size] for at in range(0, len(recipe), size)]
-        # Of pieces with equal weights, the quietest goes first.
-        yield from sorted(pieces[::-1], key=lambda x: -sum(weights.get(name, 0) for name in x))
-
-
 class Search:
+    """`target` is for the scores in Python. It keeps the model of the best trial."""
+
     def __init__(
         self,
-        evaluate: Callable[[Ops], tuple[Trial, GraphModule]],
+        evaluate: Callable[[Recipe], tuple[Trial, GraphModule | None]],
         target: float,
         max_trials: int,
         show: Callable[[str], None],
     ) -> None:
         self.evaluate, self.target, self.max_trials, self.show = evaluate, target, max_trials, show
+        self.ranking = Ranking({}, [])
+        self.least_price = 0.0  # It rises when cheaper recipes have failed once lowered.
         self.trials: dict[frozenset[str], Trial] = {}
         self.best: tuple[Trial, GraphModule] | None = None
 
-    def _is_success(self, trial: Trial) -> bool:
-        has_narrow = trial.cost.narrow_layers or not self._plain(trial).cost.narrow_layers
-        return trial.score >= self.target and bool(has_narrow)
+    def leaves_a_layer_narrow(self, trial: Trial) -> bool:
+        plain = self.trials.get(frozenset(), trial)
+        return bool(trial.cost.narrow_layers) or not plain.cost.narrow_layers
 
-    def _plain(self, otherwise: Trial) -> Trial:
-        return self.trials.get(frozenset(), otherwise)
+    def is_success(self, trial: Trial) -> bool:
+        is_eligible = not trial.error and self.ranking.price(trial.recipe) >= self.least_price
+        return is_eligible and trial.score >= self.target and self.leaves_a_layer_narrow(trial)
 
-    def _merit(self, trial: Trial) -> tuple[float, ...]:
-        """Successes by their cost, and then the others by their score."""
-        cheapness = -trial.cost.cured_weights, -len(trial.recipe)
-        if self._is_success(trial):
+    def merit(self, trial: Trial) -> tuple[float, ...]:
+        """Successes by their price, and then the others by their score."""
+        cheapness = -self.ranking.price(trial.recipe), -len(trial.recipe)
+        if self.is_success(trial):
             return 1, *cheapness, trial.score
         return 0, -math.inf if math.isnan(trial.score) else trial.score, *cheapness
+
+    def candidates(self) -> list[Trial]:
+        """The trials that may win, best first. All of `wide` is not among them."""
+        trials = [x for x in self.trials.values() if not x.error and tuple(x.recipe) != ALL]
+        return sorted(trials, key=self.merit, reverse=True)
 
     def require_a_trial(self) -> None:
         if len(self.trials) >= self.max_trials:
             raise OutOfTrials
 
-    def _trial(self, recipe: Ops) -> Trial:
+    def trial(self, recipe: Recipe) -> Trial:
         if (key := frozenset(recipe)) not in self.trials:
             self.require_a_trial()
-            gc.collect()  # A graph is full of cycles, so only this frees the last trial's model.
             trial, model = self.evaluate(recipe)
-            if self.best is None or self._merit(trial) > self._merit(self.best[0]):
-                self.best = trial, model
+            if model is not None and recipe != ALL:
+                if self.best is None or self.merit(trial) > self.merit(self.best[0]):
+                    self.best = trial, model
             self.trials[key] = trial
             self.show(f"trial {len(self.trials)} of at most {self.max_trials}: {trial}")
         return self.trials[key]
 
-    def passes(self, recipe: Ops) -> bool:
-        return self._is_success(self._trial(recipe))
+    def _passes(self, recipe: Recipe) -> bool:
+        is_eligible = self.ranking.price(recipe) >= self.least_price
+        return is_eligible and self.is_success(self.trial(recipe))
 
-    def _scores_enough(self, recipe: Ops) -> bool:
-        return self._trial(recipe).score >= self.target
+    def _running_prices(self, steps: list[Recipe]) -> list[float]:
+        return list(itertools.accumulate(map(self.ranking.price, steps)))
 
-    def _one_by_one(self, steps: list[Ops]) -> Ops | None:
-        recipe: Ops = ()
+    def _bisected(self, steps: list[Recipe]) -> Recipe | None:
+        """The fewest of the `steps` that pass, to within a rung of the price."""
+        counts: list[int] = []
+        limit = math.inf
+        for count, price in reversed(list(enumerate(self._running_prices(steps), start=1))):
+            if price <= limit:
+                counts.insert(0, count)
+                limit = min(price / _RUNG, price - LITTLE)
+        count = fewest_steps(steps, counts, self._passes)
+        return None if count is None else joined(steps[:count])
+
+    def _one_by_one(self, steps: list[Recipe]) -> Recipe | None:
+        recipe: Recipe = ()
         for step in steps:
-            if self._merit(self._trial(recipe + step)) > self._merit(self._trial(recipe)):
+            if self.merit(self.trial(recipe + step)) > self.merit(self.trial(recipe)):
                 recipe += step
-                if self.passes(recipe):
+                if self._passes(recipe):
                     return recipe
         return None
 
-    def run(self, ranking: Ranking) -> str:
-        """Returns why it ended, unless it raises `OutOfTrials`."""
-        steps = ranking.steps
-        count = fewest_steps(steps, _ladder(len(steps)), self._scores_enough)
-        recipe = self._one_by_one(steps) if count is None else joined(steps[:count])
-        if recipe is not None:
-            pruned(recipe, _pieces(recipe, ranking.weights), lambda _, fewer: self.passes(fewer))
-        if any(map(self._is_success, self.trials.values())):
-            return "No entry could be taken back."
-        return (
-            "No recipe that was tried meets the target and leaves something quantized as it "
-            f"was. Try a larger max_drop, a wider quantizer, or QAT. {ranking.obstacle}"
-        ).strip()
+    def _swapped(self, recipe: Recipe) -> Recipe:
+        """A dear pattern may come up just when several cheap ones would have been enough."""
+        ranking, banned = self.ranking, list[Recipe]()
+        while patterns := ranking.patterns_in(recipe):
+            banned.append(max(patterns, key=ranking.prices.__getitem__))
+            steps = ranking.steps(without=banned)
+            del steps[bisect.bisect(self._running_prices(steps), ranking.price(recipe) - LITTLE) :]
+            failed = [x for x in self.candidates() if not x.score >= self.target]
+            hopeless = min((ranking.noise_left(x.recipe) for x in failed), default=math.inf)
+            if ranking.noise_left(joined(steps)) >= hopeless or not self._passes(joined(steps)):
+                break
+            recipe = self._bisected(steps) or ()
+        return recipe
 
-    def result(
-        self, float_score: float, parameter: str, reason: str, error: BaseException | None = None
-    ) -> Tuned:
-        assert self.best
-        trial, model = self.best
-        return Tuned(
-            model=model,
-            reached=self._is_success(trial),
-            score=trial.score,
-            float_score=float_score,
-            recipe=list(trial.recipe),
-            parameter=parameter,
-            cost=trial.cost,
-            trials=list(self.trials.values()),
-            reason=reason,
-            error=error,
-        )
+    def _prune(self, recipe: Recipe) -> None:
+        ranking, misses = self.ranking, 0
+
+        def without(names: Recipe) -> Recipe:
+            return tuple(name for name in recipe if name not in names)
+
+        def gain_for_price(pattern: Recipe) -> float:
+            gain = ranking.noise_left(without(pattern)) - ranking.noise_left(recipe)
+            return gain / ranking.prices[pattern]
+
+        piece: Recipe = ()
+        for pattern in sorted(ranking.patterns_in(recipe), key=gain_for_price):
+            piece += pattern
+            if ranking.price(piece) >= max(LITTLE, ranking.price(recipe) / _PIECES):
+                if self._passes(without(piece)):
+                    recipe, misses = without(piece), 0
+                elif (misses := misses + 1) == _MOST_MISSES:
+                    return
+                piece = ()
+
+    def run(self) -> None:
+        """Raises `OutOfTrials` if it would have gone on."""
+        steps = self.ranking.steps()
+        if recipe := self._bisected(steps) or self._one_by_one(steps):
+            self._prune(self._swapped(recipe))

@@ -16,9 +16,9 @@ from torch.fx import Node
 
 from ...graph.ops import WEIGHTED, name_of, weights_of
 from ...sites import tensor_of
-from ..measuring.scoring import decibels
-from ..measuring.simulation import Plan, Simulation
+from ..judging.scoring import decibels
 from ..records import Noise, show_count, show_decibels
+from ..running.simulation import Plan, Simulation
 from .plans import Widening, plan_with
 from .search import Ops, fewest_steps, joined, pruned, steps_of
 
@@ -114,7 +114,7 @@ class _Search:
         """`cost` is what the list leaves, and `at_best` what to say if no list is enough."""
         advice.sqnr, advice.reached = self.sqnr(ops), self.sqnr(ops) >= target
         old, new = show_decibels(self.sqnr(())), show_decibels(advice.sqnr)
-        advice.recipe = list(map(self.simulation.survey.names.portable, advice))
+        advice.recipe = list(map(self.simulation.prepared.names.portable, advice))
         output = "The worst output" if self.simulation.has_several_parts else "The output"
         if ops:
             note = f"{output} goes from {old} to {new}{cost}."
@@ -151,7 +151,7 @@ def suggest_float(simulation: Simulation, noise: list[Noise], target: float) -> 
         f"{show_decibels(search.sqnr(search.first(most)))} with all but the quietest groups in "
         "float. Try a wider dtype, per-channel weights or QAT."
     )
-    suggestion = FloatSuggestion([*simulation.survey.options.keep_float, *ops])
+    suggestion = FloatSuggestion([*simulation.prepared.options.keep_float, *ops])
     search.fill_in(suggestion, ops, target, left if layers else "", at_best)
     return suggestion
 

@@ -12,18 +12,18 @@ from ...compat.names import FixedQParamsQuantizationSpec, MinMaxObserver, Quanti
 from ...graph.ops import name_of
 from ...mixing import WIDENED, ops_to_widen
 from ...observing.observers import PER_CHANNEL, create_observer
-from ...observing.statistics import Range, calibrated_range, inner
+from ...observing.statistics import Range, calibrated_range, inner, is_waiting_for_calibration
 from ...sharing import floating
 from ...sharing.annotations import Spec, sources
 from ...sharing.groups import group_sites
 from ...sharing.resolution import resolve
 from ...sharing.specs import fields_key
 from ...sites import EdgeOrNode, op_of, tensor_of
+from ..findings.ranges import overflowing_channels
 from ..grid import Grid
-from ..measuring.ranges import overflowing_channels
-from ..measuring.rounding import Rounder, RowRounder
-from ..measuring.simulation import Plan, Simulation
-from ..measuring.survey import UNKNOWN_SPEC
+from ..prepared_graph import UNKNOWN_SPEC
+from ..running.rounding import Rounder, RowRounder
+from ..running.simulation import Plan, Simulation
 
 # Backends widen int8 to a symmetric int16, as Arm does, and uint8 to an affine uint16, as Qualcomm
 # does. That matters on new inputs, since the symmetric range has room to spare on one side.
@@ -37,12 +37,12 @@ def _parts(
     simulation: Simulation, without: set[Node], isolate: Collection[str] = ()
 ) -> Iterator[tuple[list[EdgeOrNode], Spec]]:
     """What is left of the groups once these ops are out of them, each part with its own spec."""
-    survey, resolution = simulation.survey, simulation.survey.resolution
+    prepared, resolution = simulation.prepared, simulation.prepared.resolution
     if without:
         resolution = resolve(floating.without_ops(resolution, without), UNKNOWN_SPEC)
-    grouping, parts = group_sites(resolution, survey.rule(isolate)), defaultdict(list)
+    grouping, parts = group_sites(resolution, prepared.rule(isolate)), defaultdict(list)
     for site, rounder in simulation.everything.items():
-        is_gone = site in survey.resolution.specs and site not in resolution.specs
+        is_gone = site in prepared.resolution.specs and site not in resolution.specs
         if not is_gone and op_of(site) not in without:
             parts[rounder, grouping.group_of.get(site)].append(site)
     for (_, group), sites in parts.items():
@@ -53,7 +53,7 @@ def _refitted(simulation: Simulation, sites: list[EdgeOrNode], spec: Spec) -> Ro
     """A part that is narrower than its group gets the range that it has on the inputs."""
     old = simulation.everything[sites[0]]
     group = simulation.sites[old.group]
-    if len(sites) == len(group):
+    if len(sites) == len(group) or is_waiting_for_calibration(old.observer):
         return old
     grid, span = Grid(old.observer), simulation.range_of(old.group, sites)
     is_narrower = grid.width(span) < grid.width(simulation.range_of(old.group, group))
@@ -85,9 +85,9 @@ def plan_with(
     simulation: Simulation, isolate: Collection[str] = (), keep_float: Collection[str] = ()
 ) -> Plan:
     """With these options on top of the model's own."""
-    survey = simulation.survey
+    prepared = simulation.prepared
     kept = floating.with_their_weights(
-        survey.patterns.whole(survey.names.ops(keep_float)), survey.edges
+        prepared.patterns.whole(prepared.names.ops(keep_float)), prepared.edges
     )
     return _plan_without(simulation, kept, isolate)
 
@@ -96,9 +96,9 @@ class Widening:
     """Plans for a `MixedQuantizer` whose wide side has 16-bit activations and the same weights."""
 
     def __init__(self, simulation: Simulation) -> None:
-        self.simulation, self.survey = simulation, simulation.survey
-        self.already = [node.name for node in self.survey.index.nodes if WIDENED in node.meta]
-        grouping, constants = self.survey.grouping, simulation.replica.constants
+        self.simulation, self.prepared = simulation, simulation.prepared
+        self.already = [node.name for node in self.prepared.index.nodes if WIDENED in node.meta]
+        grouping, constants = self.prepared.grouping, simulation.replica.constants
         key_of = {group: fields_key(grouping.spec(group)) for group in simulation.sites}
         varying = {g for site, g in grouping.group_of.items() if tensor_of(site) not in constants}
         # A constant that is rounded as they are, such as a scalar, counts as an activation.
@@ -108,10 +108,12 @@ class Widening:
         self._biases: dict[tuple[object, ...], Rounder | None] = {}
 
     def plan(self, names: Collection[str]) -> Plan:
-        survey, everything = self.survey, self.simulation.everything
-        wide = ops_to_widen(survey.names.ops(names), survey.edges, survey.patterns)
+        prepared, everything = self.prepared, self.simulation.everything
+        wide = ops_to_widen(prepared.names.ops(names), prepared.edges, prepared.patterns)
         plan, biases = _plan_without(self.simulation, wide), []
-        for sites, spec in _parts(self.simulation, set(survey.index.nodes) - wide) if wide else ():
+        for sites, spec in (
+            _parts(self.simulation, set(prepared.index.nodes) - wide) if wide else ()
+        ):
             old = everything[sites[0]]
             if old.group in self.activations:
                 plan |= dict.fromkeys(sites, self._widened(old, sites))

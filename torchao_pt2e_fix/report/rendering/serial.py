@@ -75,5 +75,7 @@ def to_json(report: Contents, depth: int | None) -> str:
         "outputs": outputs and [{"path": path, **_decibels(x)} for path, x in outputs.items()],
         "noise_by_module": None if noise is None else list(map(vars, by_module(noise, depth))),
         "noise_by_kind": None if noise is None else list(map(vars, by_kind(noise))),
+        "agreement": report.agreement,
+        "was_uncalibrated": report.was_uncalibrated,
     }
     return json.dumps(document, indent=1)

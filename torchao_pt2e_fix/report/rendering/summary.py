@@ -36,7 +36,7 @@ def _precision(report: Contents) -> Iterator[str]:
     if report.sqnr is not None:
         yield "Few inputs, or ones that calibration has seen, give too good a figure."
     if loudest := report.loudest(_ROWS):
-        yield "The noisiest groups. report.suggest_float and report.suggest_widening have cures:"
+        yield "The noisiest groups. tune finds a cure, as do suggest_float and suggest_widening:"
     for entry in loudest:
         yield f"- {entry}"
         yield f"    {entry.site.brief}"

@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterable
 import torch
 from torch.fx import Interpreter, Node
 
+from ...calibrating.state import generators
 from ...sites import EdgeOrNode
-from .replica import Replica, generators
+from .replica import Replica
 from .segments import bind_inputs, run_segment
 
 

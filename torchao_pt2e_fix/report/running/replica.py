@@ -5,7 +5,6 @@ The user's model is never run. The two share only the parameters that are not wr
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 from collections import Counter, defaultdict
@@ -17,16 +16,20 @@ from torch.fx import GraphModule, Node
 from ...calibrating.batches import Arguments, Batches
 from ...calibrating.floors import Floors
 from ...calibrating.progress import progress
+from ...calibrating.state import State, StateRestorer, random_state_restored
+from ...compat.flow import prepared_for_qat
 from ...compat.fx import copy_graph
 from ...compat.names import is_observer
 from ...compat.observers import as_converted
 from ...compat.tensors import leaves_by_path, tree_map_only
+from ...converting.trained_scales import keep_trained_scales
 from ...graph.collector import collector_paused
 from ...graph.constants import Constants
 from ...graph.index import GraphIndex
 from ...graph.ops import attribute
+from ...norms.modes import set_eval_in_place
 from ...sites import EdgeOrNode, tensor_of
-from .survey import PreparedGraph
+from ..prepared_graph import PreparedGraph
 
 
 class Gate(torch.nn.Module):
@@ -40,10 +43,10 @@ class Gate(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.tensor, self.sites, self.is_first = tensor_of(sites[0]), sites, is_first
-        self.group = replica.survey.grouping.group_of[sites[0]]
+        self.group = replica.prepared.grouping.group_of[sites[0]]
         self.is_constant = node.args[0] is self.tensor and self.tensor in replica.constants
         self.replica, self.call = replica, node
-        self.observer: torch.nn.Module = replica.survey.index.observer_at[node]
+        self.observer: torch.nn.Module = replica.prepared.index.observer_at[node]
 
     def forward(self, value: torch.Tensor) -> torch.Tensor:
         return self.replica.mode(self, value)
@@ -60,6 +63,7 @@ class BodyGate(torch.nn.Module):
         return self.ops()(value).to(value.dtype) if self.replica.rounds_bodies else value
 
 
+Outputs = dict[str, torch.Tensor]  # by path
 Mode = Callable[[Gate, torch.Tensor], torch.Tensor]  # what the gates do in one pass
 
 CopyObserver = Callable[[torch.nn.Module, dict[int, object]], object]  # takes deepcopy's memo
@@ -69,27 +73,19 @@ def in_float(gate: Gate, value: torch.Tensor) -> torch.Tensor:
     return value
 
 
-def generators() -> tuple[torch.Generator, ...]:
-    """Those of the CPU and of the GPUs, if those are in use."""
-    return torch.default_generator, *torch.cuda.default_generators
+def outputs_by_path(result: object) -> Outputs:
+    return {
+        f"output{path}": torch.as_tensor(x)
+        for path, x in leaves_by_path(result).items()
+        if isinstance(x, torch.Tensor | int | float)
+    }
 
 
-@contextlib.contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed the generators, and give the user's states back after."""
-    with torch.random.fork_rng([]):
-        for generator in generators():
-            generator.manual_seed(seed)
-        yield
-
-
-def _written(index: GraphIndex) -> set[Node]:
-    return {x for storage in index.storages for x in storage.tensors if x.op == "get_attr"}
-
-
-def _copy(model: GraphModule, copy_observer: CopyObserver) -> GraphModule:
+def copy_with_observers(model: GraphModule, copy_observer: CopyObserver) -> GraphModule:
+    """A copy with no hooks, which shares the parameters that are not written to."""
     index, nodes = GraphIndex(model), dict[Node, Node]()
-    graph, written = copy_graph(model.graph, nodes), _written(index)
+    graph = copy_graph(model.graph, nodes)
+    written = {tensor for storage in index.storages for tensor in storage.tensors}
     # An observer that holds nodes of the graph, as one of Qualcomm's does, gets the copy's.
     memo: dict[int, object] = {id(model.graph): graph} | {
         id(old): new for old, new in nodes.items()
@@ -102,7 +98,7 @@ def _copy(model: GraphModule, copy_observer: CopyObserver) -> GraphModule:
         if node in index.observer_at:
             part = copy_observer(part, memo)
         elif isinstance(part, GraphModule):
-            part = _copy(part, copy_observer)
+            part = copy_with_observers(part, copy_observer)
         elif isinstance(part, torch.nn.Module):
             part = copy.deepcopy(part)
         elif isinstance(part, torch.nn.Parameter) and node not in written:
@@ -116,7 +112,7 @@ def _copy(model: GraphModule, copy_observer: CopyObserver) -> GraphModule:
 
 
 class Replica:
-    """`survey` is of a snapshot, so it stays true when the user's model is converted."""
+    """`prepared` reads a snapshot, so it stays true when the user's model is converted."""
 
     @collector_paused()
     def __init__(self, prepared: GraphModule, inputs: Iterable[object], once: bool) -> None:
@@ -133,9 +129,14 @@ class Replica:
             originals[id(replica)] = observer
             return replica
 
-        self.survey = PreparedGraph(_copy(prepared, copy_observer), originals)
-        written = _written(self.survey.index)
-        self.constants = Constants(self.survey.model, self.survey.index.storages)
+        snapshot = copy_with_observers(prepared, copy_observer)
+        if prepared_for_qat(snapshot):  # It is judged as it will ship.
+            set_eval_in_place(snapshot)
+            if not self.obstacle:
+                keep_trained_scales(snapshot)
+        self.prepared = PreparedGraph(snapshot, originals)
+        self.was_uncalibrated = False  # It is then calibrated on the batches.
+        self.constants = Constants(self.prepared.model, self.prepared.index.storages)
         self.floors: Floors = {}  # the lowest on any batch, once they are probed
         self._nodes: dict[Node, Node] = {}  # of `model`, for those of the snapshot
         self.gates: dict[Node, Gate] = {}  # by the node of `model` that calls each
@@ -143,31 +144,35 @@ class Replica:
         self.rounds_bodies = False
         self.tick: Callable[[], object] = lambda: None
         self.model = self._with_gates()
-        self.state: list[torch.Tensor] = [attribute(node) for node in written]
-        self.first_state = self.state_before = self._save_state()
+        self.restorer = StateRestorer(self.prepared.index)
+        self.float_state = self.restorer.save()  # the float model's, before the running batch
         self.number = 0  # of the batch that is running
 
     def _with_gates(self) -> GraphModule:
-        survey, nodes = self.survey, self._nodes
-        graph = copy_graph(survey.model.graph, nodes)
+        prepared, nodes = self.prepared, self._nodes
+        graph = copy_graph(prepared.model.graph, nodes)
         parts = {
             str(node.target): attribute(node)
-            for node in survey.index.nodes
-            if node.op in ("get_attr", "call_module") and node not in survey.index.observer_at
+            for node in prepared.index.nodes
+            if node.op in ("get_attr", "call_module") and node not in prepared.index.observer_at
         }
         for name, part in parts.items():
             if isinstance(part, GraphModule):
-                parts[name] = _copy(part, lambda observer, _: BodyGate(self, observer))
+                parts[name] = copy_with_observers(
+                    part, lambda observer, _: BodyGate(self, observer)
+                )
         before: dict[Node, Node] = {new: old for old, new in nodes.items()}
-        any_site = {(tensor_of(s), id(o)): s for s, o in survey.observers.items()}
-        for node, observer in reversed(survey.index.observer_at.items()):
-            tensor, old = survey.index.tensor(node), nodes[node]
+        any_site = {(tensor_of(s), id(o)): s for s, o in prepared.observers.items()}
+        for node, observer in reversed(prepared.index.observer_at.items()):
+            tensor, old = prepared.index.tensor(node), nodes[node]
             # As in the converted model, readers with no spec of their own share one copy.
             readers: dict[tuple[EdgeOrNode, ...], list[Node]] = defaultdict(list)
             for user in old.users:
                 sites: list[EdgeOrNode] = [tensor] if node.args[0] is tensor else []
                 sites += [(tensor, before[user])] if user in before else []
-                readers[tuple(x for x in sites if survey.observers.get(x) is observer)].append(user)
+                readers[tuple(x for x in sites if prepared.observers.get(x) is observer)].append(
+                    user
+                )
             for at, (own, users) in enumerate(readers.items() or [((), [])]):
                 name = f"{node.name}_gate_{at}"
                 parts[name] = Gate(self, node, [*own] or [any_site[tensor, id(observer)]], at == 0)
@@ -181,32 +186,31 @@ class Replica:
 
     def observers(self) -> set[torch.nn.Module]:
         """Those of the snapshot, and of its loop bodies."""
-        graphs = (x for x in self.survey.model.modules() if isinstance(x, GraphModule))
+        graphs = (x for x in self.prepared.model.modules() if isinstance(x, GraphModule))
         return {part for graph in graphs for part in graph.children() if is_observer(part)}
 
     def output_nodes(self) -> dict[str, Node]:
         """What the snapshot returns, by path."""
-        graph = self.survey.model.graph
+        graph = self.prepared.model.graph
         result = graph.process_outputs(graph.output_node().args[0])
         return {
             f"output{path}": x for path, x in leaves_by_path(result).items() if isinstance(x, Node)
         }
 
-    def _save_state(self) -> list[torch.Tensor]:
-        return [tensor.detach().clone() for tensor in self.state]
-
     def each_batch(self, title: str, passes: int) -> Iterator[Arguments]:
-        """Each batch starts from the buffers that the last pass over the one before has left."""
-        self.state_before = self.first_state
-        with progress(title, passes * self.batches.count or None, "pass") as tick:
+        """The float model goes through them in order. Afterwards its buffers are as at first."""
+        total = passes * self.batches.count or None
+        with self.restorer.buffers_restored(), progress(title, total, "pass") as tick:
+            self.float_state = self.restorer.save()
             for number, batch in enumerate(self.batches, start=1):
                 self.number, self.tick = number, tick
                 yield batch
-                self.state_before = self._save_state()
+                if self.float_state:
+                    self.run(batch, in_float, state=self.float_state)
 
     def before_a_write(self) -> set[Node]:
         """The nodes of `model` after which a write to an earlier tensor is still to come."""
-        storages, nodes = self.survey.index.storages, set[Node]()
+        storages, nodes = self.prepared.index.storages, set[Node]()
         if any(storage.is_state for storage in storages):
             return set(self.model.graph.nodes)
         opens = Counter(self._nodes[storage.base] for storage in storages)
@@ -217,34 +221,42 @@ class Replica:
                 nodes.add(node)
         return nodes
 
+    def call(self, model: Callable[..., object], batch: Arguments, own_random: bool) -> Outputs:
+        """All passes over a batch draw the same random numbers, but for those with their own."""
+        arguments = tree_map_only(torch.Tensor, torch.clone, batch)
+        try:
+            with random_state_restored(seed=2 * self.number + own_random):
+                result = model(*arguments)
+        except Exception as error:
+            self.batches.explain_failure(error, batch, self.number)
+            raise
+        self.tick()
+        return outputs_by_path(result)
+
+    @torch.inference_mode(False)
     def run(
         self,
         batch: Arguments,
         mode: Mode,
+        *,
+        state: State | None = None,
         gradients: bool = False,
-        bodies: bool = False,
+        as_converted: bool = False,
         runner: Callable[..., object] | None = None,
-    ) -> dict[str, torch.Tensor]:
-        """One pass, which gives the outputs by path. All passes over a batch drop out alike."""
-        with torch.inference_mode(False), torch.no_grad():
-            for tensor, saved in zip(self.state, self.state_before, strict=True):
-                tensor.detach_().copy_(saved)
-            arguments = tree_map_only(torch.Tensor, torch.clone, batch)
-            self.mode, self.rounds_bodies = mode, bodies
-            try:
-                with torch.set_grad_enabled(gradients), seeded(self.number):
-                    result = (runner or self.model)(*arguments)
-            except Exception as error:
-                self.batches.explain_failure(error, batch, self.number)
-                raise
-            finally:
-                self.mode = in_float
-            self.tick()
-            outputs = {
-                f"output{path}": torch.as_tensor(x)
-                for path, x in leaves_by_path(result).items()
-                if isinstance(x, torch.Tensor | int | float)
-            }
-            # An output may be a buffer, which the next pass overwrites.
-            keeps = self.state and not gradients
-            return {path: x.clone() for path, x in outputs.items()} if keeps else outputs
+    ) -> Outputs:
+        """One pass. It starts from the float model's buffers, or from `state`, which it updates.
+
+        A pass `as_converted` rounds in loop bodies too, and draws its own random numbers.
+        """
+        self.restorer.restore(self.float_state if state is None else state)
+        self.mode, self.rounds_bodies = mode, as_converted
+        try:
+            with torch.set_grad_enabled(gradients):
+                outputs = self.call(runner or self.model, batch, own_random=as_converted)
+        finally:
+            self.mode = in_float
+        if state is not None:
+            state[:] = self.restorer.save()
+        if self.float_state and not gradients:  # An output may be a buffer, and be overwritten.
+            return {path: x.clone() for path, x in outputs.items()}
+        return outputs

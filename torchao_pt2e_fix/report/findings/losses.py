@@ -11,7 +11,7 @@ from ...observing.statistics import Range
 from ..grid import Grid, hull
 from ..links import Links
 from ..records import THRESHOLD, Finding, Group, Loss, Noise, are_worth_a_cure
-from .probing import Probe, Probes
+from ..running.probing import RangeRecorder, Ranges
 
 
 def _against_fixed(grid: Grid, own: Range, fixed: Range) -> tuple[float, bool]:
@@ -23,7 +23,7 @@ def _against_fixed(grid: Grid, own: Range, fixed: Range) -> tuple[float, bool]:
     return max(cut, grid.lost(own, fixed)), True
 
 
-def _losses_in(group: Group, probes: dict[str, Probe], links: Links) -> Iterator[Loss]:
+def _losses_in(group: Group, probes: dict[str, RangeRecorder], links: Links) -> Iterator[Loss]:
     grid, sites = group.grid, defaultdict(list)
     for site in group.sites:
         sites[site.tensor].append(site)
@@ -46,7 +46,7 @@ def _losses_in(group: Group, probes: dict[str, Probe], links: Links) -> Iterator
         )
 
 
-def find_losses(links: Links, probes: Probes) -> list[Loss]:
+def find_losses(links: Links, probes: Ranges) -> list[Loss]:
     """A `Loss` for each tensor of each group of two or more tensors, worst first."""
     shared = [group for group in links.groups if len(probes[group.index]) > 1]
     losses = [loss for group in shared for loss in _losses_in(group, probes[group.index], links)]
@@ -64,7 +64,7 @@ def with_shares(
     ]
 
 
-def range_findings(losses: list[Loss], links: Links, probes: Probes) -> Iterator[Finding]:
+def range_findings(losses: list[Loss], links: Links, probes: Ranges) -> Iterator[Finding]:
     first = {(group.index, s.tensor): s for group in links.groups for s in group.sites[::-1]}
     lossy = [loss for loss in losses if loss.bits > THRESHOLD]
     if are_worth_a_cure(loss.share for loss in lossy):

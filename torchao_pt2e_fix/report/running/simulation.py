@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
@@ -11,19 +12,20 @@ from torch.fx import Node
 
 from ...calibrating.batches import Arguments
 from ...compat.observers import settle_scale
-from ...observing.statistics import Range, is_finite
+from ...observing.statistics import Range
 from ...sites import EdgeOrNode, tensor_of
 from ..grid import hull
-from .origins import Tail, Tracing
+from ..judging.entries import Expected, Part, expected_of
+from ..judging.origins import OriginTracer, Tail
+from ..judging.scoring import Score, with_a_figure
+from ..judging.signal import Signal
 from .prefixes import Prefix, Starts
-from .probing import Probes
+from .probing import Ranges
 from .replica import Gate, Mode, Replica, in_float
 from .rounding import Rounder
-from .scoring import Expected, Part, Score, Squares
 
 _MOST_BYTES = 2**27  # of float results to keep
 Plan: TypeAlias = dict[EdgeOrNode, Rounder]  # the sites that are quantized, and how
-Witness: TypeAlias = Callable[[dict[str, Expected], dict[str, torch.Tensor]], None]
 
 
 def is_roundable(value: object) -> bool:
@@ -31,21 +33,21 @@ def is_roundable(value: object) -> bool:
 
 
 class Simulation:
-    def __init__(self, replica: Replica, probes: Probes) -> None:
-        self.replica, self.survey, self.probes = replica, replica.survey, probes
-        self.tail = Tail(self.survey.index, replica.constants)
+    def __init__(self, replica: Replica, probes: Ranges) -> None:
+        self.replica, self.prepared, self.probes = replica, replica.prepared, probes
+        self.tail = Tail(self.prepared.index, replica.constants)
         self.output_nodes, self.starts = replica.output_nodes(), Starts(replica)
         self.erased: list[Part] = []  # Each counts as an output of its own.
         for observer in replica.observers():
             settle_scale(observer)
         self.sites: dict[int, list[EdgeOrNode]] = defaultdict(list)
-        for site, group in self.survey.grouping.group_of.items():
+        for site, group in self.prepared.grouping.group_of.items():
             self.sites[group].append(site)
         self.everything: Plan = {}
         for group, sites in self.sites.items():
             tensors = [x for x in map(tensor_of, sites) if x.name in probes[group]]
             if tensors:
-                rounder = Rounder(self.survey.observers[sites[0]], tensors[0], group)
+                rounder = Rounder(self.prepared.observers[sites[0]], tensors[0], group)
                 self.everything |= dict.fromkeys(sites, rounder)
         self._weights: dict[tuple[Rounder, Node], torch.Tensor] = {}
         self._float_runs: dict[int, dict[str, Expected]] = {}  # by batch
@@ -55,7 +57,7 @@ class Simulation:
 
     @property
     def has_several_parts(self) -> bool:
-        return len(self.output_nodes) + len(self.erased) > 1
+        return len(self.parts) > 1
 
     def only(self, groups: Iterable[int]) -> Plan:
         return {site: self.everything[site] for group in groups for site in self.sites[group]}
@@ -83,62 +85,63 @@ class Simulation:
         return quantize
 
     def expected(self, batch: Arguments) -> dict[str, Expected]:
-        """The float outputs that count: those in floating point, or all if there are none.
-
-        A search asks for them again and again, so small ones are kept.
-        """
+        """The float outputs. A search asks for them again and again, so small ones are kept."""
         replica = self.replica
         if replica.number in self._float_runs:
             replica.tick()
             return self._float_runs[replica.number]
-        tracing = Tracing(self.tail)
-        outputs = replica.run(batch, in_float, runner=tracing.run if self.tail.is_mixed else None)
-        outputs = {path: x for path, x in outputs.items() if x.is_floating_point()} or outputs
-        expected = {
-            path: Expected(
-                value=x,
-                finite=None if is_finite(x) else x.isfinite(),
-                origins=tracing.origins.get(self.output_nodes[path])
-                if path in self.output_nodes
-                else None,
-            )
-            for path, x in outputs.items()
-        }
-        size = sum(x.nbytes for x in outputs.values())
-        if not replica.state and size * replica.batches.count <= _MOST_BYTES:
+        tracer = OriginTracer(self.tail)
+        outputs = replica.run(batch, in_float, runner=tracer.run if self.tail.is_mixed else None)
+        origins = {path: tracer.origins.get(node) for path, node in self.output_nodes.items()}
+        expected = {path: expected_of(x, origins.get(path)) for path, x in outputs.items()}
+        if sum(x.nbytes for x in outputs.values()) * replica.batches.count <= _MOST_BYTES:
             self._float_runs[replica.number] = expected
         return expected
 
-    def scores(
-        self,
-        plans: Sequence[Plan],
-        title: str = "Measuring noise",
-        bodies: bool = False,
-        witness: Witness | None = None,
-    ) -> list[Score]:
-        """The outputs' errors under each plan, summed over the batches."""
-        signal, noises, replica = Squares(), [Squares() for _ in plans], self.replica
-        starts = map(self.starts.of, plans) if plans[1:] else [0] * len(plans)
-        passes = sorted(zip(starts, plans, noises, strict=True), key=lambda x: x[0])
-        for batch in replica.each_batch(title, passes=len(plans) + 1):
-            expected = self.expected(batch)
-            parts = [*map(Part, expected), *self.erased]
-            signal.add(parts, expected, {})
-            prefix = Prefix(self.starts)
-            for start, plan, noise in passes:
-                runner = prefix.runner_from(start) if start else None
-                given = replica.run(batch, self._mode(plan), bodies=bodies, runner=runner)
-                noise.add(parts, expected, given)
-                if witness:
-                    witness(expected, given)
-                del given  # before the next pass makes another
-            if replica.state:  # The next batch starts from the float model's buffers.
-                replica.run(batch, in_float)
-        return [Score(signal, noise) for noise in noises]
+    @functools.cached_property
+    def signal(self) -> Signal:
+        signal = Signal()
+        for batch in self.replica.each_batch("Measuring the signal", passes=1):
+            signal.add(with_a_figure(self.expected(batch)))
+        return signal.finish()
 
-    def score(self, plan: Plan, witness: Witness | None = None) -> Score:
-        """Under the plan, with the loop bodies quantized as well."""
-        return self.scores([plan], "Measuring the output", bodies=True, witness=witness)[0]
+    @property
+    def parts(self) -> list[Part]:
+        """Those that the ranking and the advice count."""
+        return [part for part in self.signal.by_part if part.source is None] + self.erased
+
+    def score_model(self, model: Callable[..., object]) -> Score:
+        """Of a converted model, in every part. It goes through the batches with its own state."""
+        score = Score(self.signal, self.signal.by_part)
+        for batch in self.replica.each_batch("Running the converted model", passes=2):
+            with torch.no_grad():
+                score.add(self.expected(batch), self.replica.call(model, batch, own_random=True))
+        return score
+
+    def scores(
+        self, plans: Sequence[Plan], parts: Iterable[Part] = (), as_converted: bool = False
+    ) -> list[Score]:
+        """The outputs' errors under each plan. Each goes through the batches with its own state."""
+        replica, scores = self.replica, [Score(self.signal, parts or self.parts) for _ in plans]
+        starts = list(map(self.starts.of, plans)) if plans[1:] else [0]
+        states = [replica.restorer.save() for _ in plans]
+        for batch in replica.each_batch("Measuring noise", passes=len(plans) + 1):
+            expected, prefix = self.expected(batch), Prefix(self.starts)
+            for at in sorted(range(len(plans)), key=starts.__getitem__):
+                given = replica.run(
+                    batch,
+                    self._mode(plans[at]),
+                    state=states[at],
+                    as_converted=as_converted,
+                    runner=prefix.runner_from(starts[at]) if starts[at] else None,
+                )
+                scores[at].add(expected, given)
+                del given  # before the next pass makes another
+        return scores
+
+    def score(self, plan: Plan) -> Score:
+        """What a model that is converted with this plan would have."""
+        return self.scores([plan], as_converted=True)[0]
 
     def range_of(self, group: int, sites: Iterable[EdgeOrNode]) -> Range | None:
         probes = self.probes[group]

@@ -1,4 +1,7 @@
-"""What `prepare` warned about, and what it does quietly because stock does."""
+"""What deserves a look: what `prepare` warned of, and what it does quietly because stock does.
+
+`ranges.py` has the findings about calibrated ranges, and `losses.py` those about sharing one.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ from collections.abc import Iterator
 from torch.fx import GraphModule, Node
 
 from ...calibrating.floors import Floors
+from ...calibrating.no_data import find_observers_without_data
 from ...compat.flow import loop_bodies, prepared_for_qat
 from ...compat.names import (
     DerivedQuantizationSpec,
@@ -15,6 +19,7 @@ from ...compat.names import (
 )
 from ...graph.index import GraphIndex
 from ...graph.ops import weights_of
+from ...norms.modes import ops_in_train_mode
 from ...observing.checks import find_doubtful_specs
 from ...observing.keep_float import KEPT_FLOAT
 from ...observing.notices import find_notices
@@ -24,10 +29,10 @@ from ...sharing.annotations import Spec
 from ...sharing.implicit import allows_sharing
 from ...sharing.specs import COMPARED_FIELDS, unwrap
 from ...sites import EdgeOrNode, Site, tensor_of
+from ..prepared_graph import PreparedGraph
 from ..records import Noise
-from .probing import Probes
+from ..running.probing import Ranges
 from .ranges import find_floored_scales, find_masks, find_overflows
-from .survey import PreparedGraph
 
 
 def _observer_class(spec: Spec) -> str | None:
@@ -40,8 +45,8 @@ def _observer_class(spec: Spec) -> str | None:
     return "a derived observer" if isinstance(spec, DerivedQuantizationSpec) else None
 
 
-def _unlike_observers(survey: PreparedGraph) -> Iterator[Problem]:
-    grouping, written = survey.grouping, survey.resolution.written
+def _unlike_observers(prepared: PreparedGraph) -> Iterator[Problem]:
+    grouping, written = prepared.grouping, prepared.resolution.written
     for site, group in grouping.group_of.items():
         first, asked = (_observer_class(written.get(x)) for x in (grouping.owners[group], site))
         if first and asked not in (None, first):
@@ -52,27 +57,27 @@ def _unlike_observers(survey: PreparedGraph) -> Iterator[Problem]:
             yield Problem.at("unlike-observers", message, site)
 
 
-def _undone_opt_outs(survey: PreparedGraph) -> Iterator[Problem]:
+def _undone_opt_outs(prepared: PreparedGraph) -> Iterator[Problem]:
     message = (
         "This op sets allow_implicit_sharing=False, but another consumer of the tensor links to "
         "it all the same. Options(exact=True) respects the opt-out."
     )
-    for implicit in survey.grouping.implicit_links():
+    for implicit in prepared.grouping.implicit_links():
         for site in implicit.offered:
             if isinstance(site, tuple) and not allows_sharing(site):
                 yield Problem.at("opt-out-undone", message, site)
 
 
-def _near_equal_specs(survey: PreparedGraph) -> Iterator[Problem]:
+def _near_equal_specs(prepared: PreparedGraph) -> Iterator[Problem]:
     first: dict[object, EdgeOrNode] = {}
-    for raw in survey.grouping.group_of:
-        spec = survey.resolution.specs.get(raw)
-        if isinstance(spec, QuantizationSpec) and raw in survey.observed:
+    for raw in prepared.grouping.group_of:
+        spec = prepared.resolution.specs.get(raw)
+        if isinstance(spec, QuantizationSpec) and raw in prepared.observed:
             other = first.setdefault((tensor_of(raw), spec.dtype, spec.is_dynamic), raw)
-            pair = survey.resolution.specs[other], spec
+            pair = prepared.resolution.specs[other], spec
             values = {name: [getattr(s, name, None) for s in pair] for name in COMPARED_FIELDS}
             gaps = [f"{name} ({a} and {b})" for name, (a, b) in values.items() if a != b]
-            if gaps and survey.observers[other] is not survey.observers[raw]:
+            if gaps and prepared.observers[other] is not prepared.observers[raw]:
                 message = (
                     f"Two specs on one tensor differ only in {', '.join(gaps)}. That costs a "
                     "second observer and a second rounding. Make them equal if that is not meant."
@@ -89,11 +94,11 @@ def _prepared_bodies(model: GraphModule) -> list[str]:
     return [] if prepared_for_qat(model) else loop_bodies(model)
 
 
-def _left_in_float(survey: PreparedGraph) -> Iterator[Problem]:
-    model = survey.model
+def _left_in_float(prepared: PreparedGraph) -> Iterator[Problem]:
+    model = prepared.model
     message = "This layer stays in float: its weight has no observer."
-    for node in survey.index.nodes:
-        if _in_float(node, survey.index):
+    for node in prepared.index.nodes:
+        if _in_float(node, prepared.index):
             yield Problem.at("left-in-float", f"{message} Check the quantizer's config.", node)
     bodies = _prepared_bodies(model)
     apart = "A loop body is prepared on its own, and counts only in the output's dB."
@@ -112,9 +117,9 @@ def _left_in_float(survey: PreparedGraph) -> Iterator[Problem]:
                     yield Problem("left-in-float", message, (Site.of(node, f"{path}."),))
 
 
-def _nothing_annotated(survey: PreparedGraph) -> Iterator[Problem]:
-    annotated = survey.observers or any(survey.resolution.written.values())
-    if not annotated and not _prepared_bodies(survey.model):
+def _nothing_annotated(prepared: PreparedGraph) -> Iterator[Problem]:
+    annotated = prepared.observers or any(prepared.resolution.written.values())
+    if not annotated and not _prepared_bodies(prepared.model):
         message = (
             "Nothing in this graph was annotated, so it stays in float. Give the quantizer a "
             "config, as with set_global, and check that it knows these ops."
@@ -122,23 +127,34 @@ def _nothing_annotated(survey: PreparedGraph) -> Iterator[Problem]:
         yield Problem("nothing-annotated", message)
 
 
+def _in_train_mode(prepared: PreparedGraph) -> Iterator[Problem]:
+    message = (
+        "This op was exported in train mode, so the converted model is random, or depends on the "
+        "rest of its batch. Call model.eval() before you export."
+    )
+    if not prepared_for_qat(prepared.model) and (found := ops_in_train_mode(prepared.model)):
+        yield Problem.at("train-mode", message, *found)
+
+
 def find_findings(
-    survey: PreparedGraph, probes: Probes, floors: Floors | None, noise: list[Noise] | None
+    prepared: PreparedGraph, probes: Ranges, floors: Floors | None, noise: list[Noise] | None
 ) -> list[Problem]:
     """One finding for each message, with all of its places. With no inputs, `floors` is None."""
-    judged = survey.grouping, survey.observers, survey.index
+    judged = prepared.grouping, prepared.observers, prepared.index
     return merged(
         [
-            *_nothing_annotated(survey),
-            *recorded_problems(survey.model),
-            *find_overflows(survey),
-            *find_masks(survey, probes, floors),
-            *find_floored_scales(survey, noise),
+            *_nothing_annotated(prepared),
+            *find_observers_without_data(prepared.model),
+            *_in_train_mode(prepared),
+            *recorded_problems(prepared.model),
+            *find_overflows(prepared),
+            *find_masks(prepared, probes, floors),
+            *find_floored_scales(prepared, noise),
             *find_notices(*judged),
             *find_doubtful_specs(*judged),
-            *_unlike_observers(survey),
-            *_undone_opt_outs(survey),
-            *_near_equal_specs(survey),
-            *_left_in_float(survey),
+            *_unlike_observers(prepared),
+            *_undone_opt_outs(prepared),
+            *_near_equal_specs(prepared),
+            *_left_in_float(prepared),
         ]
     )

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
-from ...graph.index import GraphIndex
-from ...observing.records import recorded_options
-from ...sharing.annotations import SpecBySite, distinct, read_specs, redirected, references
-from ...sharing.fusion import FusedPatterns
-from ...sharing.groups import Grouping, group_sites
-from ...sharing.implicit import Rule
-from ...sharing.patterns import OpIndex
-from ...sharing.resolution import resolve
-from ...sites import EdgeOrNode, op_of, tensor_of
-from ...writes.edges import find_write_edges
+from ..graph.index import GraphIndex
+from ..observing.records import recorded_options
+from ..sharing.annotations import SpecBySite, distinct, read_specs, redirected, references
+from ..sharing.fusion import FusedPatterns
+from ..sharing.groups import Grouping, group_sites
+from ..sharing.implicit import Rule
+from ..sharing.patterns import OpIndex
+from ..sharing.resolution import resolve
+from ..sites import EdgeOrNode, op_of, tensor_of
+from ..writes.edges import find_write_edges
 
 # It stands for `Options.fallback_spec`, which the model does not record.
 UNKNOWN_SPEC = object()

@@ -20,10 +20,10 @@ from torch.fx import Interpreter, Node
 from ...calibrating.batches import Arguments
 from ...compat.tensors import tree_leaves
 from ...graph.ops import nodes_in
-from .replica import Gate, in_float
-from .scoring import Score
-from .segments import Weighing, plan_segments, run_in_segments
-from .simulation import Simulation, is_roundable
+from ..judging.scoring import Score
+from ..running.replica import Gate, in_float
+from ..running.segments import SizeRecorder, plan_segments, run_in_segments
+from ..running.simulation import Simulation, is_roundable
 
 _LINEAR = torch.ops.aten.linear.default
 _PROJECTIONS = 8  # a batch
@@ -88,7 +88,7 @@ def _projections(
         yield [part.view(x.shape).to(x) for part, x in zip(row.split(sizes), outputs, strict=True)]
 
 
-class _Tapping(Interpreter):
+class _TappedRun(Interpreter):
     """The replica with a tap at each gate.
 
     A linear's weight gets its tap on the linear's result, if that is the smaller of the two. This
@@ -106,7 +106,7 @@ class _Tapping(Interpreter):
         self.unclipped: set[Gate] = set()  # weights, which need no second look in later batches
         self.gates = self.replica.gates
         self.weights: dict[Node, Gate] = {}  # by the gate's node
-        storages = self.replica.survey.index.storages
+        storages = self.replica.prepared.index.storages
         self.written = {x for storage in storages if not storage.matters for x in storage.tensors}
 
     def choose_weights(self, sizes: dict[Node, int]) -> None:
@@ -161,7 +161,7 @@ class _Tapping(Interpreter):
 class _Estimator:
     def __init__(self, simulation: Simulation, score: Score) -> None:
         self.simulation, self.replica, self.score = simulation, simulation.replica, score
-        self.tapping, self.generator = _Tapping(simulation), torch.Generator().manual_seed(0)
+        self.tapped_run, self.generator = _TappedRun(simulation), torch.Generator().manual_seed(0)
         self.output = torch.zeros(len(simulation.sites), 3, dtype=torch.float64)
         self.by_tensor: dict[tuple[int, str], float] = defaultdict(float)
         is_many = self.replica.batches.count >= _MANY_BATCHES
@@ -171,20 +171,20 @@ class _Estimator:
     def _runner(self, batch: Arguments) -> Callable[..., object]:
         shapes = tuple(getattr(x, "shape", None) for x in tree_leaves(batch))
         if shapes not in self.segments:
-            weighing, replica = Weighing(self.replica.model), self.replica
-            replica.run(batch, in_float, runner=weighing.run)
-            self.tapping.choose_weights(weighing.sizes)
+            recorder, replica = SizeRecorder(self.replica.model), self.replica
+            replica.run(batch, in_float, runner=recorder.run)
+            self.tapped_run.choose_weights(recorder.sizes)
             self.segments[shapes] = plan_segments(
-                replica.model, weighing.sizes, replica.before_a_write()
+                replica.model, recorder.sizes, replica.before_a_write()
             )
-        return functools.partial(run_in_segments, self.tapping, self.segments[shapes])
+        return functools.partial(run_in_segments, self.tapped_run, self.segments[shapes])
 
     def _scales(self, batch: Arguments) -> dict[str, torch.Tensor | float]:
         """By output: the factor on each entry, so that each part counts on its own scale."""
         expected = self.simulation.expected(batch)
         weights: dict[str, torch.Tensor | float] = {}
         for part in self.score.parts:
-            mask, weight = part.mask(expected[part.output]), self.score.weight_of(part)
+            mask, weight = part.entries(expected[part.output]), self.score.weight_of(part)
             weights[part.output] = (
                 weights.get(part.output, 0) + (1 if mask is None else mask) * weight
             )
@@ -197,15 +197,15 @@ class _Estimator:
         paths = [path for path in scales if results[path].requires_grad]
         outputs = [results[path] for path in paths]
         for vectors in _projections(outputs, self.projections, self.generator):
-            self.tapping.slopes.clear()
-            self.tapping.tensor_slopes.clear()
+            self.tapped_run.slopes.clear()
+            self.tapped_run.tensor_slopes.clear()
             scaled = [
                 vector.mul_(scales[path]) for vector, path in zip(vectors, paths, strict=True)
             ]
-            torch.autograd.grad(outputs, self.tapping.t, scaled, retain_graph=True)
-            slopes = torch.tensor([*self.tapping.slopes.values()], dtype=torch.float64)
-            self.output[[*self.tapping.slopes]] += slopes.square()
-            for key, slope in self.tapping.tensor_slopes.items():
+            torch.autograd.grad(outputs, self.tapped_run.t, scaled, retain_graph=True)
+            slopes = torch.tensor([*self.tapped_run.slopes.values()], dtype=torch.float64)
+            self.output[[*self.tapped_run.slopes]] += slopes.square()
+            for key, slope in self.tapped_run.tensor_slopes.items():
                 self.by_tensor[key] += slope * slope
             self.replica.tick()
         return bool(outputs)
@@ -213,16 +213,14 @@ class _Estimator:
     def run(self) -> Estimates:
         has_gradient, replica = True, self.replica
         for batch in replica.each_batch("Ranking the groups", passes=2 + self.projections):
-            self.tapping.counted.clear()
+            self.tapped_run.counted.clear()
             try:
                 has_gradient = has_gradient and self.add_slopes(batch)
             except RuntimeError:  # An op has no derivative, or a write or a loop is in its way.
                 has_gradient = False
             if not has_gradient:
-                replica.run(batch, in_float, runner=self.tapping.run)
-            if replica.state:
-                replica.run(batch, in_float)
-        local = torch.tensor(self.tapping.local, dtype=torch.float64)
+                replica.run(batch, in_float, runner=self.tapped_run.run)
+        local = torch.tensor(self.tapped_run.local, dtype=torch.float64)
         if not has_gradient:
             return Estimates(local, None, {})
         return Estimates(local, self.output, self.by_tensor)

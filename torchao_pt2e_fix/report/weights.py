@@ -7,11 +7,11 @@ from collections import Counter
 import torch
 from torch.fx import Node
 
-from ...graph import ops
-from ...graph.constants import Constants
-from ...graph.index import GraphIndex
-from ...observing.statistics import dtype_of
-from ..records import Weights
+from ..graph import ops
+from ..graph.constants import Constants
+from ..graph.index import GraphIndex
+from ..observing.statistics import dtype_of
+from .records import Weights
 
 _LARGEST = 5
 

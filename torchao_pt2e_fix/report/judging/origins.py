@@ -16,16 +16,10 @@ from ...calibrating.runs import Run
 from ...graph import ops
 from ...graph.constants import Constants, run_op
 from ...graph.index import GraphIndex
-from ...graph.softmaxes import find_softmaxes
 
 FILLED = 0
 _CONSTRUCTORS = {"full_like", "zeros_like", "ones_like", "new_full", "new_zeros", "new_ones"}
 _SCALINGS = {"mul", "div", "add", "sub"}
-# With these, all channels have one unit, and one that is near zero means "no".
-_SQUASHING = {
-    *("sigmoid", "hardsigmoid", "exp", "relu", "relu6", "hardtanh", "clamp", "clamp_min"),
-    *("leaky_relu", "gelu", "silu", "hardswish", "softplus", "mish"),
-}
 
 
 class Tail:
@@ -40,7 +34,6 @@ class Tail:
         self._walk_back()
         names = {ops.name_of(node).removesuffix("_") for node in self.steps}
         self.is_mixed = bool(self.relabelled) or not names.isdisjoint(ops.FILLING)
-        self._softmaxes = {softmax.result for softmax in find_softmaxes(index)}
 
     def _is_float(self, node: Node) -> bool:
         return node not in self.index.not_float and node not in self.index.not_tensors
@@ -80,22 +73,8 @@ class Tail:
                     self.relabelled[node] = ops.written_operands(node)[0]
                     due.append(self.relabelled[node])
 
-    def source_of(self, output: Node) -> Node:
-        """The one source of an output that is not mixed."""
-        while output in self.steps and output.all_input_nodes:
-            output = output.all_input_nodes[0]
-        return output
 
-    def is_squashed(self, source: Node) -> bool:
-        """Whether it is an activation function's result, pooled or not."""
-        while "pool" in ops.name_of(source) or ops.name_of(source) == "mean":
-            source = self.index.tensor(source.all_input_nodes[0])
-            while ops.view_edge(source) and not ops.written_operands(source):
-                source = self.index.tensor(source.all_input_nodes[0])
-        return source in self._softmaxes or ops.name_of(source).removesuffix("_") in _SQUASHING
-
-
-class Tracing(Run):
+class OriginTracer(Run):
     """A float pass. Afterwards `origins` has the numbers for each output, or None."""
 
     def __init__(self, tail: Tail) -> None:

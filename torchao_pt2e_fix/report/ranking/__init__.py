@@ -8,29 +8,24 @@ output counted on its own scale, so that a large output hides no small one.
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
-
-import torch
 
 from ...sites import Site
-from ..records import Finding, Group, Noise
-from .erased import Erased, Watch
+from ..judging.scoring import Score, decibels
+from ..records import Group, Noise
+from ..running.simulation import Simulation
 from .first_order import estimate
-from .scoring import Expected, Part, Score, decibels
-from .simulation import Simulation
 
 _CONFIRMED, _TOP = 12, 10  # so many are measured at first, and so many must be in the end
 _SEARCH_PASSES, _ROUNDS = 48, 4  # for the halving; of measuring whatever has come to the top
-_RUINOUS = 4  # A group may be so many times louder alone than all are together, by chance.
+_LOUDER_BY_CHANCE = 4  # A group may be so many times louder alone than all are together, by chance.
 _ONE_BY_ONE = 64  # So many groups with no estimate are measured singly. More are halved.
 
 
-class NothingToCompare(Exception):
-    """The float model's outputs hold no finite number."""
+class Ranking:
+    """`noise` has each group's noise over the signal. `score` is of all groups together."""
 
-
-class _Ranking:
     def __init__(self, simulation: Simulation, score: Score) -> None:
+        self.total = score.relative_noise
         self.simulation, self.estimates = simulation, estimate(simulation, score)
         self.alone: dict[int, Score] = {}  # of the groups that were run so
         output, local = self.estimates.output, self.estimates.local[:, 2].tolist()
@@ -45,6 +40,19 @@ class _Ranking:
             self.noise, key=lambda g: -math.inf if math.isnan(self.noise[g]) else -self.noise[g]
         )
 
+    def shares(self) -> dict[int, float]:
+        """Each group's part in the noise. One that gives inf or NaN, or is far louder alone than
+        all are together, counts as much as they do or as the loudest other, and so hides none."""
+        finite = [
+            x
+            for x in self.noise.values()
+            if math.isfinite(x) and x <= _LOUDER_BY_CHANCE * self.total
+        ]
+        most = max([self.total if self.total < math.inf else 1, *finite])
+        capped = {group: min(noise, most) for group, noise in self.noise.items()}
+        whole = sum(capped.values()) or 1
+        return {group: noise / whole for group, noise in capped.items()}
+
     def measure(self, sets: list[list[int]]) -> list[float]:
         scores = self.simulation.scores(list(map(self.simulation.only, sets)))
         for groups, score in zip(sets, scores, strict=True):
@@ -53,20 +61,22 @@ class _Ranking:
                 self.measured.add(groups[0])
         return [score.relative_noise for score in scores]
 
-    def _is_unexplained(self, groups: list[int], noise: float, total: float) -> bool:
+    def _is_unexplained(self, groups: list[int], noise: float) -> bool:
         audible = (
-            x for g in self.measured if (x := self.noise[g]) < math.inf and x <= _RUINOUS * total
+            x
+            for g in self.measured
+            if (x := self.noise[g]) < math.inf and x <= _LOUDER_BY_CHANCE * self.total
         )
         expected = sum(self.noise[group] for group in groups)  # NaN if one has no estimate
         return (
             len(groups) > 1 and noise > max(audible, default=0) / 10 and not noise <= 4 * expected
         )
 
-    def _search(self, groups: list[int], noise: float, total: float) -> None:
+    def _search(self, groups: list[int], noise: float) -> None:
         """Halve the loudest set that is louder than its estimates, until the budget is spent."""
         sets = [(noise, groups)]
         for _ in range(_SEARCH_PASSES // 2):
-            if not (suspects := [x for x in sets if self._is_unexplained(x[1], x[0], total)]):
+            if not (suspects := [x for x in sets if self._is_unexplained(x[1], x[0])]):
                 break
             # Of two that are about as loud, the smaller is nearer to an answer.
             sets.remove(chosen := max(suspects, key=lambda x: x[0] / math.sqrt(len(x[1]))))
@@ -76,29 +86,20 @@ class _Ranking:
             for group in (group for group in groups if math.isnan(self.noise[group])):
                 self.noise[group] = noise / len(groups)
 
-    def run(self, total: float) -> None:
-        """`total` is the noise with all groups quantized."""
+    def run(self) -> None:
         order = [group for group in self.order() if group not in self.measured]
         unknown = sum(not math.isfinite(self.noise[group]) for group in order)
         count = max(_CONFIRMED, unknown) if unknown <= _ONE_BY_ONE else 0
         top, rest = order[:count], order[count:]
         measured = self.measure([*([group] for group in top), *filter(None, [rest])])
         if rest:
-            self._search(rest, measured[-1], total)
+            self._search(rest, measured[-1])
         for _ in range(_ROUNDS):
             if due := [[group] for group in self.order()[:_TOP] if group not in self.measured]:
                 self.measure(due)
 
 
-class Measurement(NamedTuple):
-    sqnr: float  # of all outputs together
-    outputs: dict[str, float]  # each one's dB, but for its filled entries
-    noise: list[Noise]  # worst first
-    findings: list[Finding]
-    parts: dict[tuple[int, str], float]  # of each tensor in its group's noise, if known
-
-
-def _widest(simulation: Simulation, group: Group) -> Site:
+def widest_site(simulation: Simulation, group: Group) -> Site:
     """The first site of its widest tensor."""
     probes = simulation.probes[group.index]
     return max(
@@ -107,62 +108,22 @@ def _widest(simulation: Simulation, group: Group) -> Site:
     )
 
 
-def _score_and_watch(simulation: Simulation) -> tuple[Score, list[Erased]]:
-    tail, nodes, finite = simulation.tail, simulation.output_nodes, list[object]()
-    watch = Watch(tail, {path for path, x in nodes.items() if tail.is_squashed(tail.source_of(x))})
-
-    def witness(expected: dict[str, Expected], given: dict[str, torch.Tensor]) -> None:
-        finite.extend(
-            x.value.numel() if x.finite is None else x.finite.sum() for x in expected.values()
-        )
-        watch.see(expected, given)
-
-    score = simulation.score(simulation.everything, witness)
-    if not any(finite):
-        raise NothingToCompare
-    # An output that is ruined as a whole says so by its own figure.
-    return score, [x for x in watch.erased() if score.sqnr_of(Part(x.part.output)) > 0]
+def rank_groups(simulation: Simulation) -> Ranking:
+    ranking = Ranking(simulation, simulation.scores([simulation.everything])[0])
+    ranking.run()
+    return ranking
 
 
-def _finding(erased: Erased, ranking: _Ranking, groups: list[Group]) -> Finding:
-    if not ranking.alone:
-        return erased.finding(None, [])
-    group = groups[min(ranking.alone, key=lambda x: ranking.alone[x].sqnr_of(erased.part))]
-    ops = dict.fromkeys(site.consumer or site.tensor for site in group.sites)
-    return erased.finding(_widest(ranking.simulation, group), list(ops))
-
-
-def measure_noise(simulation: Simulation, groups: list[Group]) -> Measurement:
-    score, erased = _score_and_watch(simulation)
-    outputs = {part.output: score.sqnr_of(part) for part in score.parts}
-    if not simulation.everything:
-        return Measurement(score.sqnr, outputs, [], [], {})
-    if erased:
-        simulation.erased = [x.part for x in erased]
-        score = simulation.score(simulation.everything)
-    ranking = _Ranking(simulation, score)
-    ranking.run(score.relative_noise)
-    findings = [_finding(x, ranking, groups) for x in erased]
-    noise, parts = _entries(ranking, score, groups), ranking.estimates.parts_of_groups()
-    return Measurement(score.sqnr, outputs, noise, findings, parts)
-
-
-def _entries(ranking: _Ranking, score: Score, groups: list[Group]) -> list[Noise]:
-    simulation, total = ranking.simulation, score.relative_noise
-    # A group that gives inf or NaN counts as much as the signal, or as the loudest other one. One
-    # that is far louder alone than all are together counts as much as they do.
-    finite = [x for x in ranking.noise.values() if math.isfinite(x) and x <= _RUINOUS * total]
-    most = max([total if total < math.inf else 1, *finite])
-    weights = {group: min(noise, most) for group, noise in ranking.noise.items()}
-    whole, entries = sum(weights.values()) or 1, []
+def noise_records(ranking: Ranking, groups: list[Group]) -> list[Noise]:
+    simulation, shares, entries = ranking.simulation, ranking.shares(), []
     for index in ranking.order():
         entry = Noise(
             group=groups[index],
-            share=weights[index] / whole,
+            share=shares[index],
             cause=ranking.estimates.cause(index),
             sqnr=decibels(1, ranking.noise[index]),
             measured=index in ranking.measured,
-            site=_widest(simulation, groups[index]),
+            site=widest_site(simulation, groups[index]),
             range=simulation.range_of(index, simulation.sites[index]),
         )
         entries.append(entry)

@@ -1,4 +1,4 @@
-"""Record the float range of each observed tensor, and calibrate the observers that need it."""
+"""Record the float range of each observed tensor."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 from ...calibrating import Calibration
 from ...calibrating.feeder import clamp_to_finite
 from ...calibrating.floors import FloorFinder
-from ...calibrating.state import StateRestorer
+from ...calibrating.state import random_state_restored
 from ...graph.constants import independent_of_inputs
 from ...observing.statistics import (
     Range,
@@ -20,10 +20,10 @@ from ...observing.statistics import (
     is_waiting_for_calibration,
     levels_of,
 )
-from .replica import Gate, Replica, seeded
+from .replica import Gate, Replica
 
 
-class Probe:
+class RangeRecorder:
     """Keeps the range of the values that it is shown."""
 
     def __init__(self) -> None:
@@ -49,32 +49,32 @@ class Probe:
             self.is_swamped |= least < most and max(-least, most) * levels < abs(huge)
 
 
-Probes: TypeAlias = dict[int, dict[str, Probe]]  # by group and by tensor
+Ranges: TypeAlias = dict[int, dict[str, RangeRecorder]]  # by group and by tensor
 
 
-def _calibrate(replica: Replica) -> None:
-    """Give a scale to those of the replica's observers, which are copies, that have none yet."""
+def _calibrate_if_new(replica: Replica) -> None:
+    """A model that has seen no data at all is calibrated on the batches, in the replica."""
     observers = replica.observers()
-    if any(map(calibrated_range, observers)):
-        observers = set(filter(is_waiting_for_calibration, observers))
+    if any(map(calibrated_range, observers)) or not any(map(is_waiting_for_calibration, observers)):
+        return
     for observer in observers:
         if enable := getattr(observer, "enable_observer", None):
             enable()
-    if observers:
-        with seeded(0):
-            try:
-                Calibration(replica.survey.model, observers).run(replica.batches)
-            except Exception as error:  # An observer of any class may fail. A finding tells.
-                replica.obstacle = f"the observers cannot be calibrated: {error!r}"
+    replica.was_uncalibrated = True
+    with random_state_restored(seed=0):
+        try:
+            Calibration(replica.prepared.model).run(replica.batches)
+        except Exception as error:  # An observer of any class may fail. A finding tells.
+            replica.obstacle = f"the observers cannot be calibrated: {error!r}"
 
 
-def probe(replica: Replica, calibrate: bool) -> Probes:
+def probe(replica: Replica, calibrate: bool) -> Ranges:
     """Run the batches in float."""
-    probes: Probes = defaultdict(lambda: defaultdict(Probe))
+    probes: Ranges = defaultdict(lambda: defaultdict(RangeRecorder))
     if calibrate:
-        _calibrate(replica)
-    index, floors = replica.survey.index, replica.floors
-    finder, constants = FloorFinder(index, StateRestorer(index)), independent_of_inputs(index)
+        _calibrate_if_new(replica)
+    index, floors = replica.prepared.index, replica.floors
+    finder, constants = FloorFinder(index, replica.restorer), independent_of_inputs(index)
 
     def find_floors(*arguments: object) -> object:
         for call, floor in finder.floors_for(arguments).items():

@@ -20,7 +20,7 @@ from ...graph.editing import tensors_of
 FREE_BYTES = 2**29  # Activations up to this, plus the size of the weights, make one segment.
 
 
-class Weighing(Interpreter):
+class SizeRecorder(Interpreter):
     """A pass that notes how many new bytes each node makes."""
 
     def __init__(self, model: GraphModule) -> None:

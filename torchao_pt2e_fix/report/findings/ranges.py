@@ -26,9 +26,9 @@ from ...observing.statistics import (
 from ...problems import Problem
 from ...sites import EdgeOrNode, op_of, tensor_of
 from ..grid import Grid
+from ..prepared_graph import PreparedGraph
 from ..records import THRESHOLD, Noise, are_worth_a_cure
-from .probing import Probes
-from .survey import PreparedGraph
+from ..running.probing import Ranges
 
 _SMALL_EPS = 2**-24
 _MASK = (
@@ -54,10 +54,10 @@ def _loses_to(observer: torch.nn.Module, span: Range, floor: float) -> bool:
     return Grid(observer).lost((floor, max(span[1], 0)), span) > THRESHOLD or span[0] == -math.inf
 
 
-def _masked_calls(survey: PreparedGraph, floors: Floors | None) -> Iterator[tuple[Node, str]]:
+def _masked_calls(prepared: PreparedGraph, floors: Floors | None) -> Iterator[tuple[Node, str]]:
     """By `calibrate`'s rule. With no inputs to apply it to, a range's two ends must tell."""
-    for call in (x for region in find_regions(survey.index) for x in region.gains):
-        observer = survey.original(survey.index.observer_at[call])
+    for call in (x for region in find_regions(prepared.index) for x in region.gains):
+        observer = prepared.original(prepared.index.observer_at[call])
         if not (span := calibrated_range(observer)):
             continue
         if floors is None:
@@ -70,14 +70,14 @@ def _masked_calls(survey: PreparedGraph, floors: Floors | None) -> Iterator[tupl
             yield call, _MASK_LOST
 
 
-def find_masks(survey: PreparedGraph, probes: Probes, floors: Floors | None) -> Iterator[Problem]:
-    group_of = {id(x): survey.grouping.group_of[site] for site, x in survey.observers.items()}
+def find_masks(prepared: PreparedGraph, probes: Ranges, floors: Floors | None) -> Iterator[Problem]:
+    group_of = {id(x): prepared.grouping.group_of[site] for site, x in prepared.observers.items()}
     messages = {
-        group_of[id(survey.index.observer_at[call])]: message
-        for call, message in _masked_calls(survey, floors)
+        group_of[id(prepared.index.observer_at[call])]: message
+        for call, message in _masked_calls(prepared, floors)
     }
-    for group, owner in survey.grouping.owners.items():
-        ends = calibrated_range(survey.original(survey.observers[owner])) or ()
+    for group, owner in prepared.grouping.owners.items():
+        ends = calibrated_range(prepared.original(prepared.observers[owner])) or ()
         is_at_the_limit = any(torch.finfo().max <= abs(end) < math.inf for end in ends)
         if is_at_the_limit or any(probe.is_swamped for probe in probes.get(group, {}).values()):
             messages.setdefault(group, _FILL)
@@ -85,16 +85,16 @@ def find_masks(survey: PreparedGraph, probes: Probes, floors: Floors | None) -> 
             yield Problem.at("mask-range", messages[group], owner)
 
 
-def find_floored_scales(survey: PreparedGraph, noise: list[Noise] | None) -> list[Problem]:
+def find_floored_scales(prepared: PreparedGraph, noise: list[Noise] | None) -> list[Problem]:
     """None, if they are known to cost the output next to nothing."""
-    floored, shares = dict(_floored_scales(survey)), {x.group.index: x.share for x in noise or ()}
+    floored, shares = dict(_floored_scales(prepared)), {x.group.index: x.share for x in noise or ()}
     return list(floored.values()) if are_worth_a_cure(map(shares.get, floored)) else []
 
 
-def _floored_scales(survey: PreparedGraph) -> Iterator[tuple[int, Problem]]:
-    constants = Constants(survey.model, survey.index.storages)
-    for group, owner in survey.grouping.owners.items():
-        observer = survey.observers[owner]
+def _floored_scales(prepared: PreparedGraph) -> Iterator[tuple[int, Problem]]:
+    constants = Constants(prepared.model, prepared.index.storages)
+    for group, owner in prepared.grouping.owners.items():
+        observer = prepared.observers[owner]
         eps, grid = float(getattr(inner(observer), "eps", None) or 0), Grid(observer)
         if not grid.calibrated or grid.bits > 16:  # A bias has bits to spare.
             continue
@@ -121,11 +121,11 @@ def overflowing_channels(bias: torch.Tensor, observer: torch.nn.Module) -> list[
     return ((steps < low) | (steps > high)).nonzero().flatten().tolist()
 
 
-def _biases(survey: PreparedGraph, constants: Constants) -> Mapping[EdgeOrNode, torch.nn.Module]:
+def _biases(prepared: PreparedGraph, constants: Constants) -> Mapping[EdgeOrNode, torch.nn.Module]:
     """Each constant's derived observer, as a copy whose sources give their scales quickly."""
     found = {}
-    for site in survey.grouping.owners.values():
-        observer = survey.observers[site]
+    for site in prepared.grouping.owners.values():
+        observer = prepared.observers[site]
         if isinstance(observer, DerivedObserverOrFakeQuantize) and tensor_of(site) in constants:
             if all(
                 x is not None and not is_waiting_for_calibration(x) for x in observer.obs_or_fqs
@@ -135,9 +135,9 @@ def _biases(survey: PreparedGraph, constants: Constants) -> Mapping[EdgeOrNode, 
     return found
 
 
-def find_overflows(survey: PreparedGraph) -> Iterator[Problem]:
-    constants = Constants(survey.model, survey.index.storages)
-    for site, observer in _biases(survey, constants).items():
+def find_overflows(prepared: PreparedGraph) -> Iterator[Problem]:
+    constants = Constants(prepared.model, prepared.index.storages)
+    for site, observer in _biases(prepared, constants).items():
         bias = constants.value(tensor_of(site))
         if not bias.is_meta and (channels := overflowing_channels(bias, observer)):
             shown = ", ".join(map(str, channels[:8])) + ", ..." * (len(channels) > 8)

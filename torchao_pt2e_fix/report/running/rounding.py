@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
 from ...compat.names import pt2e
 from ...compat.observers import as_converted, behaves_as_torchaos
-from ...observing.statistics import inner, limits_of, qparams_of
+from ...observing.statistics import inner, limits_of, qparams_of, rounded
 from ..grid import Grid
 
 _PER_TENSOR = (pt2e.MinMaxObserver, pt2e.MovingAverageMinMaxObserver, pt2e.HistogramObserver)
@@ -19,19 +18,15 @@ _PER_CHANNEL = (pt2e.PerChannelMinMaxObserver, pt2e.MovingAveragePerChannelMinMa
 _SHORT = (torch.int8, torch.uint8, torch.int16)
 
 
-def _round(value: torch.Tensor, scale: Any, zero: Any, low: float, high: float) -> torch.Tensor:
-    return (value * (1 / scale)).round_().clamp_(low - zero, high - zero).mul_(scale)
-
-
-class _Steps:
-    """The rounding of a plain observer, in a few steps in place: the same, several times faster."""
+class _InPlaceRounding:
+    """The rounding of a plain observer, with the bits of its ops but several times faster."""
 
     def __init__(self, observer: torch.nn.Module, axis: int | None) -> None:
         self.axis, self.limits = axis, limits_of(observer)
         self.scale, self.zero = (x.detach().float() for x in qparams_of(observer))
 
     @classmethod
-    def of(cls, observer: torch.nn.Module) -> _Steps | None:
+    def of(cls, observer: torch.nn.Module) -> _InPlaceRounding | None:
         keeper = inner(observer)
         if type(keeper) not in (*_PER_TENSOR, *_PER_CHANNEL) or not behaves_as_torchaos(observer):
             return None
@@ -42,11 +37,11 @@ class _Steps:
 
     def round(self, value: torch.Tensor) -> torch.Tensor:
         if self.axis is None:
-            return _round(value, float(self.scale), int(self.zero), *self.limits)
+            return rounded(value, float(self.scale), int(self.zero), self.limits)
         shape = -1, *[1] * (value.ndim - 1 - self.axis % value.ndim)
-        return _round(value, self.scale.view(shape), self.zero.view(shape), *self.limits)
+        return rounded(value, self.scale.view(shape), self.zero.view(shape), self.limits)
 
-    def hold(self, value: torch.Tensor) -> bool:
+    def covers(self, value: torch.Tensor) -> bool:
         """Whether no entry lies beyond the range."""
         rows = value[None] if self.axis is None else value.movedim(self.axis, 0)
         rows = rows.reshape(len(rows), -1)
@@ -59,17 +54,17 @@ class Rounder:
 
     def __init__(self, observer: torch.nn.Module, tensor: Node, group: int) -> None:
         self.observer, self.tensor, self.group = observer, tensor, group
-        self.steps = _Steps.of(observer)
+        self.in_place = _InPlaceRounding.of(observer)
 
     @functools.cached_property
     def ops(self) -> GraphModule:
         return as_converted(self.observer, self.tensor.meta.get("val"))
 
     def __call__(self, value: torch.Tensor) -> torch.Tensor:
-        if self.steps and value.dtype == torch.float32:
-            return self.steps.round(value.detach())
-        rounded = self.ops(value.detach()).to(value.dtype)
-        return rounded.clone() if rounded.data_ptr() == value.data_ptr() else rounded
+        if self.in_place and value.dtype == torch.float32:
+            return self.in_place.round(value.detach())
+        result = self.ops(value.detach()).to(value.dtype)
+        return result.clone() if result.data_ptr() == value.data_ptr() else result
 
     def clipping(self, value: torch.Tensor) -> torch.Tensor | None:
         """The part of the error that comes from values beyond the range, or None if none is."""
@@ -78,7 +73,7 @@ class Rounder:
             return None
         if Grid(self.observer).bits > 24:  # The limits of an int32 overflow on their way back.
             return None
-        if self.steps and self.steps.hold(value):
+        if self.in_place and self.in_place.covers(value):
             return None
         shape, scheme = list(value.shape), str(getattr(observer, "qscheme", ""))
         if not hasattr(self.observer, "convert"):  # Then one value a channel shows the limits.
@@ -100,4 +95,4 @@ class RowRounder(Rounder):
         low, steps = low.clamp(max=0), 2 ** Grid(self.observer).bits - 1
         scale = ((high.clamp(min=0) - low) / steps).clamp(min=torch.finfo(value.dtype).tiny)
         zero = (-low / scale).round()
-        return _round(value.detach(), scale, zero, 0, steps)
+        return rounded(value.detach(), scale, zero, (0, steps))

@@ -1,0 +1,90 @@
+"""Compare a pass's outputs with the float model's: all together, and each on its own scale."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+import torch
+
+from .entries import Expected, Part
+from .signal import Signal, squared_error
+
+
+def decibels(signal: float, noise: float) -> float:
+    if not noise:
+        return math.inf
+    return 10 * math.log10(signal / noise) if signal and noise < math.inf else -math.inf
+
+
+def with_a_figure(outputs: Mapping[str, Expected]) -> Mapping[str, Expected]:
+    """The outputs that have dB: those in floating point, or all if there are none."""
+    return {path: x for path, x in outputs.items() if x.value.is_floating_point()} or outputs
+
+
+def _error_of_masked(expected: Expected, given: torch.Tensor) -> float:
+    """How far the masked entries have come up among those that matter."""
+    if expected.masked is None or given.shape != expected.value.shape:
+        return 0
+    lowest = expected.value[expected.matters].min()
+    return squared_error((given[expected.masked] - lowest).clamp(min=0), None, None)
+
+
+class Score:
+    """The errors of one model or plan in these `parts`, summed over the batches."""
+
+    def __init__(self, signal: Signal, parts: Iterable[Part]) -> None:
+        self.signal, self.noise_together = signal, 0.0
+        self.noise = dict.fromkeys(parts, 0.0)
+        self._equal, self._entries = Counter[str](), Counter[str]()  # of the integer outputs
+
+    def add(self, expected: Mapping[str, Expected], given: Mapping[str, torch.Tensor]) -> None:
+        errors = {
+            path: squared_error(x.value, given[path], x.finite)
+            for path, x in with_a_figure(expected).items()
+        }
+        self.noise_together += sum(errors.values())
+        for part in self.noise:
+            output, error = expected[part.output], errors[part.output]
+            if (entries := part.entries(output)) is not output.finite:
+                error = squared_error(output.value, given[part.output], entries)
+            if part.source is None:
+                error += _error_of_masked(output, given[part.output])
+            self.noise[part] += error
+        for path, output in expected.items():
+            if not output.value.is_floating_point():
+                self._entries[path] += output.value.numel()
+                if given[path].shape == output.value.shape:
+                    self._equal[path] += int((given[path] == output.value).sum())
+
+    @property
+    def sqnr(self) -> float:
+        """The dB of all outputs together, with their offsets, masks and fills."""
+        return decibels(self.signal.together, self.noise_together)
+
+    @property
+    def agreement(self) -> dict[str, float]:
+        """For each integer or boolean output, the share of its entries that are float's."""
+        return {path: self._equal[path] / count for path, count in self._entries.items() if count}
+
+    @property
+    def parts(self) -> list[Part]:
+        """Those that have a signal, or all if none has."""
+        return [part for part in self.noise if self.signal.by_part[part]] or list(self.noise)
+
+    def sqnr_of(self, part: Part) -> float:
+        return decibels(self.signal.by_part[part], self.noise[part])
+
+    @property
+    def worst(self) -> float:
+        return min(map(self.sqnr_of, self.parts), default=math.inf)
+
+    def weight_of(self, part: Part) -> float:
+        """What a squared error in it counts for, so that each part counts on its own scale."""
+        return 1 / (self.signal.by_part[part] or 1) / len(self.parts)
+
+    @property
+    def relative_noise(self) -> float:
+        """The mean over the parts of noise over signal."""
+        return sum(self.noise[part] * self.weight_of(part) for part in self.parts)

@@ -1,0 +1,86 @@
+"""What the convs and linears of a prepared model take, in bytes and in multiply-adds."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ..compat.tensors import example_size, memory_of, tree_leaves
+from ..graph import ops
+from ..graph.index import GraphIndex
+from ..mixing import WIDENED
+from ..observing.statistics import levels_of
+from .records import Cost
+
+
+class Layer(NamedTuple):
+    weights: int
+    bits: int  # of each weight
+    multiply_adds: int  # for the inputs of the export
+    is_narrow: bool  # whether its weight has the plain quantizer's rounding
+
+
+def _tensor_of(node: Node) -> torch.Tensor | None:
+    value = ops.attribute(node) if node.op == "get_attr" else node.meta.get("val")
+    return next((x for x in tree_leaves(value) if isinstance(x, torch.Tensor)), None)
+
+
+def _shape(node: Node) -> list[int]:
+    """A size that depends on the data counts as 1."""
+    return [example_size(size) or 1 for size in getattr(_tensor_of(node), "shape", ())]
+
+
+def entries_of(node: Node) -> int:
+    return math.prod(_shape(node))
+
+
+def _layer(node: Node, index: GraphIndex) -> Layer:
+    operand = ops.weights_of(node)[0]
+    weight, observer = index.tensor(operand), index.observer_at.get(operand)
+    shape, name = _shape(weight) or [1], ops.name_of(node)
+    # Each weight is used once at each position of the result, or of a transposed conv's input.
+    if "transpose" in name or ops.arguments(node).get("transposed"):
+        positions = entries_of(index.tensor(node.all_input_nodes[0])) // shape[0]
+    else:
+        positions = entries_of(node) // shape[-1 if name == "addmm" else 0]
+    bits = 8 * getattr(_tensor_of(weight), "itemsize", 4)
+    if observer is not None:
+        bits = min(bits, math.ceil(math.log2(levels_of(observer))))
+    is_narrow = observer is not None and WIDENED not in node.meta
+    return Layer(math.prod(shape), bits, positions * math.prod(shape), is_narrow)
+
+
+def layers_of(prepared: GraphModule) -> dict[Node, Layer]:
+    """Those in subgraphs too."""
+    indices = [GraphIndex(x) for x in prepared.modules() if isinstance(x, GraphModule)]
+    return {
+        node: _layer(node, index)
+        for index in indices
+        for node in index.nodes
+        if ops.name_of(node) in ops.WEIGHTED
+    }
+
+
+def _weight_bytes(converted: GraphModule) -> int:
+    """A table that is tied to a layer counts twice, since a delegate keeps a copy of its own."""
+    sizes = {}
+    for node in converted.graph.find_nodes(op="get_attr"):
+        if (tensor := _tensor_of(node)) is not None:
+            for user in node.users:
+                sizes[memory_of(tensor), ops.name_of(user) == "embedding"] = tensor.nbytes
+    return sum(sizes.values())
+
+
+def cost_of(layers: list[Layer], converted: GraphModule) -> Cost:
+    others = [layer for layer in layers if not layer.is_narrow]
+    return Cost(
+        weight_bytes=_weight_bytes(converted),
+        layers=len(layers),
+        narrow_layers=len(layers) - len(others),
+        cured_weights=sum(layer.weights for layer in others),
+        multiply_adds=sum(layer.multiply_adds for layer in layers),
+        cured_multiply_adds=sum(layer.multiply_adds for layer in others),
+    )

@@ -1,0 +1,127 @@
+"""Choose the winner among a few finalists, by the score and the cost of the model that ships.
+
+The search runs in Python, whose score can be better or worse than the lowered model's. So each
+finalist that fails once lowered corrects the target that the search aims at.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch.fx import GraphModule
+
+from .evaluating import Evaluator
+from .records import ALL, Trial
+from .scoring import CallbackError, call, number_from
+from .search import LITTLE, Search
+
+_TO_COMPARE = 3  # With `cost`, so many of the cheapest recipes that pass in Python are finalists.
+
+
+class Finalist(NamedTuple):
+    trial: Trial
+    model: GraphModule
+    lowered: Any
+
+
+class Finals:
+    """Without `lower` and `cost`, a finalist is just a trial."""
+
+    def __init__(
+        self,
+        search: Search,
+        evaluator: Evaluator,
+        lower: Callable[[GraphModule], Any] | None,
+        cost: Callable[[Any], float] | None,
+    ) -> None:
+        self.search, self.evaluator, self.scorer = search, evaluator, evaluator.scorer
+        self.lower, self.cost = lower, cost
+        self.judged: set[frozenset[str]] = set()
+        self.failures = 0  # of cured models, once lowered
+        self.best: Finalist | None = None
+
+    def is_reached(self, trial: Trial) -> bool:
+        may_win = tuple(trial.recipe) == ALL or self.search.leaves_a_layer_narrow(trial)
+        return may_win and trial.shipped_score >= self.scorer.float_score - self.scorer.max_drop
+
+    def _merit(self, trial: Trial) -> tuple[float, ...]:
+        price = math.inf if tuple(trial.recipe) == ALL else self.search.ranking.price(trial.recipe)
+        if self.is_reached(trial):
+            return 1, -(trial.measured_cost or 0), -price
+        return 0, -math.inf if math.isnan(trial.shipped_score) else trial.shipped_score, -price
+
+    def _measured(self, trial: Trial) -> Finalist:
+        kept, what = self.search.best, f"the model with {len(trial.recipe)} entries in its recipe"
+        if kept and kept[0].recipe == trial.recipe:
+            model = kept[1]
+        else:
+            model, _ = self.evaluator.convert(tuple(trial.recipe))
+        lowered = None
+        if self.lower:
+            lowered = call("lower", self.lower, model, what)
+            score = self.scorer(lowered, f"{what}, once lowered")
+            trial = dataclasses.replace(trial, lowered_score=score)
+        if self.cost and self.is_reached(trial):
+            cost = number_from("cost", self.cost, lowered if self.lower else model, what)
+            if math.isnan(cost):
+                raise CallbackError(f"cost gave NaN for {what}.")
+            trial = dataclasses.replace(trial, measured_cost=cost)
+        return Finalist(trial, model, lowered)
+
+    def judge(self, trial: Trial) -> bool:
+        """Whether it reaches the target. If the plain model cannot be judged, nothing can."""
+        self.judged.add(key := frozenset(trial.recipe))
+        try:
+            finalist = self._measured(trial)
+        except CallbackError as error:
+            if not trial.recipe:
+                raise
+            trial = dataclasses.replace(trial, error=str(error))
+        else:
+            trial = finalist.trial
+            if self.best is None or self._merit(trial) > self._merit(self.best.trial):
+                self.best = finalist
+        self.search.trials[key] = trial
+        if self.lower or self.cost:
+            self.search.show(f"finalist: {trial}")
+        return not trial.error and self.is_reached(trial)
+
+    def correct_the_search(self, failed: Trial) -> None:
+        """Aim where that trial's drop in Python, shrunk in proportion, would have been enough.
+
+        If Python shows no drop, or that fails again, only the price can lead to more cure.
+        """
+        search, in_float = self.search, self.scorer.float_score
+        failed = search.trials[frozenset(failed.recipe)]
+        if failed.lowered_score is None:
+            return
+        in_python, lowered = in_float - failed.score, in_float - failed.lowered_score
+        if 0 < in_python < math.inf and lowered > 0:
+            at_least = min(in_python / 2, in_float - search.target)
+            search.target = in_float - max(in_python * self.scorer.max_drop / lowered, at_least)
+        if failed.recipe:
+            dearest = sum(map(search.ranking.price, search.ranking.steps()))
+            price = search.ranking.price(failed.recipe) * 4**self.failures + LITTLE / 2
+            search.least_price = min(price, dearest - LITTLE / 2)
+            self.failures += 1
+
+    def waiting(self) -> list[Trial]:
+        """The candidates that have not been judged, best first."""
+        return [x for x in self.search.candidates() if frozenset(x.recipe) not in self.judged]
+
+    def compare_by_cost(self) -> None:
+        passing = [x for x in self.waiting() if self.search.is_success(x)][: _TO_COMPARE - 1]
+        for trial in passing if self.cost else ():
+            self.judge(trial)
+        whole = self.search.trials.get(frozenset(ALL))
+        if whole and not whole.error and self.cost:
+            self.judge(whole)
+
+    def winner(self) -> Finalist:
+        if self.best and (self.lower or self.is_reached(self.best.trial)):
+            return self.best
+        assert self.search.best  # With nothing to lower, the search's own best needs no judging.
+        return Finalist(*self.search.best, lowered=None)

@@ -1,0 +1,100 @@
+"""Call the user's `score` on a model, and notice a score that points the wrong way."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from ..calibrating.batches import Batches
+from ..calibrating.state import StateRestorer
+from ..graph.index import GraphIndex
+from ..norms.modes import ops_in_train_mode
+from ..sites import describe
+from .checks import SetupError, check_repeatable
+from .replay import copy_of
+from .sampling import Sample
+
+
+class CallbackError(RuntimeError):
+    """The user's `score`, `lower` or `cost` raised, or gave no number."""
+
+
+def call(name: str, function: Callable[[Any], Any], model: object, what: str) -> Any:
+    """Buffers that the model writes to get their values back, so a second call gives the same."""
+    undo = contextlib.ExitStack()
+    if isinstance(model, GraphModule):
+        undo = StateRestorer(GraphIndex(model)).buffers_restored()
+    with undo, torch.no_grad():
+        try:
+            return function(model)
+        except Exception as error:
+            raise CallbackError(f"{name} raised {error!r} on {what}.") from error
+
+
+def number_from(name: str, function: Callable[[Any], Any], model: object, what: str) -> float:
+    result = call(name, function, model, what)
+    try:
+        return float(result)
+    except (TypeError, ValueError, RuntimeError):
+        raise CallbackError(f"{name} must return one number, but gave {result!r}.") from None
+
+
+def _keep_mode(model: GraphModule, mode: bool = False) -> GraphModule:
+    if not mode and (training := ops_in_train_mode(model)):
+        raise ValueError(
+            f"{describe(training[0])} was exported in train mode, which eval() cannot change any "
+            "more. Call model.eval() before you export"
+        )
+    return model
+
+
+def allow_eval(model: GraphModule) -> GraphModule:
+    """Most scores call `eval()`, which an exported model refuses though it is in that mode."""
+    vars(model)["eval"] = vars(model)["train"] = functools.partial(_keep_mode, model)
+    return model
+
+
+class Scorer:
+    """It scores the float model at once, and keeps a `sample` of the inputs that this takes."""
+
+    def __init__(
+        self,
+        score: Callable[[Any], float],
+        exported: GraphModule,
+        max_drop: float,
+        batches: Batches,
+    ) -> None:
+        self.score, self.exported, self.max_drop = score, exported, max_drop
+        model, self.sample = allow_eval(copy_of(exported)), Sample()
+        check_repeatable(model, batches)
+        model.register_forward_pre_hook(self.sample, with_kwargs=True)
+        self.float_score = number_from("score", score, model, "the float model")
+        if not math.isfinite(self.float_score):
+            raise ValueError(
+                f"score gives {self.float_score} for the float model, so there is no target. It "
+                "must give a finite number, where higher is better."
+            )
+
+    @functools.cached_property
+    def _score_when_ruined(self) -> float:
+        model = allow_eval(copy_of(self.exported))
+        for weight in model.parameters():
+            weight.data = weight.data.flatten().flip(0).view(weight.shape)
+        return number_from("score", self.score, model, "the model with its weights reversed")
+
+    def __call__(self, model: object, what: str) -> float:
+        """A model may beat the float one by luck. If a ruined one beats both, that is no luck."""
+        score = number_from("score", self.score, model, what)
+        if self.float_score + self.max_drop < score and score < self._score_when_ruined:
+            raise SetupError(
+                f"score rises as the model gets worse: it is {self.float_score:.4g} in float, "
+                f"{score:.4g} once quantized, and {self._score_when_ruined:.4g} with the weights "
+                "in reverse order. Higher must be better, so negate a loss or a perplexity."
+            )
+        return score
