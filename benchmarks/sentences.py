@@ -1,4 +1,4 @@
-"""Sentences for the language models: 16 each to calibrate, to advise and to score."""
+"""Sentences for the language models: 16 each to calibrate, to tune and to score."""
 
 REVIEWS = """
 A warm and funny film that earns every one of its tears.
@@ -52,13 +52,3 @@ It is hard to imagine who this was made for.
 """.strip().splitlines()
 
 # Each has at least 16 tokens.
-PROSE = [
-    "The ferry left the harbour at dawn, and by noon the islands had risen out of the fog ahead.",
-    "To bake the bread, heat the oven first, then shape the dough and let it rest for an hour.",
-    "Prices fell for a third month in a row, according to figures that were published on Monday.",
-    "She opened the old letter slowly, because she already knew what it was going to say to her.",
-    "After the storm had passed, the farmers walked out to see how much of the wheat was left.",
-    "The committee will meet again next week, when it hopes to agree on a budget for the school.",
-    "He had never learned to swim, so he stayed on the beach and watched over the bags and towels.",
-    "Most of the light that reaches the forest floor has already passed through a leaf above.",
-]

@@ -1,160 +1,164 @@
-"""What `tune` gives, on data that neither calibration nor tuning has seen.
+"""What `tune` ships, beside what one line with no search gives.
 
 python -m benchmarks.tuning [--models NAME ...]
 
-No NPU runs. For Ethos-U the last score is in real integers, by the TOSA reference model.
+Each score is of the lowered model, on data that neither calibration nor tuning has seen. No NPU
+runs: for Ethos-U the score is the TOSA reference model's, and the cycles are Vela's estimate.
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import logging
 import math
 import sys
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from executorch.extension.pybindings import portable_lib
+from torch import nn
 
-from harness.digits import digits, trained_cnn
-from harness.encoders import cosine_to, sentence_encoder
-from harness.lowering import as_pte, as_tosa, on_ethos_u
+from examples.tune import Pte, to_pte
+from harness.encoders import Batch
+from harness.lowering import as_tosa, on_ethos_u
 from harness.quantizers import BACKENDS
-from harness.sides import snr
 from harness.table import table
 from torchao_pt2e_fix import calibrate, convert_pt2e, prepare_pt2e, tune
+from torchao_pt2e_fix.tuning import Tuned
 
 from .machine import machine
-from .prose import DISTILGPT2, SMOL, logits_of, passages
-from .sentences import REVIEWS
-from .widening import minilm
+from .pretrained import SUBJECTS, Subject
 
-Model = Callable[..., Tensor]
-Score = Callable[[Model], float]
 XNNPACK = BACKENDS["xnnpack"]
+OF_INT8S_ERROR, OF_PERPLEXITY, OF_COSINE = 0.7, 0.03, 0.01  # how far each score may fall
+MOST_SIZE, MOST_TIME = 1.3, 0.8  # for a tuned ResNet: times int8's size, and float's time
+_TURNS = 15
 
 
-@dataclass
-class Task:
-    net: nn.Module
-    batches: Sequence[tuple[Tensor, ...]]
-    quantizer: Any
-    score: Score  # for tuning
-    max_drop: float
-    last_score: Score  # on other data
-    wide: Any = None
-    shipped: Callable[[nn.Module], Model] = lambda model: model  # what the last score gets
-    remark: Callable[[nn.Module], str] = lambda model: ""
-    max_trials: int = 20
+class Row(NamedTuple):
+    score: float
+    size: float  # in bytes
+    time: float  # over float's, or in millions of cycles
+
+    def beats(self, other: Row) -> bool:
+        """The same file is no better, however the clock falls."""
+        return self.score > other.score and self.size < other.size and self.time < other.time
 
 
-def _digits() -> Task:
-    training, tuning, held_out = digits()
-    batches = [(batch,) for batch in training.batches[:4]]
-
-    def shipped(model: nn.Module) -> Model:
-        program = as_pte(model, batches[0])
-        return lambda x: program(x)[0]
-
-    narrow, wide = XNNPACK.quantizer(weight_qmin=-3, weight_qmax=3), XNNPACK.quantizer()
-    net = trained_cnn(training)
-    return Task(net, batches, narrow, tuning.accuracy, 0.01, held_out.accuracy, wide, shipped)
+class Result(NamedTuple):
+    rows: dict[str, Row]
+    tuned: Tuned
+    seconds: float  # of CPU time, for all of `tune`
 
 
-def _encoder() -> Task:
-    net, batches = sentence_encoder(REVIEWS)
-    scores = [cosine_to(net, part) for part in (batches[4:8], batches[8:])]
-    return Task(
-        net, batches[:4], XNNPACK.quantizer(is_per_channel=True), scores[0], 0.01, scores[1]
+def _converted(subject: Subject, quantizer: Any) -> nn.Module:
+    prepared = prepare_pt2e(XNNPACK.export(subject.net, subject.calibration[0]), quantizer)
+    return convert_pt2e(calibrate(prepared, subject.calibration))
+
+
+def _tuned(subject: Subject, quantizer: Any, **settings: Any) -> tuple[float, Tuned]:
+    exported = XNNPACK.export(subject.net, subject.calibration[0])
+    score, start = subject.score_on(subject.tuning), time.process_time()
+    tuned = tune(exported, quantizer, subject.calibration, score=score, **settings)
+    print(tuned, file=sys.stderr)
+    return time.process_time() - start, tuned
+
+
+def _least_seconds(files: Mapping[str, Pte], batch: Batch) -> dict[str, float]:
+    """The files take turns, so that a slow moment hits all alike."""
+    seconds = dict.fromkeys(files, math.inf)
+    for name, file in [*files.items()] * _TURNS:
+        start = time.process_time()
+        file(*batch)
+        seconds[name] = min(seconds[name], time.process_time() - start)
+    return seconds
+
+
+def on_xnnpack(name: str, subject: Subject) -> Result:
+    """A convnet starts from static int8, and a transformer from dynamic."""
+    lower = partial(to_pte, example_inputs=subject.calibration[0])
+    score, quantizer = subject.score_on(subject.tuning), XNNPACK.quantizer(is_per_channel=True)
+    files = {"float": lower(subject.net), "int8": lower(_converted(subject, quantizer))}
+    if name.startswith("resnet"):
+        max_drop = -OF_INT8S_ERROR * score(files["int8"])
+    else:
+        quantizer = XNNPACK.quantizer(is_per_channel=True, is_dynamic=True)
+        files["dynamic"] = lower(_converted(subject, quantizer))
+        max_drop = OF_COSINE if name == "minilm" else -OF_PERPLEXITY * score(subject.net)
+    seconds, tuned = _tuned(subject, quantizer, max_drop=max_drop, lower=lower)
+    files["tuned"] = tuned.lowered
+    times, last_score = _least_seconds(files, subject.unseen[0]), subject.score_on(subject.unseen)
+    rows = {
+        k: Row(last_score(x), len(x.buffer), times[k] / times["float"]) for k, x in files.items()
+    }
+    return Result(rows, tuned, seconds)
+
+
+def on_ethos(subject: Subject) -> Result:
+    example, last_score = subject.calibration[0], subject.score_on(subject.unseen)
+    narrow, wide = (BACKENDS[name].quantizer for name in ("ethos-u", "ethos-u-16a8w"))
+    lower = partial(as_tosa, inputs=example)
+    seconds, tuned = _tuned(subject, narrow(), max_drop=OF_COSINE, wide=wide(), lower=lower)
+    models = {"int8": _converted(subject, narrow()), "all 16 bits": _converted(subject, wide())}
+    rows = {}
+    for variant, model in (models | {"tuned": tuned.model}).items():
+        compiled = on_ethos_u(model, example)
+        print(variant, compiled, file=sys.stderr)
+        in_integers = tuned.lowered if variant == "tuned" else lower(model)
+        rows[variant] = Row(last_score(in_integers), compiled.size, compiled.cycles / 1e6)
+    return Result(rows, tuned, seconds)
+
+
+def missed_targets(name: str, result: Result) -> Iterator[str]:
+    rows, tuned = result.rows, result.rows["tuned"]
+    if not result.tuned.reached:
+        yield "it does not reach its score"
+    yield from (
+        f"{variant} beats it on all three" for variant in rows if rows[variant].beats(tuned)
     )
+    if name.startswith("resnet") and tuned.size > MOST_SIZE * rows["int8"].size:
+        yield f"it has over {MOST_SIZE} times int8's size"
+    if name.startswith("resnet") and tuned.time > MOST_TIME:
+        yield f"it takes over {MOST_TIME} of float's time"
 
 
-def _perplexity(text: list[Tensor], model: Model) -> float:
-    losses = [nn.functional.cross_entropy(model(x)[0, :-1], x[0, 1:]) for x in text]
-    return float(torch.stack(losses).mean().exp())
-
-
-def _language_model(name: str) -> Task:
-    """It aims at 3%, to keep 5% on other text."""
-    net, text = logits_of(name), passages(name, 40)
-    tuning, held_out = partial(_perplexity, text[8:24]), partial(_perplexity, text[24:])
-    quantizer, batches = XNNPACK.quantizer(is_per_channel=True), [(x,) for x in text[:4]]
-    max_drop = 0.03 * tuning(net)
-    return Task(net, batches, quantizer, lambda x: -tuning(x), max_drop, held_out, max_trials=10)
-
-
-def _ethos_u() -> Task:
-    net, batches, tuning, held_out = minilm(2)
-    example = batches[0]
-
-    def remark(model: nn.Module) -> str:
-        delegates, cpu_ops, cycles = on_ethos_u(model, example)
-        sides = net, model, as_tosa(model, example)
-        in_float, *results = (torch.cat([side(*batch) for batch in held_out]) for side in sides)
-        in_python, in_integers = (snr(in_float, result) for result in results)
-        return (
-            f"{delegates} delegates, {len(cpu_ops)} CPU ops, {cycles / 1e6:.1f} M cycles; "
-            f"{in_python:.1f} dB in Python, {in_integers:.1f} in integers"
-        )
-
-    narrow, wide = (BACKENDS[name].quantizer() for name in ("ethos-u", "ethos-u-16a8w"))
-    scores = [cosine_to(net.eval(), part) for part in (tuning, held_out)]
-    shipped = partial(as_tosa, inputs=example)
-    return Task(net, batches, narrow, scores[0], 0.01, scores[1], wide, shipped, remark, 10)
-
-
-TASKS: dict[str, Callable[[], Task]] = {
-    "digits": _digits,
-    "minilm": _encoder,
-    "minilm-2-ethos-u": _ethos_u,
-    "distilgpt2": partial(_language_model, DISTILGPT2),
-    "smollm2": partial(_language_model, SMOL),
-}
+def _cells(name: str, result: Result) -> Iterator[list[object]]:
+    for variant, row in result.rows.items():
+        search = f"{len(result.tuned.trials)} in {result.seconds:.0f} s" * (variant == "tuned")
+        yield [
+            name,
+            variant,
+            f"{abs(row.score):.4g}",
+            f"{row.size / 1e6:.1f}",
+            f"{row.time:.2f}",
+            search,
+        ]
 
 
 @torch.no_grad()
-def measure(name: str) -> list[object]:
-    task = TASKS[name]()
-    export = partial(XNNPACK.export, task.net, task.batches[0])
-    plain = convert_pt2e(calibrate(prepare_pt2e(export(), task.quantizer), task.batches))
-    before = [task.last_score(task.net), task.last_score(task.shipped(plain))]
-    del plain
-    exported, start = export(), time.perf_counter()
-    settings: dict[str, Any] = {
-        k: getattr(task, k) for k in ("score", "max_drop", "wide", "max_trials")
-    }
-    tuned = tune(exported, task.quantizer, task.batches, **settings)
-    seconds, scoring = time.perf_counter() - start, sum(x.scoring_seconds for x in tuned.trials)
-    scores = [*before, task.last_score(task.shipped(tuned.model))]
-    print(tuned, task.remark(tuned.model), sep="\n", file=sys.stderr)
-    in_float = sum(x.nbytes for x in task.net.parameters())
-    sizes = in_float, tuned.trials[0].cost.weight_bytes, tuned.cost.weight_bytes
-    return [
-        name,
-        *(f"{x:.4g}" if math.isfinite(x) else "NaN" for x in scores),
-        "yes" if tuned.reached else "no",
-        len(tuned.trials),
-        f"{seconds:.0f} / {scoring:.1f}",
-        " / ".join(f"{size / 1e6:.3g}" for size in sizes),
-        f"{tuned.cost.narrow_layers} of {tuned.cost.layers}",
-    ]
-
-
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tuning", description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=list(TASKS), default=list(TASKS))
+    parser.add_argument("--models", nargs="+", choices=list(SUBJECTS), default=list(SUBJECTS))
+    names = parser.parse_args().models
     logging.disable(logging.WARNING)
-    rows = []
-    for name in parser.parse_args().models:
-        rows.append(measure(name))
-        print(*rows[-1], sep=" | ", file=sys.stderr, flush=True)
-    header = ["Model", "Float", "Plain", "Tuned", "Reached", "Trials", "All / scoring (s)"]
-    print(machine(), table([*header, "Float / plain / tuned (MB)", "Narrow"], rows), sep="\n\n")
+    portable_lib._unsafe_reset_threadpool(1)
+    cells, misses = [], []
+    for name in names:
+        with contextlib.redirect_stdout(sys.stderr):  # Vela prints.
+            subject = SUBJECTS[name]()
+            result = on_ethos(subject) if name == "minilm-2-layers" else on_xnnpack(name, subject)
+            print(*_cells(name, result), sep="\n", flush=True)
+        cells += _cells(name, result)
+        misses += (f"{name}, tuned: {miss}" for miss in missed_targets(name, result))
+        del result
+    header = ["Model", "Variant", "Score", "MB", "Time ÷ float's, or M cycles", "Trials"]
+    print(machine(), table(header, cells), *misses, sep="\n\n")
+    return 1 if misses else 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,18 +1,44 @@
-"""Lose at most one point of accuracy, with as many layers as possible in 3 bits.
+"""Lose at most one point of accuracy in the .pte, with as many layers as possible in 3 bits.
 
     python examples/tune.py
 
-It trains a small CNN on scikit-learn's handwritten digits, and needs ExecuTorch.
+It trains a small CNN on scikit-learn's handwritten digits, and needs ExecuTorch. Copy `to_pte` for
+your own model.
 """
 
+from typing import Any
+
 import torch
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
+from executorch.exir import to_edge_transform_and_lower
+from executorch.runtime import Runtime
 from sklearn.datasets import load_digits
 from torch import nn
 
 from torchao_pt2e_fix import tune
 
 Batches = list[tuple[torch.Tensor, torch.Tensor]]
+
+
+class Pte(nn.Module):
+    """A loaded .pte, to be called like the model. `buffer` is the file's content."""
+
+    def __init__(self, buffer: bytes) -> None:
+        super().__init__()
+        self.buffer, self.program = buffer, Runtime.get().load_program(buffer)
+        self.method = self.program.load_method("forward")
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        outputs = [x.clone() for x in self.method.execute([x.contiguous() for x in inputs])]
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def to_pte(model: nn.Module, example_inputs: tuple[torch.Tensor, ...]) -> Pte:
+    """Lower a converted model for XNNPACK, and load it."""
+    program = torch.export.export(model, example_inputs)
+    edge = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
+    return Pte(edge.to_executorch().buffer)
 
 
 def accuracy(model: nn.Module, batches: Batches) -> float:
@@ -53,9 +79,10 @@ def main() -> None:
         score=lambda candidate: accuracy(candidate, tuning),
         max_drop=0.01,
         wide=quantizer(bits=8),
+        lower=lambda converted: to_pte(converted, training[0][:1]),
     )
     print(tuned)
-    in_float, quantized = (accuracy(x, last_check) for x in (model, tuned.model))
+    in_float, quantized = (accuracy(x, last_check) for x in (model, tuned.lowered))
     print(f"On other digits: {quantized:.1%}, and {in_float:.1%} in float")
 
 

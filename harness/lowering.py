@@ -86,6 +86,7 @@ class Delegation(NamedTuple):
     delegates: int
     cpu_ops: list[str]  # but for the quantize ops at the borders
     cycles: int  # by Vela's estimate, for all the delegates
+    size: int  # of their command streams and weights, in bytes
 
 
 def on_ethos_u(converted: torch.nn.Module, inputs: tuple[Any, ...]) -> Delegation:
@@ -102,9 +103,11 @@ def on_ethos_u(converted: torch.nn.Module, inputs: tuple[Any, ...]) -> Delegatio
         )
         summaries = [path.read_text().splitlines() for path in Path(folder).rglob("*summary*.csv")]
     cycles = sum(float(row["cycles_total"]) for x in summaries for row in csv.DictReader(x))
-    nodes = edge.exported_program().graph.nodes
-    delegates = sum("executorch_call_delegate" in str(node.target) for node in nodes)
-    return Delegation(delegates, _cpu_ops(edge), int(cycles))
+    delegates = [
+        x for x in edge.exported_program().graph_module.children() if hasattr(x, "backend_id")
+    ]
+    size = sum(len(delegate.processed_bytes) for delegate in delegates)
+    return Delegation(len(delegates), _cpu_ops(edge), int(cycles), size)
 
 
 def as_tosa(converted: torch.nn.Module, inputs: tuple[Any, ...]) -> Callable[..., torch.Tensor]:

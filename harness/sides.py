@@ -102,3 +102,9 @@ def observers_of(prepared: GraphModule) -> list[torch.nn.Module]:
 def snr(reference: torch.Tensor, result: torch.Tensor) -> float:
     """Signal to noise, in decibels."""
     return float(20 * torch.log10(reference.detach().norm() / (reference - result).detach().norm()))
+
+
+def centred_snr(reference: torch.Tensor, result: torch.Tensor) -> float:
+    """The same, where the signal is only how the rows of `reference` differ from each other."""
+    reference, result = reference.detach().double(), result.detach().double()
+    return float(10 * torch.log10(reference.var(0).mean() / (reference - result).square().mean()))

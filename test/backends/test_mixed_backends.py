@@ -38,7 +38,7 @@ def test_the_advice_holds_in_the_converted_model(pair, flow):
     converted = flow.convert(calibrate(flow.prepare(narrow.export(net, (X,)), quantizer), [X]))
     assert advice.reached and snr(net(X), converted(X)) == pytest.approx(advice.sqnr, abs=2)
     if pair[0] == "ethos-u" and flow is OURS:
-        delegates, cpu_ops, cycles = on_ethos_u(converted, (X,))
+        delegates, cpu_ops, cycles, _ = on_ethos_u(converted, (X,))
         assert (delegates, cpu_ops) == (1, []) and cycles > 0
 
 

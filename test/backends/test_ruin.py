@@ -10,7 +10,7 @@ from harness.against_a_loop import architecture
 from harness.lowering import is_old_executorch
 from harness.models import Net, detector_head, features, image, with_tiny_gains
 from harness.quantizers import BACKENDS
-from harness.sides import OURS, snr, warning_kinds
+from harness.sides import OURS, centred_snr, snr, warning_kinds
 from torchao_pt2e_fix import MixedQuantizer, Options, calibrate, convert_pt2e, explain, prepare_pt2e
 
 XNNPACK = BACKENDS["xnnpack"]
@@ -114,7 +114,11 @@ def test_two_outputs_of_very_different_sizes():
     )
     report = explain(model := calibrated(net, SEEN), inputs=UNSEEN[:1])
     expected, given = net(*UNSEEN[0]), convert_pt2e(model)(*UNSEEN[0])
-    truth = {f"output['{key}']": snr(expected[key], given[key]) for key in expected}
+    # With one input, the signal is how the entries differ from each other.
+    truth = {
+        f"output['{key}']": centred_snr(x.flatten(), given[key].flatten())
+        for key, x in expected.items()
+    }
     assert report.outputs == pytest.approx(truth, abs=0.01)
     assert report.sqnr == pytest.approx(truth["output['big']"], abs=0.1)
     assert min(truth.values()) < report.sqnr - 10

@@ -1,17 +1,23 @@
 """`tune` with shipped quantizers, down to the .pte."""
 
+import copy
+import json
+
 import pytest
 import torch
 
 from benchmarks.sentences import REVIEWS
+from examples.tune import to_pte
 from harness.against_a_loop import architecture
 from harness.digits import digits, trained_cnn
 from harness.encoders import cosine_to, sentence_encoder
-from harness.lowering import as_pte, is_old_executorch
+from harness.lowering import as_pte, is_old_executorch, outside_xnnpack
 from harness.models import detector_head, features, image, with_tiny_gains
+from harness.processes import ROOT
 from harness.quantizers import BACKENDS
-from harness.sides import OURS, snr
-from torchao_pt2e_fix import tune
+from harness.random_convnets import images, random_convnet
+from harness.sides import OURS, snr, warning_kinds
+from torchao_pt2e_fix import MixedQuantizer, Options, calibrate, prepare_pt2e, tune
 from torchao_pt2e_fix.sharing.patterns import OpIndex
 
 XNNPACK = BACKENDS["xnnpack"]
@@ -107,3 +113,75 @@ def test_an_address_from_the_prepared_graph_names_the_same_op_before_it(name):
     after = OpIndex(OURS.prepare(backend.export(net, batch(0)), quantizer))
     assert {name: after.portable(name) for name in before} == before
     assert len(set(before.values())) == len(before) and sum(":" in x for x in before.values()) > 100
+
+
+@pytest.mark.parametrize(
+    ("name", "wide"),
+    [
+        ("xnnpack", None),
+        ("ethos-u", "ethos-u-16a8w"),
+        ("qualcomm-8a8w", None),
+        ("composable", None),
+    ],
+)
+def test_a_replayed_trial_is_the_model_that_its_recipe_gives_by_hand(name, wide):
+    net, batches, backend = detector_head(), [features(seed) for seed in range(2)], BACKENDS[name]
+    exported, quantizer = backend.export(net, (batches[0],)), backend.quantizer()
+    before = [copy.deepcopy(node.meta.get("custom")) for node in exported.graph.nodes]
+    tuned = tune(
+        exported,
+        quantizer,
+        batches,
+        score=lambda model: -float((model(batches[0]) - net(batches[0])).norm()),
+        max_drop=0,
+        wide=wide and BACKENDS[wide].quantizer(),
+        max_trials=3,
+    )
+    assert tuned.recipe
+    assert [node.meta.get("custom") for node in exported.graph.nodes] == before
+    assert not getattr(quantizer, "_graph_annotations", None)
+    if wide:
+        quantizer = MixedQuantizer(quantizer, BACKENDS[wide].quantizer(), widen=tuned.recipe)
+    options = Options(keep_float=() if wide else tuned.recipe)
+    by_hand = OURS.convert(calibrate(prepare_pt2e(exported, quantizer, options=options), batches))
+    assert torch.equal(by_hand(batches[1]), tuned.model(batches[1]))
+    assert by_hand.state_dict().keys() == tuned.model.state_dict().keys()
+
+
+def test_a_convnet_is_judged_in_its_pte():
+    net, (x, *others) = random_convnet(0), images()
+
+    def score(model):
+        return -float((model(x) - net(x)).norm() / net(x).norm())
+
+    def tuned(max_drop):
+        exported, lower = XNNPACK.export(net, (x,)), lambda model: to_pte(model, (x,))
+        settings = {"lower": lower, "cost": lambda pte: len(pte.buffer), "max_drop": max_drop}
+        return tune(exported, XNNPACK.quantizer(), [x, *others], score=score, **settings)
+
+    limit = -0.7 * tuned(1).score
+    result = tuned(limit)
+    assert result.reached
+    assert score(result.lowered) == result.score >= -limit
+    assert result.measured_cost == len(result.lowered.buffer)
+    assert "convolution" not in outside_xnnpack(result.model, (x,))
+
+
+def test_a_model_in_bfloat16_is_not_reached_in_silence():
+    net, x = torch.nn.Linear(4, 4).bfloat16(), image().bfloat16()
+    with pytest.raises(ValueError, match=r"rounds no weight.*bfloat16.*model\.float\(\)"):
+        tune(XNNPACK.export(net, (x,)), XNNPACK.quantizer(), [x], score=lambda _: 1, max_drop=0)
+
+
+@pytest.mark.parametrize("option", ["keep_float", "widen"])
+def test_a_recipe_that_a_release_made_still_loads(option):
+    recipe = json.loads((ROOT / "test/compatibility/saved/recipe_a3f8aa6.json").read_text())
+    net, batches = detector_head(), [features(seed) for seed in range(4)]
+    quantizer, options = XNNPACK.quantizer(), Options(keep_float=recipe * (option == "keep_float"))
+    if option == "widen":
+        quantizer = MixedQuantizer(quantizer, XNNPACK.quantizer(is_dynamic=True), widen=recipe)
+    with warning_kinds() as kinds:
+        model = prepare_pt2e(XNNPACK.export(net, (batches[0],)), quantizer, options=options)
+    assert "pattern-unused" not in kinds
+    x = features(9)
+    assert snr(net(x)[:, 4:], OURS.convert(calibrate(model, batches))(x)[:, 4:]) > 20

@@ -63,7 +63,7 @@ def test_assigned_state_stays_in_one_delegate(example):
     backend = BACKENDS["ethos-u"]
     model = prepare_pt2e(backend.export(example_net(STATE[example]), X), backend.quantizer())
     model(*copy.deepcopy(X))
-    delegates, cpu_ops, _ = on_ethos_u(convert_pt2e(model), copy.deepcopy(X))
+    delegates, cpu_ops, *_ = on_ethos_u(convert_pt2e(model), copy.deepcopy(X))
     assert delegates == 1
     assert set(cpu_ops) <= {"copy"}
 

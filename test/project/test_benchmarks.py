@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks.measure import ONCE, Contest, Schedule
 from benchmarks.never_worse import KNOWN_FAULTS, is_known
+from benchmarks.tuning import Result, Row, missed_targets
 from benchmarks.workloads import shared_chain
 from harness.processes import python
 from harness.random_models import random_steps, shrink
@@ -85,3 +86,15 @@ def test_calibration():
 def test_report_cost():
     result = python("-m", "benchmarks.report_cost", "--quick")
     assert result.returncode == 0 and "| large-output" in result.stdout, result.stderr
+
+
+def test_a_tuned_row_misses_its_targets_if_it_is_beaten_large_or_slow():
+    def misses(tuned):
+        rows = {"float": Row(0, 40, 1), "int8": Row(-2, 10, 0.4), "tuned": tuned}
+        return len(list(missed_targets("resnet18-0", Result(rows, Reached, 0))))
+
+    class Reached:
+        reached = True
+
+    rows = [Row(-1, 12, 0.6), Row(-3, 12, 0.6), Row(-1, 14, 0.6), Row(-1, 12, 0.9)]
+    assert list(map(misses, rows)) == [0, 1, 1, 1]

@@ -195,7 +195,13 @@ def test_the_json_format_only_adds_keys_to_what_was_released():
     document = json.loads(report.to_json())
     assert {key: document.pop(key) for key in released} == released
     assert list(document)[:6] == ["sqnr", "non_finite", "noise", "batches", "samples", "weights"]
-    assert list(document)[6:] == ["outputs", "noise_by_module", "noise_by_kind"]
+    assert list(document)[6:] == [
+        "outputs",
+        "noise_by_module",
+        "noise_by_kind",
+        "agreement",
+        "was_uncalibrated",
+    ]
     assert document["sqnr"] == report.sqnr and len(document["noise"]) == 2
 
 

@@ -23,7 +23,7 @@ from harness.graphs import (
     every_op,
 )
 from harness.models import Net
-from harness.sides import export, snr
+from harness.sides import centred_snr, export, snr
 from harness.sweep import sweep
 from torchao_pt2e_fix import Options, convert_pt2e, explain, prepare_pt2e
 from torchao_pt2e_fix.report.running.prefixes import Starts
@@ -77,7 +77,7 @@ def test_the_ranking_and_the_decibels_are_those_of_a_sweep_and_of_the_converted_
     results = [torch.cat([each(*batch) for batch in batches]) for each in (net, converted)]
     assert report.sqnr == pytest.approx(snr(*results), abs=0.01)
     lines = str(report).splitlines()
-    assert lines[0] == f"Output: {report.sqnr:.1f} dB, on 128 inputs in 2 batches."
+    assert lines[0] == f"Output: {centred_snr(*results):.1f} dB, on 128 inputs in 2 batches."
     assert "rounding of" in lines[3] and "layers.3 at " in lines[4]
 
 
@@ -158,14 +158,9 @@ def test_a_model_with_no_gradient_is_measured_by_forward_passes(step):
     assert [entry.share for entry in report.noise] == pytest.approx(shares, abs=1e-3)
 
 
-def test_a_model_with_state_and_dropout_is_compared_like_with_like():
-    def step(m, x):
-        m.total.add_(x)
-        return nn.functional.dropout(m.total * 2, 0.5, True)
-
-    model = calibrated(
-        Net(step, total=torch.zeros(64, 8)), ByFunction(lambda n: annotate_all(n["mul"]))
-    )
+def test_a_model_with_state_is_measured_in_inference_mode_too():
+    net = Net(lambda m, x: m.total.add_(x) * 2, total=torch.zeros(64, 8))
+    model = calibrated(net, ByFunction(lambda nodes: annotate_all(nodes["mul"])))
     with torch.inference_mode():
         assert explain(model, inputs=[-sample(0), sample(0) / 2]).sqnr > 30
 
@@ -208,7 +203,7 @@ def test_suggest_float_gives_a_short_list_and_its_true_decibels():
     cured = calibrated(net, keep_float=suggestion)
     again = explain(cured, inputs=[x]).suggest_float(target_db=0)
     assert again == suggestion and "already" in again.note
-    assert snr(net(x), convert_pt2e(cured)(x)) == pytest.approx(suggestion.sqnr, abs=0.1)
+    assert centred_snr(net(x), convert_pt2e(cured)(x)) == pytest.approx(suggestion.sqnr, abs=0.1)
     assert copy.deepcopy(report).suggest_float(report.sqnr + 12) == suggestion
     with pytest.raises(ValueError, match="unpickled"):
         pickle.loads(pickle.dumps(report)).suggest_float(20)
@@ -237,14 +232,18 @@ def test_pruning_gives_up_when_every_op_is_needed():
     net = Net(lambda m, x: torch.cat([(x * (1 + at / 10)).sin() for at in range(40)]))
     report, passes = explain(calibrated(net, ByFunction(annotator)), inputs=[sample(0)]), []
     with nn.modules.module.register_module_forward_pre_hook(count):
-        suggestion = report.suggest_float(report.sqnr + 6)
+        suggestion = report.suggest_float(report.outputs["output"] + 6)
     assert suggestion.reached and len(suggestion) > 25 and 4 < sum(passes) < 16
 
 
 def test_a_target_out_of_reach():
     report = explain(calibrated(outlier_net()), inputs=[sample(1)])
     suggestion = report.suggest_float(150)
-    assert (suggestion, suggestion.reached, suggestion.sqnr) == ([], False, report.sqnr)
+    assert (suggestion, suggestion.reached, suggestion.sqnr) == (
+        [],
+        False,
+        pytest.approx(report.outputs["output"]),
+    )
     assert "150 dB is out of reach" in str(suggestion)
 
 

@@ -1,4 +1,4 @@
-"""Each output's own figure, erased channels, the sums of the noise, and any iterable of batches."""
+"""Each output's own figure, the sums of the noise, and any iterable of batches."""
 
 import json
 
@@ -18,7 +18,7 @@ from harness.graphs import (
     every_op,
 )
 from harness.models import Net
-from harness.sides import export, snr
+from harness.sides import centred_snr, export, snr
 from torchao_pt2e_fix import calibrate, convert_pt2e, explain, prepare_pt2e
 from torchao_pt2e_fix.compat.observers import settle_scale
 from torchao_pt2e_fix.report.running import segments
@@ -63,36 +63,53 @@ def test_filled_entries_are_no_signal(step):
     model = calibrated(net, ByFunction(lambda nodes: annotate_all(nodes["linear"])))
     report, expected = explain(model, inputs=[x]), net(x)
     given = convert_pt2e(model)(x)
-    assert report.outputs == {"output": pytest.approx(snr(expected[:, :3], given[:, :3]), abs=0.01)}
+    assert report.outputs == {
+        "output": pytest.approx(centred_snr(expected[:, :3], given[:, :3]), abs=0.01)
+    }
     assert report.sqnr == pytest.approx(snr(expected, given), abs=0.01)
-    headline = str(report).splitlines()[0]
-    assert headline.startswith(f"Output: {report.outputs['output']:.1f} dB") and report.sqnr > 60
-    assert f"fills in: {report.sqnr:.1f} dB" in headline
-
-
-def test_entries_that_saturate_or_are_large_are_signal():
-    net = with_fc(lambda m, x: torch.cat([m.fc(x).clamp(max=0.1), m.fc(x) - 50], 1))
-    report = explain(calibrated(net), inputs=[sample(1)])
-    assert report.outputs == {"output": pytest.approx(report.sqnr)}
+    assert str(report).startswith(f"Output: {report.outputs['output']:.1f} dB")
+    assert report.sqnr > 60
 
 
 @pytest.mark.parametrize(
-    ("step", "is_erased"),
+    "step",
     [
-        (lambda m, x: m.fc(x).sigmoid() * m.units, True),
-        (lambda m, x: m.fc(x).sigmoid() * x.new_tensor([9.0, 9, 2, 2]), False),
-        (lambda m, x: (m.fc(x) + m.units.log() * 2).softmax(-1), False),
-        (lambda m, x: (m.fc(x) + m.units.log() * 2 - 14).sigmoid(), False),
-        (lambda m, x: m.fc(x) * (m.units > 9), False),
-        (lambda m, x: m.fc(x) * x.new_tensor([1, 1, 1e-8, 1e-12]), False),
+        lambda m, x: torch.cat([m.fc(x).clamp(max=0.1), m.fc(x) - 50], 1),
+        lambda m, x: m.fc(x).sign() * 100 + m.fc(x),
+        lambda m, x: (m.fc(x) * 2 + x[:, :1].sign() * m.units).log_softmax(-1),
+        lambda m, x: m.fc(x) - 290,
     ],
-    ids=["other units", "alike", "unlikely classes", "rare labels", "constant in float", "dead"],
+    ids=["two tensors", "two modes", "sure log-probabilities", "all far below zero"],
 )
-def test_erased_channels(step, is_erased):
-    net = with_fc(step, units=torch.tensor([2000.0, 2000, 2, 2]))
-    report = explain(calibrated(net), inputs=[sample(1)])
-    messages = [x.message for x in report.findings if x.kind == "erased"]
-    assert [x[:31] for x in messages] == ["output, at 2:4 along axis 1, va"] * is_erased
+def test_low_entries_that_are_no_mask_are_signal(step):
+    net, x = with_fc(step, units=torch.tensor([24.0, 0, 0, 0])), sample(1)
+    report = explain(model := calibrated(net), inputs=[x])
+    truth = centred_snr(net(x), convert_pt2e(model)(x))
+    assert report.outputs == {"output": pytest.approx(truth, abs=0.01)}
+
+
+@pytest.mark.parametrize("rows", [[64], [1] * 64, [40, 24], [1]], ids=len)
+def test_the_signal_does_not_depend_on_how_the_inputs_are_batched(rows):
+    net, x = (
+        with_fc(lambda m, x: m.fc(x) + m.offset, offset=torch.arange(4.0)),
+        sample(1, sum(rows)),
+    )
+    model = calibrate(
+        prepare_pt2e(
+            torch.export.export(net, (sample(0),)).module(check_guards=False), every_op(INT8)
+        ),
+        [sample(0)],
+    )
+    model._forward_pre_hooks.clear()  # It would hold each batch to the size of the export.
+    report = explain(model, inputs=x.split(rows))
+    expected, given = net(x), convert_pt2e(model).forward(x)
+    pair = (expected, given) if len(x) > 1 else (expected[0], given[0])
+    assert report.outputs["output"] == pytest.approx(centred_snr(*pair), abs=0.01)
+
+
+def test_a_quiet_channel_of_one_tensor_is_not_erased():
+    net = with_fc(lambda m, x: m.fc(x).sigmoid() * m.units, units=torch.tensor([2e3, 2e3, 2, 2]))
+    assert "erased" not in kinds(explain(calibrated(net), inputs=[sample(1)]))
 
 
 @pytest.mark.parametrize("is_filled", [False, True])
@@ -192,26 +209,15 @@ def test_a_settled_histogram_has_torchaos_scale(seed):
     assert all(map(torch.equal, settle_scale(observer).calculate_qparams(), expected))
 
 
-def test_a_narrow_channel_that_noise_from_upstream_drowns_is_not_erased():
-    def step(m, x):
-        h = (m.fc(x) + m.offset).neg()
-        return -h - m.offset + x * m.sizes
-
-    net = with_fc(step, offset=torch.tensor([1e3, 0, 0, 0]), sizes=torch.tensor([0.0, 5, 5, 5]))
-    report = explain(
-        calibrated(net, ByFunction(lambda n: annotate_all(n["neg"]))), inputs=[sample(1)]
-    )
-    assert report.sqnr > 5 and "erased" not in kinds(report)
-
-
 def test_labels_that_become_floats_are_no_fill():
     def step(m, x):
         h = m.fc(x)
         return torch.cat([h, h.argmax(1, True).float() * 9], 1)
 
     model = calibrated(with_fc(step), ByFunction(lambda nodes: annotate_all(nodes["linear"])))
-    report = explain(model, inputs=[sample(1)])
-    assert report.outputs == {"output": pytest.approx(report.sqnr)}
+    report, x = explain(model, inputs=[sample(1)]), sample(1)
+    truth = centred_snr(with_fc(step)(x), convert_pt2e(model)(x))
+    assert report.outputs == {"output": pytest.approx(truth, abs=0.01)}
 
 
 def test_a_write_to_a_rounded_copy_does_not_stop_the_gradients():

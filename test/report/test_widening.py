@@ -12,7 +12,7 @@ from torchao.quantization.pt2e.quantizer import SharedQuantizationSpec
 
 from harness.graphs import INT8, INT16, ByFunction, annotate, aten, built_by, derived, every_op
 from harness.models import Net
-from harness.sides import export, snr
+from harness.sides import centred_snr, export, snr
 from torchao_pt2e_fix import MixedQuantizer, calibrate, convert_pt2e, explain, prepare_pt2e
 from torchao_pt2e_fix.compat.flow import prepares_bodies_of
 
@@ -58,7 +58,7 @@ def test_the_list_gives_what_it_promises():
     assert report.sqnr < 20 and advice.reached and 0 < len(advice) < 6
     model = calibrated(net, MixedQuantizer(layers(INT8), layers(WIDE), widen=advice))
     assert set(advice) <= set(explain(model, inputs=[X]).suggest_widening(20))
-    assert snr(net(X), convert_pt2e(model)(X)) == pytest.approx(advice.sqnr, abs=2)
+    assert centred_snr(net(X), convert_pt2e(model)(X)) == pytest.approx(advice.sqnr, abs=2)
     everywhere = convert_pt2e(calibrated(net, layers(WIDE)))
     assert snr(net(X), everywhere(X)) == pytest.approx(advice.ceiling, abs=2)
     assert str(advice).startswith("widen=[") and 0 < advice.share < 1

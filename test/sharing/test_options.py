@@ -26,6 +26,8 @@ from harness.oracle import Oracle, Unresolvable
 from harness.random_graphs import random_graph
 from harness.sides import export, observers_of, our_prepare
 from torchao_pt2e_fix import AnnotationError, Options, convert_pt2e, explain, prepare_pt2e
+from torchao_pt2e_fix.graph.index import GraphIndex
+from torchao_pt2e_fix.sharing.fusion import FusedPatterns
 
 
 def siblings(first, second, implicit, exact):
@@ -135,19 +137,19 @@ def test_keep_float_on_random_graphs_leaves_valid_annotations_with_the_same_spec
         except Unresolvable:
             continue
         kept = random.Random(seed).sample(list(model.graph.nodes), 2)
-        observers = {}
+        observers, whole = {}, FusedPatterns(GraphIndex(model).edges(), before.specs).whole(kept)
         try:
             options = Options(keep_float=[node.name for node in kept])
             our_prepare(model, {}, False, lambda _, m: observers.update(m), options=options)  # noqa: B023
         except AnnotationError as error:
             pytest.fail(f"seed {seed}: {error}")
-        assert not any(KEY in node.meta for node in kept)
+        assert not any(KEY in node.meta for node in whole)
         assert list(observers) == (after := Oracle(model)).sites
         for site in before.sites:
             old, op = before.specs[site], site[1] if isinstance(site, tuple) else site
             if site in observers and not hasattr(old, "derived_from"):
                 assert after.specs[site] is old
-            elif site not in observers and op not in kept and op.op != "get_attr":
+            elif site not in observers and op not in whole and op.op != "get_attr":
                 assert old is None or hasattr(old, "derived_from")
         checked += 1
     assert checked > 250
