@@ -16,6 +16,7 @@ import importlib
 import inspect
 import itertools
 import os
+import re
 import shutil
 import signal
 import sys
@@ -37,22 +38,43 @@ from upstream.transplant import new_prepare
 FILES = ["forest.py", "resolution.py", "implicit.py", "specs.py", "groups.py", "derived.py"]
 TESTS = ["torchao_pt2e_fix/sharing", "test/sharing/test_grouping.py"]
 PATCHED = "prepare.py"
-# Faults that cosmic-ray has no operator for.
+# Faults in statements and arguments, which cosmic-ray has no operator for. Each changes a result.
 BY_HAND = [
-    ("enumerate(qspecs)", "enumerate(reversed(qspecs))"),
-    ("{key: ordinal for", "{key: 0 for"),
-    ("sorted(roots, key=ordering_map.__getitem__)", "roots"),
-    ("group_id_to_qspec.setdefault(", "group_id_to_qspec.__setitem__("),
-    ("resolved[input_edge]", "qspec"),
-    ("_follow_shared_qspec(donor, result)", "_follow_shared_qspec(donor, qspecs)"),
-    ("for node in key for", "for node in key[:1] for"),
-    ("for node in key for", "for node in key[::-1] for"),
-    ("[node, *(", "[*("),
-    ("sorted(node.users)", "()"),
-    ("sorted(node.users)", "sorted(node.users)[::-1]"),
-    ("_replace_self_references(edge_or_node_to_qspec)", "edge_or_node_to_qspec"),
+    (r"input_edge_root_qspec = resolved\[input_edge\]", "input_edge_root_qspec = qspec"),
+    (r"arg_to_user_edge,(\s+)resolved,", r"arg_to_user_edge,\1edge_or_node_to_qspec,"),
+    (r"arg,(\s+)resolved,", r"arg,\1edge_or_node_to_qspec,"),
+    (r"while \(parent :=", "if (parent :="),
+    (r"shared_with_map\[later\] = earlier", "shared_with_map[child] = earlier"),
+    (r"dict.fromkeys\(path, ends\[key\]\)", "dict.fromkeys(path[-2:], ends[key])"),
+    (r"dict.fromkeys\(path, ends\[key\]\)", "dict.fromkeys(path, key)"),
+    ("if key not in made and not", "if not"),
+    (
+        r"(    for key, qspec in )(edge_or_node_to_qspec)(.items\(\):\n +if key not in made)",
+        r"\1_resolve_shared_qspecs(\2)\3",
+    ),
+    (
+        r"made.update\(dict.fromkeys\(group, obs_or_fq\)\)",
+        "made.update(dict.fromkeys(group[group.index(key):], obs_or_fq))",
+    ),
+    (r"return \{key: made\[key\] for key in edge_or_node_to_qspec\}", "return made"),
+    (r"\(qspec, made, is_qat\)", "(qspec, made, True)"),
+    (r"key\) in edge:", "key) in edge[:1]:"),
+    (r"key\) in edge:", "key) in edge[1:]:"),
+    (r"\(key\[0\] if", "(key[1] if"),
+    (r"(qspecs.items\(\))(:\n +if \(key)", r"reversed(\1)\2"),
+    (r"while (isinstance\(qspec, SharedQuantizationSpec\) and)", r"if \1"),
+    (
+        r"isinstance\(qspec, \(QuantizationSpec, FixedQParamsQuantizationSpec\)\)",
+        "isinstance(qspec, QuantizationSpec)",
+    ),
+    (
+        r"FixedQParamsQuantizationSpec\)\):",
+        "FixedQParamsQuantizationSpec, DerivedQuantizationSpec)):",
+    ),
+    (r"( +)return qspec\n", r"\1return qspecs[key]\n"),
+    (r"if isinstance\(key, tuple\) and qspec ==", "if qspec =="),
 ]
-SECONDS = 12  # of CPU time, several times what the tests need. An endless loop counts as caught.
+SECONDS = 30  # of CPU time, several times what the tests need. An endless loop counts as caught.
 
 
 def _without_types(source: str) -> str:
@@ -89,7 +111,7 @@ def _changed_lines(old: str, new: str) -> set[int]:
 
 
 def mutants_of_the_patch(stock: str, patched: str) -> Iterator[str]:
-    """Within its changed lines: cosmic-ray's, each plain statement left out, and `BY_HAND`."""
+    """Within its changed lines: cosmic-ray's, and each plain statement left out."""
     ours, lines = _changed_lines(stock, patched), patched.splitlines(keepends=True)
 
     def with_lines(node: ast.stmt, text: str) -> str:
@@ -105,9 +127,13 @@ def mutants_of_the_patch(stock: str, patched: str) -> Iterator[str]:
         elif isinstance(node, ast.Assign | ast.Raise | ast.Break | ast.Continue | ast.Expr):
             if node.lineno in ours and not isinstance(getattr(node, "value", None), ast.Constant):
                 yield with_lines(node, textwrap.indent("pass\n", " " * node.col_offset))
+
+
+def mutants_by_hand(patched: str) -> Iterator[str]:
     for old, new in BY_HAND:
-        assert patched.count(old) == 1, old
-        yield patched.replace(old, new)
+        mutant, count = re.subn(old, new, patched)
+        assert count == 1, old
+        yield mutant
 
 
 def _in_a_fork(run: Callable[[], int]) -> bool:
@@ -163,6 +189,7 @@ def main() -> None:
         if name == PATCHED:
             stock = inspect.getsource(sys.modules["torchao.quantization.pt2e.prepare"])
             patched = new_prepare(stock)
+            judge(f"{name}, by hand", patched, mutants_by_hand(patched), _test_the_patch)
             judge(name, patched, mutants_of_the_patch(stock, patched), _test_the_patch)
             continue
         with tempfile.TemporaryDirectory() as scratch:

@@ -7,6 +7,8 @@ only opens torchao's.
 
 from typing import Any
 
+from torchao.quantization.pt2e import ObserverOrFakeQuantize
+from torchao.quantization.pt2e.prepare import _create_obs_or_fq_from_qspec
 from torchao.quantization.pt2e.quantizer import (
     EdgeOrNode,
     QuantizationSpecBase,
@@ -70,10 +72,17 @@ def _get_edge_or_node_to_group_id(edge_or_node_to_qspec: Any) -> None:
     ...
 
 
-def _get_obs_or_fq_map(edge_or_node_to_group_id: Any, edge_or_node_to_qspec: Any) -> None:
-    # each group uses its first qspec that is not shared
-    group_id_to_qspec: dict[int, QuantizationSpecBase] = {}
+def _get_obs_or_fq_map(
+    edge_or_node_to_group_id: Any, edge_or_node_to_qspec: Any, is_qat: Any
+) -> Any:
+    members: dict[int, list[EdgeOrNode]] = {}
+    for key, group_id in edge_or_node_to_group_id.items():
+        members.setdefault(group_id, []).append(key)
+    # a group's observer is made at its first qspec that is not shared
+    made: dict[EdgeOrNode, ObserverOrFakeQuantize] = {}
     for key, qspec in edge_or_node_to_qspec.items():
-        if not isinstance(qspec, SharedQuantizationSpec):
-            group_id_to_qspec.setdefault(edge_or_node_to_group_id[key], qspec)
-    ...
+        if key not in made and not isinstance(qspec, SharedQuantizationSpec):
+            obs_or_fq = _create_obs_or_fq_from_qspec(qspec, made, is_qat)
+            group = members[edge_or_node_to_group_id[key]]
+            made.update(dict.fromkeys(group, obs_or_fq))
+    return {key: made[key] for key in edge_or_node_to_qspec}

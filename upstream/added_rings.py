@@ -15,37 +15,29 @@ from torchao.quantization.pt2e.quantizer import (
 )
 
 
-def _follow_shared_qspec(
-    key: EdgeOrNode, qspecs: dict[EdgeOrNode, QuantizationSpecBase]
+def _qspec_to_adopt(
+    edge: tuple[Node, Node], qspecs: dict[EdgeOrNode, QuantizationSpecBase]
 ) -> QuantizationSpecBase:
-    """The qspec that `key` leads to. It is still a shared one if that is a ring."""
-    seen = set()
-    while isinstance(qspecs[key], SharedQuantizationSpec) and key not in seen:
-        seen.add(key)
-        key = qspecs[key].edge_or_node
-    return qspecs[key]
-
-
-def _output_and_edges(node: Node) -> list[EdgeOrNode]:
-    return [node, *((node, user) for user in sorted(node.users))]
+    """The first qspec in graph order that is on the edge's operand or on its result"""
+    for key, qspec in qspecs.items():
+        if (key[0] if isinstance(key, tuple) else key) in edge:
+            seen = set()
+            while isinstance(qspec, SharedQuantizationSpec) and qspec not in seen:
+                seen.add(qspec)
+                qspec = qspecs[qspec.edge_or_node]
+            if isinstance(qspec, (QuantizationSpec, FixedQParamsQuantizationSpec)):
+                warnings.warn(f"{edge} shares with itself, so it adopts from {key}")
+                return qspec
+    raise ValueError(f"{edge} shares with itself. Give it a qspec of its own.")
 
 
 def _replace_self_references(
     qspecs: dict[EdgeOrNode, QuantizationSpecBase],
 ) -> dict[EdgeOrNode, QuantizationSpecBase]:
     """In cat([x, x]) both operands are one edge, so the second's "share with the first"
-    overwrites the first's qspec. Such an edge adopts the first qspec on the op's
-    operand, or else on its result.
+    overwrites the first's qspec. Such an edge adopts a qspec from nearby.
     """
-    result = dict(qspecs)
     for key, qspec in qspecs.items():
-        if not isinstance(key, tuple) or qspec != SharedQuantizationSpec(key):
-            continue
-        nearby = [site for node in key for site in _output_and_edges(node)]
-        for donor in filter(result.__contains__, nearby):
-            offer = _follow_shared_qspec(donor, result)
-            if isinstance(offer, (QuantizationSpec, FixedQParamsQuantizationSpec)):
-                warnings.warn(f"{key} shares with itself, and adopts the qspec of {donor}")
-                result[key] = offer
-                break
-    return result
+        if isinstance(key, tuple) and qspec == SharedQuantizationSpec(key):
+            qspecs[key] = _qspec_to_adopt(key, qspecs)
+    return qspecs

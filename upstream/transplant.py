@@ -111,12 +111,15 @@ def _pass_ordering(prepare: _Source, functions: dict[str, ast.FunctionDef]) -> N
         prepare.replace(call, "resolved[input_edge]")
 
 
-def _use_the_groups_qspec(prepare: _Source, function: ast.FunctionDef) -> None:
-    (loop,) = (statement for statement in function.body if isinstance(statement, ast.For))
-    (call,) = _calls(loop, "_create_obs_or_fq_from_qspec")
-    prepare.replace(loop.target, "edge_or_node")
-    prepare.replace(loop.iter, "edge_or_node_to_qspec")
-    prepare.replace(call.args[0], "group_id_to_qspec[group_id]")
+def _drop_the_shared_branch(prepare: _Source, function: ast.FunctionDef) -> None:
+    """No shared qspec reaches the function that makes an observer any more."""
+    branches = (x for x in function.body if isinstance(x, ast.If) and x.orelse)
+    branch = next((x for x in branches if "SharedQuantizationSpec" in ast.unparse(x.test)), None)
+    if branch is None:
+        raise Refusal(f"Unknown layout: {function.name} takes no shared qspec. Try v0.18.0.")
+    following = branch.orelse[0].lineno
+    opening = prepare.lines(following, following).replace("elif", "if", 1)
+    prepare.replace_lines(branch.lineno, following, opening)
 
 
 def _with_ordering(text: str) -> str:
@@ -132,7 +135,7 @@ def _with_ordering(text: str) -> str:
     for name in ours.keys() - new:
         _graft(theirs[name], prepare, ours[name], code)
     _pass_ordering(prepare, theirs)
-    _use_the_groups_qspec(prepare, theirs["_get_obs_or_fq_map"])
+    _drop_the_shared_branch(prepare, theirs["_create_obs_or_fq_from_qspec"])
     added = "\n\n".join(code.lines(ours[name].lineno, ours[name].end_lineno) for name in new)
     prepare.replace_lines(theirs[REMOVED[0]].lineno, theirs[REMOVED[0]].end_lineno, added)
     return _OUTDATED.sub("", prepare.edited())
@@ -163,8 +166,8 @@ def new_prepare(text: str, changes: Collection[str] = CHANGES) -> str:
 
 
 def _needs(test: str) -> set[str]:
-    """The changes that a test or a helper goes with. A helper of both needs neither."""
-    if test in ("_new_int8_qspec", "_observers_around", "_assert_one_observer", "_prepare_with"):
+    """The changes that a test goes with. Both use the helpers, whose names start with `_`."""
+    if test.startswith("_"):
         return set()
     return {"rings" if "self_reference" in test else "ordering"}
 

@@ -196,7 +196,10 @@ SOUND = {
 
 def test_the_outputs_of_a_sound_classifier_keep_a_good_figure():
     training, unseen, _ = digits()
-    net = Net(lambda m, x: [last(m.cnn(x)) for last in SOUND.values()], cnn=trained_cnn(training))
+    net = Net(
+        lambda m, x: [last(y) for y in [m.cnn(x)] for last in SOUND.values()],
+        cnn=trained_cnn(training),
+    )
     model = calibrated(net, [(x,) for x in training.batches])
     report = explain(model, inputs=unseen.batches)
     assert min(report.outputs.values()) > 25

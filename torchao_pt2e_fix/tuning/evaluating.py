@@ -72,7 +72,9 @@ class Evaluator:
         ]:
             self.remark = why_never_quantized(prepared, hidden)
         with torch.inference_mode(False):
-            self.replica = Replica(prepared, self.scorer.sample.calls or self.batches, once=False)
+            inputs = self.scorer.sample.calls or self.batches
+            # Its annotations would otherwise keep the converted plain model alive.
+            self.replica = Replica(copy_of(prepared, shares_weights=True), inputs, once=False)
 
     def convert(self, recipe: Recipe) -> tuple[GraphModule, Cost]:
         gc.collect()  # A graph is full of cycles, so only this frees the last trial's model.
