@@ -146,7 +146,7 @@ def main() -> int:
     names = parser.parse_args().models
     logging.disable(logging.WARNING)
     portable_lib._unsafe_reset_threadpool(1)
-    cells, misses = [], []
+    cells, misses = list[list[object]](), list[str]()
     for name in names:
         with contextlib.redirect_stdout(sys.stderr):  # Vela prints.
             subject = SUBJECTS[name]()

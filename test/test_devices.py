@@ -63,7 +63,8 @@ def test_writes_are_kept(x, writes):
     net = Net(step, state=torch.zeros_like(x))
     model = prepare_pt2e(export(net, x), every_op(INT16), options=Options(writes=writes))
     converted = OURS.convert(calibrate(model, [x]))
-    assert snr(net(x), converted(x)) > 40 and snr(net.state, converted.state) > 40
+    assert snr(net(x), converted(x)) > 40
+    assert snr(net.state, converted.state) > 40
 
 
 def test_a_mask_stays_out_of_the_ranges(x):
@@ -87,7 +88,9 @@ def test_the_report_and_both_cures(x):
         floats.sqnr: calibrated(every_op(INT8), keep_float=floats),
         wide.sqnr: calibrated(MixedQuantizer(every_op(INT8), every_op(INT16), widen=wide)),
     }
-    assert report.sqnr < 25 and floats.reached and wide.reached
+    assert report.sqnr < 25
+    assert floats.reached
+    assert wide.reached
     for promised, model in models.items():
         assert snr(net(x), OURS.convert(model)(x)) == pytest.approx(promised, abs=2)
 
@@ -96,7 +99,8 @@ def test_the_report_on_weights_by_channel(x):
     net = convnet(x).eval()
     model = calibrate(prepare_pt2e(export(net, x), convs()), [x])
     sqnr = explain(model, inputs=[x]).sqnr
-    assert snr(net(x), OURS.convert(model)(x)) == pytest.approx(sqnr, abs=0.5) and sqnr < 60
+    assert snr(net(x), OURS.convert(model)(x)) == pytest.approx(sqnr, abs=0.5)
+    assert sqnr < 60
 
 
 def test_dropout_is_no_noise_and_the_report_draws_none_of_the_users_numbers(x):

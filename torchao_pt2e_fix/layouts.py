@@ -147,7 +147,7 @@ class Preparation:
     def again(self, like: GraphModule, layout: Layout) -> GraphModule | None:
         """None if the quantizer fails with that layout. No state can have it then."""
         kind = EarlierOptions if layout.is_earlier else Options
-        options = kind(**vars(self.options) | {"writes": layout.writes})
+        options = dataclasses.replace(kind(**vars(self.options)), writes=layout.writes)
         name = "prepare_qat_pt2e" if self.is_qat else "prepare_pt2e"
         with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
             warnings.simplefilter("ignore")

@@ -58,7 +58,8 @@ LOOK_LIKE_MASKS = [
 
 def check(subject, backend):
     outcome = compare(subject, backend)
-    assert outcome.loop > 0 and not outcome.fault, outcome
+    assert outcome.loop > 0, outcome
+    assert not outcome.fault, outcome
 
 
 @pytest.mark.parametrize("backend", QUANTIZERS)
@@ -70,7 +71,8 @@ def test_values_that_look_like_masks(case, backend):
 @pytest.mark.parametrize("seed", [*range(12), 17, 41])  # The last two have offsets of thousands.
 def test_random_softmaxes(seed):
     outcome = compare(random_softmax(seed), QUANTIZERS[seed % 3])
-    assert outcome.ours is not None and not outcome.fault, outcome
+    assert outcome.ours is not None, outcome
+    assert not outcome.fault, outcome
 
 
 @pytest.mark.skipif(is_old_executorch(), reason="its XNNPACK quantizer rounds indices")

@@ -34,7 +34,8 @@ def test_the_suggestion_wins_the_precision_back(step, name):
         prepared(*inputs)
         converted = convert_pt2e(prepared)
         worst.append(min(map(snr, net(*inputs), converted(*inputs))))
-    assert worst[0] < 10 and worst[1] > 35
+    assert worst[0] < 10
+    assert worst[1] > 35
     if name == "xnnpack":
         assert min(map(snr, net(*inputs), as_pte(converted, inputs)(*inputs))) > 35
 

@@ -71,4 +71,5 @@ def test_smoothing_a_few_huge_channels():
     norm.weight /= factor
     norm.bias /= factor
     fc.weight *= factor
-    assert before < 10 and decibels() > 30
+    assert before < 10
+    assert decibels() > 30

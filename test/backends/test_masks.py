@@ -50,7 +50,8 @@ def test_a_row_that_is_all_masked(name, value):
     model = calibrate(prepared(net, name), [net.batch(seed, empty_row=True) for seed in range(4)])
     batch = net.batch(9, empty_row=True)
     result = convert_pt2e(model)(*batch)
-    assert result.isfinite().all() and snr(net(*batch)[:, 1:], result[:, 1:]) > 25
+    assert result.isfinite().all()
+    assert snr(net(*batch)[:, 1:], result[:, 1:]) > 25
 
 
 @pytest.mark.parametrize("way", ["added constant", "added input"])
@@ -66,7 +67,8 @@ def test_explain_sees_the_model_as_calibrate_leaves_it(name, is_calibrated):
     net = Attention("added input", -math.inf)
     model, batches = prepared(net, name), list(map(net.batch, range(2)))
     report = explain(calibrate(model, batches) if is_calibrated else model, inputs=batches)
-    assert report.sqnr > 25 and "mask-range" not in [x.kind for x in report.findings]
+    assert report.sqnr > 25
+    assert "mask-range" not in [x.kind for x in report.findings]
     assert "non-finite" not in [x.kind for x in report.findings]
 
 

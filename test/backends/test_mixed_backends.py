@@ -36,10 +36,12 @@ def test_the_advice_holds_in_the_converted_model(pair, flow):
     advice = report.suggest_widening(report.sqnr + 12)
     quantizer = MixedQuantizer(narrow.quantizer(), wide.quantizer(), widen=advice)
     converted = flow.convert(calibrate(flow.prepare(narrow.export(net, (X,)), quantizer), [X]))
-    assert advice.reached and snr(net(X), converted(X)) == pytest.approx(advice.sqnr, abs=2)
+    assert advice.reached
+    assert snr(net(X), converted(X)) == pytest.approx(advice.sqnr, abs=2)
     if pair[0] == "ethos-u" and flow is OURS:
         delegates, cpu_ops, cycles, _ = on_ethos_u(converted, (X,))
-        assert (delegates, cpu_ops) == (1, []) and cycles > 0
+        assert (delegates, cpu_ops) == (1, [])
+        assert cycles > 0
 
 
 @pytest.mark.parametrize("pair", PAIRS, ids=str)
@@ -54,7 +56,8 @@ def test_qat_widens_a_conv_with_the_rest_of_its_pattern(pair):
     net(X)
     bits = {s.name: round(g.grid.bits) for g in explain(model).groups for s in g.sites}
     is_fused = pair[0] == "ethos-u"  # Qualcomm's quantizer takes the relu on its own.
-    assert (bits["relu"], bits["add"]) == (16 if is_fused else 8, 16) and 8 in bits.values()
+    assert (bits["relu"], bits["add"]) == (16 if is_fused else 8, 16)
+    assert 8 in bits.values()
     assert snr(net.eval()(X), OURS.convert(OURS.to_eval(model))(X)) > 25
 
 
@@ -71,5 +74,6 @@ def test_the_report_gives_the_figure_that_xnnpack_ships_for_dynamic_quantization
     (finding,) = [x for x in report.findings if x.kind == "dynamic-per-tensor"]
     by_rows = float(finding.message.partition("output has ")[2].split()[0])
     shipped = snr(net(x), as_pte(OURS.convert(model), (x,))(x)[0])
-    assert by_rows == pytest.approx(shipped, abs=1) and report.sqnr < shipped - 4
+    assert by_rows == pytest.approx(shipped, abs=1)
+    assert report.sqnr < shipped - 4
     assert finding.message in report.suggest_float(report.sqnr + 3).note

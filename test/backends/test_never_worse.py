@@ -23,7 +23,8 @@ pytestmark = pytest.mark.usefixtures("without_gradients")
 def test_a_sample_of_random_programs():
     verdicts = [judge(Case.of(seed), OURS, lambda case: attempt(case, STOCK)) for seed in range(24)]
     assert [fault for verdict in verdicts for fault in verdict.faults] == []
-    assert sum(x.parts for x in verdicts) > 30 and sum(x.lowered for x in verdicts) >= 2
+    assert sum(x.parts for x in verdicts) > 30
+    assert sum(x.lowered for x in verdicts) >= 2
 
 
 def test_the_check_sees_a_write_that_spoils_its_neighbours():
@@ -74,7 +75,8 @@ def through(step, flow, name="xnnpack"):
 @pytest.mark.parametrize("step", [masked(-1e4), masked(-20), enlarged, in_double])
 def test_a_write_that_stock_gets_right_comes_out_as_with_stock(step):
     (net, theirs, stock), (_, graph, ours) = (through(step, flow) for flow in (STOCK, OURS))
-    assert graph == theirs and ours.code == stock.code
+    assert graph == theirs
+    assert ours.code == stock.code
     assert snr(net(X)[:, 4:], ours(X)[:, 4:]) > 35
 
 
@@ -87,9 +89,8 @@ def test_a_masked_column_lowers():
 def test_a_random_write(name):
     net, _, converted = through(at_random, OURS, name)
     result = converted(X)
-    assert (
-        set(result[:, :2].flatten().tolist()) == {0, 1} and snr(net(X)[:, 2:], result[:, 2:]) > 35
-    )
+    assert set(result[:, :2].flatten().tolist()) == {0, 1}
+    assert snr(net(X)[:, 2:], result[:, 2:]) > 35
 
 
 @pytest.mark.parametrize("name", ["xnnpack", "ethos-u", "qualcomm-8a8w"])

@@ -36,13 +36,16 @@ def test_a_detectors_scores_are_erased_and_the_advice_cures_them(name):
     net, x = detector_head(), features(9)
     report = explain(model := calibrated(net, SEEN, name), inputs=UNSEEN)
     (finding,) = found(report, "erased")
-    assert report.sqnr > 35 and "A part is erased" in str(report).splitlines()[0]
+    assert report.sqnr > 35
+    assert "A part is erased" in str(report).splitlines()[0]
     assert finding.message.startswith("output[:, 4:6], which comes from sigmoid_1, varies")
-    assert finding.sites[0].tensor in ("mul", "cat") and "sets its scale" in finding.message
+    assert finding.sites[0].tensor in ("mul", "cat")
+    assert "sets its scale" in finding.message
     assert snr(net(x)[:, 4:], convert_pt2e(model)(x)[:, 4:]) < 3
     advice = report.suggest_float(20)
     cured = convert_pt2e(calibrated(net, SEEN, name, keep_float=advice.recipe))
-    assert advice.reached and snr(net(x)[:, 4:], cured(x)[:, 4:]) > 30
+    assert advice.reached
+    assert snr(net(x)[:, 4:], cured(x)[:, 4:]) > 30
     assert not found(explain(calibrated(detector_head(1), SEEN, name), inputs=UNSEEN), "erased")
 
 
@@ -69,8 +72,11 @@ def test_widening_promises_nothing_that_a_bias_will_ruin():
     net, batches = with_tiny_gains(), [(image(seed, 8),) for seed in range(4)]
     report = explain(calibrated(net, batches, "qualcomm-8a8w"), inputs=batches)
     advice = report.suggest_widening(report.sqnr + 4)
-    assert not found(report, "bias-overflow") and not advice.reached and advice.ceiling < 10
-    assert "bias of conv2d overflows" in advice.note and "simulated" in advice.note
+    assert not found(report, "bias-overflow")
+    assert not advice.reached
+    assert advice.ceiling < 10
+    assert "bias of conv2d overflows" in advice.note
+    assert "simulated" in advice.note
 
 
 def trained(quantizer, net=None, size=1.0):
@@ -126,7 +132,8 @@ def test_two_outputs_of_very_different_sizes():
     assert [x["path"] for x in json.loads(report.to_json())["outputs"]] == list(truth)
     advice = report.suggest_float(30)
     cured = convert_pt2e(calibrated(net, SEEN, keep_float=advice))(*UNSEEN[0])
-    assert advice and all(snr(expected[key], cured[key]) > 29 for key in expected)
+    assert advice
+    assert all(snr(expected[key], cured[key]) > 29 for key in expected)
 
 
 @pytest.mark.skipif(is_old_executorch(), reason="its XNNPACK quantizer rounds indices")
@@ -134,4 +141,5 @@ def test_two_outputs_of_very_different_sizes():
 def test_sound_transformers_get_no_alarming_finding(name):
     _, net, batch = architecture(name)
     report = explain(calibrated(net, [batch(seed) for seed in range(4)]), inputs=[batch(5)])
-    assert report.sqnr > 24 and {x.kind for x in report.findings} <= {"left-in-float"}
+    assert report.sqnr > 24
+    assert {x.kind for x in report.findings} <= {"left-in-float"}

@@ -85,7 +85,8 @@ def on_both_sides(name, net, inputs, is_qat=False, convert=True):
             model(*inputs)
             model = flow.convert(model)
             results[-1] += [model.code, model(*inputs)[0].tolist()]
-    assert results[0] == results[1] and len(results[1][0]["observers"]) > 2
+    assert results[0] == results[1]
+    assert len(results[1][0]["observers"]) > 2
     return model
 
 
@@ -141,7 +142,8 @@ def test_qualcomms_cat_observer_gets_the_live_graph_and_explain_leaves_it_alone(
     model = OURS.prepare(backend.export(net, (x,)), backend.quantizer(), backend.is_qat)
     before = copy.deepcopy(model.state_dict())
     expected = snr(net(x)[0], converted(x)[0])
-    assert explain(model, inputs=[x]).sqnr == pytest.approx(expected, abs=1) and expected > 35
+    assert explain(model, inputs=[x]).sqnr == pytest.approx(expected, abs=1)
+    assert expected > 35
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
 
 
@@ -181,7 +183,8 @@ def test_cadence_derives_a_bias_scale_for_each_call():
         conv = model.graph.find_nodes(op="call_function", target=aten.conv2d.default)[1]
         x, w, b = (model.get_submodule(a.target).calculate_qparams()[0] for a in conv.args[:3])
         ratios[side] = (b / (x * w)).item()
-    assert ratios["ours"] == pytest.approx(1) and ratios["stock"] > 50
+    assert ratios["ours"] == pytest.approx(1)
+    assert ratios["stock"] > 50
 
 
 def test_xnnpack_lets_writes_reach_a_buffer():
@@ -198,4 +201,5 @@ def test_xnnpack_lets_writes_reach_a_buffer():
         converted.mem.fill_(1)
         converted(x)
         errors[side] = (converted.mem - (0.5 + x)).abs().max().item()
-    assert errors["ours"] < 0.1 and errors["stock"] > 1
+    assert errors["ours"] < 0.1
+    assert errors["stock"] > 1

@@ -33,7 +33,8 @@ def test_digits_with_3_bit_weights_and_8_where_needed():
     tuned = tune(
         exported, narrow, training.batches[:4], score=tuning.accuracy, max_drop=0.01, wide=wide
     )
-    assert tuned.trials[0].score < tuned.float_score - 0.02 and tuned.reached
+    assert tuned.trials[0].score < tuned.float_score - 0.02
+    assert tuned.reached
     weights = [x for x in tuned.model.state_dict().values() if x.dtype == torch.int8]
     assert 0 < sum(x.abs().max() <= 3 for x in weights) == tuned.cost.narrow_layers < 5
     program = as_pte(tuned.model, (tuning.batches[0],))
@@ -49,7 +50,9 @@ def test_a_detectors_scores(name):
 
     exported = backend.export(net, (batches[0],))
     tuned = tune(exported, backend.quantizer(), batches, score=score, max_drop=0.01)
-    assert tuned.trials[0].score < -0.3 and score(tuned.model) > -0.01 and len(tuned.recipe) <= 4
+    assert tuned.trials[0].score < -0.3
+    assert score(tuned.model) > -0.01
+    assert len(tuned.recipe) <= 4
 
 
 def test_widening_that_overflows_a_bias_is_left_out():
@@ -63,7 +66,8 @@ def test_widening_that_overflows_a_bias_is_left_out():
     tuned = tune(
         exported, narrow.quantizer(), batches, score=score, max_drop=10, wide=wide.quantizer()
     )
-    assert not tuned.reached and tuned.score == score(tuned.model) >= tuned.trials[0].score > 35
+    assert not tuned.reached
+    assert tuned.score == score(tuned.model) >= tuned.trials[0].score > 35
 
 
 def test_dynamic_as_the_cure_for_static():
@@ -77,7 +81,8 @@ def test_dynamic_as_the_cure_for_static():
 
     exported, wide = XNNPACK.export(net, (x,)), XNNPACK.quantizer(is_dynamic=True)
     tuned = tune(exported, XNNPACK.quantizer(), [seen], score=score, max_drop=0, wide=wide)
-    assert "choose_qparams" in tuned.model.code and tuned.score > tuned.trials[0].score
+    assert "choose_qparams" in tuned.model.code
+    assert tuned.score > tuned.trials[0].score
 
 
 @NEEDS_MASKS
@@ -92,7 +97,9 @@ def test_a_pretrained_sentence_encoder():
         max_drop=0.01,
         max_trials=8,
     )
-    assert tuned.trials[0].score < 0.9 and tuned.reached and tuned.cost.narrow_share > 0.5
+    assert tuned.trials[0].score < 0.9
+    assert tuned.reached
+    assert tuned.cost.narrow_share > 0.5
     assert cosine_to(net, batches[8:])(tuned.model) > 0.985
 
 
@@ -112,7 +119,8 @@ def test_an_address_from_the_prepared_graph_names_the_same_op_before_it(name):
     quantizer.annotate = noting
     after = OpIndex(OURS.prepare(backend.export(net, batch(0)), quantizer))
     assert {name: after.portable(name) for name in before} == before
-    assert len(set(before.values())) == len(before) and sum(":" in x for x in before.values()) > 100
+    assert len(set(before.values())) == len(before)
+    assert sum(":" in x for x in before.values()) > 100
 
 
 @pytest.mark.parametrize(

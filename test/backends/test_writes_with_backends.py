@@ -111,7 +111,8 @@ def test_a_yolo_head_is_as_precise_in_place_as_out_of_place(name):
         elif in_place:
             assert bool(on_ethos_u(converted, (x,)).cpu_ops) == has_writes
     out_of_place, rewritten, by_default = decibels
-    assert rewritten == pytest.approx(out_of_place, abs=3) and min(rewritten[:2]) > 8
+    assert rewritten == pytest.approx(out_of_place, abs=3)
+    assert min(rewritten[:2]) > 8
     assert min(by_default) > 25
 
 

@@ -113,7 +113,8 @@ def test_written_buffers_and_inputs_keep_their_values():
     with pytest.warns(UserWarning, match="written-state"):
         model, inputs = prepared(net), batches()
     calibrate(model, inputs)
-    assert not model.total.any() and all(map(torch.equal, inputs, batches()))
+    assert not model.total.any()
+    assert all(map(torch.equal, inputs, batches()))
     assert observers_of(model)[-1].max_val == torch.stack(inputs).cumsum(0).max() * 2
 
 
@@ -204,7 +205,8 @@ def test_a_mask_is_raised_at_any_offset_unless_masks_is_false():
     for x in inputs:
         looped(x)
     check_same_state(calibrate(copy.deepcopy(model), inputs, masks=False), looped)
-    assert lowest(looped) < -1e4 and -100 < lowest(calibrate(model, inputs)) < -70
+    assert lowest(looped) < -1e4
+    assert -100 < lowest(calibrate(model, inputs)) < -70
 
 
 @pytest.mark.parametrize("padded", [0, 1])
@@ -246,4 +248,5 @@ def test_an_observer_finds_the_model_as_it_is_in_a_loop():
     )
     model.register_forward_pre_hook(lambda *_: seen.append("called"))
     calibrate(model, batches(2))
-    assert seen == ["called", True] * 2 and "forward" not in vars(model)
+    assert seen == ["called", True] * 2
+    assert "forward" not in vars(model)

@@ -115,8 +115,11 @@ def test_a_pickled_report(commit):
         json.loads((FOLDER / f"report_{commit}.json").read_text()),
         json.loads(report.to_json()),
     )
-    assert {key: now[key] for key in saved} == saved and saved["findings"] and saved["noise"]
-    assert f"{saved['sqnr']:.1f} dB" in str(report) and "<html" in report.to_html()
+    assert {key: now[key] for key in saved} == saved
+    assert saved["findings"]
+    assert saved["noise"]
+    assert f"{saved['sqnr']:.1f} dB" in str(report)
+    assert "<html" in report.to_html()
     group = max(report.groups, key=lambda group: len(group.sites))
     assert report.why(group.sites[0], group.sites[-1])
 
@@ -136,7 +139,8 @@ def test_a_model_that_can_load_older_states_holds_its_weights_once():
     model = OURS.prepare(exported, every_op(INT8))
     del exported
     gc.collect()
-    assert before_folding() is None and model.state_dict()._metadata[""].keys() > {"version"}
+    assert before_folding() is None
+    assert model.state_dict()._metadata[""].keys() > {"version"}
 
 
 @SAME_EXPORT

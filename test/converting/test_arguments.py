@@ -47,7 +47,8 @@ def converted(step, flow):
 @FOLDS_BUFFERS
 def test_a_buffer_is_folded_to_int8_as_with_stock():
     stock, ours = (converted(accumulating, flow) for flow in FLOWS.values())
-    assert ours.code == stock.code and ours.total.dtype == torch.int8
+    assert ours.code == stock.code
+    assert ours.total.dtype == torch.int8
     assert all(snr(X * count, ours(X)) > 30 for count in (1, 2, 3))
 
 

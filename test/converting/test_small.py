@@ -44,7 +44,9 @@ def test_it_is_under_a_third_of_the_float_model(name):
     net, x = NETS[name][0]().eval(), torch.randn(NETS[name][1])
     before = sizes(net, x)
     after = sizes(converted(net, x), x)
-    assert after[0] < before[0] / 3 and after[1] < before[1] / 3 and sizes(net, x)[0] == before[0]
+    assert after[0] < before[0] / 3
+    assert after[1] < before[1] / 3
+    assert sizes(net, x)[0] == before[0]
 
 
 def test_stocks_state_loads_strictly():

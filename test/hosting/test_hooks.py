@@ -88,4 +88,5 @@ def test_a_users_own_removal_of_an_observer_is_no_convert():
     count = len(model.graph.nodes)
     with model.graph.inserting_before(model.graph.output_node()):
         model.graph.erase_node(model.graph.call_function(aten.zeros.default, ([1],)))
-    assert len(model.graph.nodes) == count and is_right(net, model, MIXED)
+    assert len(model.graph.nodes) == count
+    assert is_right(net, model, MIXED)

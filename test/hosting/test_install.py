@@ -39,11 +39,13 @@ def test_install_reaches_names_imported_earlier(entry_point, capsys):
         warnings.simplefilter("error")
         fix.install(fix.Options(fallback_spec=INT8))
         fix.install()
-    assert fix.is_installed() and capsys.readouterr() == ("", "")
+    assert fix.is_installed()
+    assert capsys.readouterr() == ("", "")
     assert len(observers_of(attempt(entry_point))) == 1
     assert len(observers_of(attempt(fix.prepare_pt2e))) == 1
     fix.uninstall()
-    assert not fix.is_installed() and torchaos_flow.prepare is stock_prepare
+    assert not fix.is_installed()
+    assert torchaos_flow.prepare is stock_prepare
     with pytest.raises(RecursionError):
         attempt(entry_point)
 
@@ -70,7 +72,8 @@ def test_another_thread_keeps_stock_during_our_call():
         ring(nodes)
 
     attempt(fix.prepare_pt2e, annotator, options=fix.Options(fallback_spec=INT8))
-    assert failures == [RecursionError] and torchaos_flow.prepare is stock_prepare
+    assert failures == [RecursionError]
+    assert torchaos_flow.prepare is stock_prepare
 
 
 def test_uninstall_restores_everything():
@@ -118,7 +121,8 @@ def test_a_function_that_another_library_wrapped(module, name, wraps_first, monk
     setattr(module, name, wrapper := lambda *args, **kwargs: inner(*args, **kwargs))
     assert len(observers_of(attempt(fix.prepare_pt2e, options=options))) == 1
     fix.install(options)
-    assert fix.is_installed() and len(observers_of(attempt(torchaos_flow.prepare_pt2e))) == 1
+    assert fix.is_installed()
+    assert len(observers_of(attempt(torchaos_flow.prepare_pt2e))) == 1
     fix.uninstall()
     assert getattr(module, name) is wrapper
     with pytest.raises(RecursionError):
@@ -196,7 +200,8 @@ def test_overlapping_calls_leave_the_collector_as_it_was(was_enabled):
         run(lambda *_: (second.start(), second_started.wait(30)))
         first_ended.set()
         second.join()
-        assert states == [False] and gc.isenabled() is was_enabled
+        assert states == [False]
+        assert gc.isenabled() is was_enabled
     finally:
         gc.enable()
 

@@ -110,7 +110,8 @@ def test_each_checks_its_own_annotations_and_changes_its_own_observers():
     model = OURS.prepare(export(net(), X), MixedQuantizer(narrow, wide, widen="tanh"))
     assert checked == {narrow: {"linear", "relu", "t", "t_1", "linear_1"}, wide: {"tanh"}}
     bins = [x.bins for x in model.children() if hasattr(x, "bins")]
-    assert bins[-2:] == [16, 16] and set(bins[:-2]) == {8}
+    assert bins[-2:] == [16, 16]
+    assert set(bins[:-2]) == {8}
 
 
 def test_what_it_refuses():

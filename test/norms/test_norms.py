@@ -66,7 +66,8 @@ def test_norms_that_stock_folds_wrongly(step, layer):
     net = net_of(step, layer and layer())
     before = copy.deepcopy(net.state_dict())
     prepared = fix.prepare_pt2e(torch.export.export(net, (batch(),)).module(), ByFunction(len))
-    assert snr(net(batch()), prepared(batch())) > 100 and not norms_in(prepared)
+    assert snr(net(batch()), prepared(batch())) > 100
+    assert not norms_in(prepared)
     torch.testing.assert_close(net.state_dict(), before, atol=0, rtol=0)
     if IS_STOCK and layer is None:
         assert not is_right(net, STOCK, is_qat=False)
@@ -102,7 +103,8 @@ def test_a_norm_that_cannot_be_folded_is_left_and_explained(net, words, expected
     net = net()
     with warning_kinds() as kinds:
         prepared = fix.prepare_pt2e(export(net, batch()), layer_quantizer(False))
-    assert snr(net(batch()), prepared(batch())) > 100 and kinds == expected
+    assert snr(net(batch()), prepared(batch())) > 100
+    assert kinds == expected
     (reason,) = reasons(copy.deepcopy(prepared))
     assert words in reason
 
@@ -176,16 +178,19 @@ def test_torchaos_convert_folds_what_we_fused_with_the_right_eps_and_weights():
     fix.move_exported_model_to_eval(model)(batch())
     with pytest.warns(fix.AnnotationWarning, match="(?s)stock-convert.*torchao_pt2e_fix.*in other"):
         converted = STOCK.convert(copy.deepcopy(model))
-    assert len(norms_in(converted)) == 1 and snr(net.eval()(batch()), converted(batch())) > 60
+    assert len(norms_in(converted)) == 1
+    assert snr(net.eval()(batch()), converted(batch())) > 60
     with warning_kinds() as kinds:
         converted = STOCK.to_eval(fix.convert_pt2e(model))
-    assert kinds == [] and snr(net(batch()), converted(batch())) > 60
+    assert kinds == []
+    assert snr(net(batch()), converted(batch())) > 60
 
 
 def test_a_frozen_norm_stays_frozen():
     net = net_of(plain)
     model = fix.prepare_qat_pt2e(export(net, batch()), layer_quantizer(True))
-    assert follows_in_training(net, model) and settings_of(model) == [(False, 0.1, 1e-5)]
+    assert follows_in_training(net, model)
+    assert settings_of(model) == [(False, 0.1, 1e-5)]
 
 
 def writes_its_input(m, x):
@@ -227,7 +232,8 @@ def test_what_qat_cannot_fuse_is_a_finding(net, words):
     net = net().train()
     model = fix.prepare_qat_pt2e(export(net, batch()), layer_quantizer(True))
     (reason,) = reasons(model)
-    assert words in reason and follows_in_training(net, model)
+    assert words in reason
+    assert follows_in_training(net, model)
 
 
 def test_other_dropouts_and_norms_switch_too():
@@ -287,7 +293,8 @@ def test_a_norm_kept_in_float_is_still_folded():
     net, options = net_of(plain, **YOLO).train(), fix.Options(keep_float=["conv", "bn"])
     model = fix.prepare_qat_pt2e(export(net, batch()), layer_quantizer(True), options=options)
     converted = fix.convert_pt2e(model)
-    assert not norms_in(converted) and snr(net.eval()(batch()), converted(batch())) > 100
+    assert not norms_in(converted)
+    assert snr(net.eval()(batch()), converted(batch())) > 100
 
 
 def test_fused_ops_have_the_models_lines_and_shapes():

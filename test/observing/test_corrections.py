@@ -208,7 +208,8 @@ def test_the_consumer_of_a_node_without_val_keeps_its_observer():
 
     prepared, kinds = run(Net(lambda m, x: -x.relu()), [image()], annotator)
     (neg,) = prepared.graph.find_nodes(op="call_function", target=aten.neg.default)
-    assert neg.args[0].op == "call_module" and kinds == ["output-ignored"]
+    assert neg.args[0].op == "call_module"
+    assert kinds == ["output-ignored"]
 
 
 def test_an_output_that_shares_with_none_stays_in_float():

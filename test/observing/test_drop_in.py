@@ -80,7 +80,8 @@ def test_loop_bodies(step, op):
     pair = on_both_sides(lambda prepare: pipeline(prepare)(model(), ByFunction(annotate_ops)))
     (name,) = loop_bodies(pair[1])
     stock, ours = (side.get_submodule(name) for side in pair)
-    assert describe(ours) == describe(stock) and observers_of(ours)
+    assert describe(ours) == describe(stock)
+    assert observers_of(ours)
     # A pattern needs a match in the model or in a body, not in each.
     prepare_pt2e(model(), ByFunction(annotate_ops), options=Options(isolate=["mul", op]))
 
@@ -140,7 +141,8 @@ def test_a_wide_unannotated_op_is_rewired_once():
         PREPARE["ours"](model, {}, False)
     finally:
         sys.setprofile(None)
-    assert cat not in assignments and all(x.op == "call_module" for x in cat.all_input_nodes)
+    assert cat not in assignments
+    assert all(x.op == "call_module" for x in cat.all_input_nodes)
 
 
 def test_names_in_use_are_passed_over():

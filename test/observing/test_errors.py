@@ -115,8 +115,11 @@ def test_one_warning_a_kind_with_a_count_and_the_first_places():
         our_prepare(rings(10), {}, False)
     (warning,) = [w for w in caught if w.category is AnnotationWarning]
     text = str(warning.message)
-    assert "10 places" in text and "(x, add2)" in text and "and 7 more" in text
-    assert "add3" not in text and warning.filename == __file__
+    assert "10 places" in text
+    assert "(x, add2)" in text
+    assert "and 7 more" in text
+    assert "add3" not in text
+    assert warning.filename == __file__
 
 
 def test_warnings_as_errors_leave_the_graph_unchanged():

@@ -15,7 +15,8 @@ from harness.random_models import random_steps, shrink
 def test_speed(tmp_path):
     files = ["--json", tmp_path / "speed.json", "--plot", tmp_path / "speed.png"]
     result = python("-m", "benchmarks.speed", "--quick", *files)
-    assert result.returncode == 0 and "Times faster" in result.stdout, result.stderr
+    assert result.returncode == 0, result.stderr
+    assert "Times faster" in result.stdout, result.stderr
     rows = json.loads((tmp_path / "speed.json").read_text())["rows"]
     assert {row["table"] for row in rows} == {"versus", "growth", "huge"}
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
@@ -46,7 +47,8 @@ def test_robustness(tmp_path):
 
 def test_calls(tmp_path):
     result = python("-m", "benchmarks.calls", "--quick", "--json", tmp_path / "out.json")
-    assert result.returncode == 0 and "Exponent" in result.stdout, result.stderr
+    assert result.returncode == 0, result.stderr
+    assert "Exponent" in result.stdout, result.stderr
     assert len(json.loads((tmp_path / "out.json").read_text())["growth"]) == 7
 
 
@@ -58,7 +60,8 @@ def test_a_failing_model_shrinks_to_its_cause():
     assert len(failing) > 5
     for steps in failing:
         ((name, operands),) = shrink(steps, has_cat)
-        assert name == "cat" and set(operands) <= {0, 1}
+        assert name == "cat"
+        assert set(operands) <= {0, 1}
 
 
 def test_never_worse(tmp_path):
@@ -67,7 +70,8 @@ def test_never_worse(tmp_path):
         "-m", "benchmarks.never_worse", *sizes, "--quantizers=xnnpack", "--keep", tmp_path
     )
     assert result.stdout.count("Least gain") == 2
-    assert result.returncode == 0 and "| Total" in result.stdout, result.stdout + result.stderr
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "| Total" in result.stdout, result.stdout + result.stderr
     assert len(list(tmp_path.iterdir())) >= 2
 
 
@@ -80,12 +84,14 @@ def test_only_the_known_fault_of_a_seed_is_let_through():
 
 def test_calibration():
     result = python("-m", "benchmarks.calibration", "--quick")
-    assert result.returncode == 0 and "| ResNet-50" in result.stdout, result.stderr
+    assert result.returncode == 0, result.stderr
+    assert "| ResNet-50" in result.stdout, result.stderr
 
 
 def test_report_cost():
     result = python("-m", "benchmarks.report_cost", "--quick")
-    assert result.returncode == 0 and "| large-output" in result.stdout, result.stderr
+    assert result.returncode == 0, result.stderr
+    assert "| large-output" in result.stdout, result.stderr
 
 
 def test_a_tuned_row_misses_its_targets_if_it_is_beaten_large_or_slow():

@@ -78,7 +78,8 @@ def test_other_releases_of_torchao(version, addition, words, tmp_path):
     if words is None:
         assert result.stderr.count("torchao 0.19.0 is newer") == 1
     else:
-        assert f"torchao {version} with torch 2." in result.stdout and words in result.stdout
+        assert f"torchao {version} with torch 2." in result.stdout
+        assert words in result.stdout
         assert "Install torchao 0.18.0, which fits this torch" in result.stdout
 
 

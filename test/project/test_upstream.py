@@ -65,7 +65,9 @@ def git(checkout, *arguments):
 def check_refused(checkout, words):
     before = git(checkout, "status", "--porcelain"), git(checkout, "diff")
     result = python("-m", "upstream.pull_request", checkout)
-    assert result.returncode == 1 and words in result.stderr and not result.stdout
+    assert result.returncode == 1
+    assert words in result.stderr
+    assert not result.stdout
     assert (git(checkout, "status", "--porcelain"), git(checkout, "diff")) == before
 
 
@@ -76,9 +78,11 @@ def run_its_tests(checkout):
 
 def test_the_two_changes_can_be_made_one_after_the_other(checkout):
     first = python("-m", "upstream.pull_request", checkout, "--without-rings")
-    assert "**Ordering.**" in first.stdout and "adopts" not in first.stdout, first.stderr
+    assert "**Ordering.**" in first.stdout, first.stderr
+    assert "adopts" not in first.stdout, first.stderr
     text = (checkout / PREPARE).read_text()
-    assert "adopt" not in text and "5 passed" in run_its_tests(checkout)
+    assert "adopt" not in text
+    assert "5 passed" in run_its_tests(checkout)
     commit_all(checkout)
     assert "**Second change" in python("-m", "upstream.pull_request", checkout).stdout
     assert git(checkout, "diff", "--numstat", PREPARE).split()[1] == "1"
@@ -90,19 +94,20 @@ def test_the_two_changes_can_be_made_one_after_the_other(checkout):
 
 def test_the_second_change_stands_alone(checkout):
     result = python("-m", "upstream.pull_request", checkout, "--only-rings")
-    assert "**Second change" in result.stdout and "**Ordering" not in result.stdout, result.stderr
+    assert "**Second change" in result.stdout, result.stderr
+    assert "**Ordering" not in result.stdout, result.stderr
     assert "ordering_map" not in (checkout / PREPARE).read_text()
     assert "2 passed" in run_its_tests(checkout)
 
 
 def test_the_pull_request(checkout):
     result = python("-m", "upstream.pull_request", checkout)
-    assert "> **Resolving.**" in result.stdout and len(result.stdout.splitlines()) < 40, (
-        result.stderr
-    )
+    assert "> **Resolving.**" in result.stdout, result.stderr
+    assert len(result.stdout.splitlines()) < 40, result.stderr
     assert int(git(checkout, "diff", "--numstat", PREPARE).split()[0]) <= 110
     text = (checkout / PREPARE).read_text()
-    assert "_unwrap_shared_qspec" not in text and "torchao_pt2e_fix" not in text
+    assert "_unwrap_shared_qspec" not in text
+    assert "torchao_pt2e_fix" not in text
     before, after = (
         {x.name: ast.get_docstring(x) for x in ast.parse(source).body if hasattr(x, "name")}
         for source in (git(checkout, "show", f"HEAD:{PREPARE}"), text)
@@ -147,7 +152,8 @@ def test_the_pull_request_changes_nothing_where_stock_succeeds():
         with warning_kinds() as kinds, contextlib.suppress(AnnotationError):
             our_prepare(random_graph(seed), {}, False)
         tally["mended" if "derived-split" in kinds else "plain"] += 1
-    assert tally["plain"] > 300 and tally["mended"] > 5, tally
+    assert tally["plain"] > 300, tally
+    assert tally["mended"] > 5, tally
 
 
 @pytest.mark.parametrize(
@@ -210,9 +216,11 @@ def test_the_suite_compares_and_resumes(tmp_path):
     (tmp_path / "ao" / "version.txt").write_text(version("torchao").partition("+")[0])
     command = ["-m", "upstream.suite", tmp_path / "ao", "--work", tmp_path / "work"]
     first = python(*command, "-k", "broken")
-    assert first.returncode == 1 and "Our prepare never ran" in first.stdout, first.stderr
+    assert first.returncode == 1, first.stderr
+    assert "Our prepare never ran" in first.stdout, first.stderr
     second = python(*command, "test_own.py")
-    assert second.returncode == 1 and "test_unlike: graph 0 differs in code" in second.stdout
+    assert second.returncode == 1
+    assert "test_unlike: graph 0 differs in code" in second.stdout
     assert "| Total | 1 | 0 | 1 | 1 | 0 | 2 |" in " ".join(second.stdout.split())
     (journal,) = (tmp_path / "work" / "stock").glob("*.jsonl")
     assert journal.read_text().count('"test": "test/quantization/test_own.py::test_broken"') == 1
@@ -237,4 +245,5 @@ def test_each_difference_names_a_test_that_exists():
     rows = (ROOT / "docs" / "differences.md").read_text().splitlines()
     names = [row.split("|")[-2].strip(" `") for row in rows if row.startswith("| ")]
     names = [name for name in names if name not in ("Test", "---")]
-    assert names and [name for name in names if f"def {name}(" not in tests] == []
+    assert names
+    assert [name for name in names if f"def {name}(" not in tests] == []

@@ -62,7 +62,8 @@ def test_groups_and_reasons(side, handle):
     assert first.observer is prepared.activation_post_process_0
     chain = report.why("relu", "neg")
     assert steps(chain) == [("relu", "implicit", "(relu, neg)"), ("(relu, neg)", "explicit", "neg")]
-    assert "| implicit" in str(chain) and "aten.neg.default" in str(chain)
+    assert "| implicit" in str(chain)
+    assert "aten.neg.default" in str(chain)
     nodes = {node.name: node for node in prepared.graph.nodes}
     assert report.why((nodes["relu"], "neg"), nodes["neg"]) == chain[1:]
     assert report.why("x", "neg") == [] == report.findings
@@ -184,7 +185,8 @@ def test_convs_left_in_float():
     findings = explain(prepare_pt2e(model, ByFunction(len))).findings
     assert [f.kind for f in findings] == ["nothing-annotated", "left-in-float", "left-in-float"]
     assert [site.module for site in findings[1].sites] == ["plain"]
-    assert len(findings[2].sites) == 2 and "subgraph" in findings[2].message
+    assert len(findings[2].sites) == 2
+    assert "subgraph" in findings[2].message
 
 
 def test_the_json_format_only_adds_keys_to_what_was_released():
@@ -202,7 +204,8 @@ def test_the_json_format_only_adds_keys_to_what_was_released():
         "agreement",
         "was_uncalibrated",
     ]
-    assert document["sqnr"] == report.sqnr and len(document["noise"]) == 2
+    assert document["sqnr"] == report.sqnr
+    assert len(document["noise"]) == 2
 
 
 def test_converting_the_original_does_not_change_the_report_of_its_copy():
@@ -229,7 +232,8 @@ def test_a_report_can_be_copied_and_pickled(handle):
     report = explain(our_prepare(model, {}, False), inputs=[(image() * 64, image())])
     page, twin = report.to_html(), handle(report)
     assert (str(twin), twin.to_json(), twin.to_html()) == (str(report), report.to_json(), page)
-    assert twin.why("x", "y") == report.why("x", "y") != [] and twin.noise[0].group in twin.groups
+    assert twin.why("x", "y") == report.why("x", "y") != []
+    assert twin.noise[0].group in twin.groups
 
 
 @pytest.mark.slow

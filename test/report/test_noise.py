@@ -72,13 +72,15 @@ def test_the_ranking_and_the_decibels_are_those_of_a_sweep_and_of_the_converted_
     for entry in report.noise:
         expected = truth[entry.group.observer] / sum(truth.values())
         assert entry.share == pytest.approx(expected, rel=0.02 if entry.measured else 2)
-    assert not report.noise[-1].measured and (report.batches, report.samples) == (2, 128)
+    assert not report.noise[-1].measured
+    assert (report.batches, report.samples) == (2, 128)
     converted = convert_pt2e(model)
     results = [torch.cat([each(*batch) for batch in batches]) for each in (net, converted)]
     assert report.sqnr == pytest.approx(snr(*results), abs=0.01)
     lines = str(report).splitlines()
     assert lines[0] == f"Output: {centred_snr(*results):.1f} dB, on 128 inputs in 2 batches."
-    assert "rounding of" in lines[3] and "layers.3 at " in lines[4]
+    assert "rounding of" in lines[3]
+    assert "layers.3 at " in lines[4]
 
 
 @pytest.mark.parametrize("axis", [0, 1, -1])
@@ -100,7 +102,8 @@ def test_without_inputs_or_without_noise_it_says_that_nothing_was_measured():
     for report in (explain(model), explain(model, inputs=[sample(1)], noise=False)):
         assert report.sqnr is report.noise is None
         for text in (str(report), report.to_html()):
-            assert "Precision was not measured" in text and "Findings: none" not in text
+            assert "Precision was not measured" in text
+            assert "Findings: none" not in text
         with pytest.raises(ValueError, match="inputs=batches"):
             report.suggest_float(20)
 
@@ -136,12 +139,14 @@ def test_a_group_that_alone_gives_nan_comes_first():
     worst = report.noise[0]
     assert (worst.site.name, worst.sqnr, report.sqnr) == ("abs_1", -math.inf, -math.inf)
     document = json.loads(report.to_json(), parse_constant=pytest.fail)
-    assert document["non_finite"] and "inf or NaN" in str(report).splitlines()[0]
+    assert document["non_finite"]
+    assert "inf or NaN" in str(report).splitlines()[0]
 
 
 def test_a_group_that_the_first_order_misses_is_found():
     worst = many_groups(lambda x: (x * 50).floor()).noise[0]
-    assert (worst.site.name, worst.measured) == ("abs_1", True) and worst.share > 0.9
+    assert (worst.site.name, worst.measured) == ("abs_1", True)
+    assert worst.share > 0.9
 
 
 def overwrites_what_backward_needs(m, x):
@@ -153,7 +158,8 @@ def overwrites_what_backward_needs(m, x):
 def test_a_model_with_no_gradient_is_measured_by_forward_passes(step):
     model = calibrated(Net(step), ByFunction(lambda nodes: annotate_all(nodes["mul"])))
     report, truth = explain(model, inputs=[sample(0)]), sweep(model, [(sample(0),)])
-    assert all(entry.measured for entry in report.noise) and math.isfinite(report.sqnr)
+    assert all(entry.measured for entry in report.noise)
+    assert math.isfinite(report.sqnr)
     shares = [truth[entry.group.observer] / sum(truth.values()) for entry in report.noise]
     assert [entry.share for entry in report.noise] == pytest.approx(shares, abs=1e-3)
 
@@ -191,18 +197,23 @@ def test_passes_that_share_their_start_measure_what_whole_passes_do(middle, monk
 
     shared = measured()
     monkeypatch.setattr(Starts, "of", lambda self, sites: 0)
-    assert shared == measured() and len(shared) > 5 and linears[0] < linears[1]
+    assert shared == measured()
+    assert len(shared) > 5
+    assert linears[0] < linears[1]
 
 
 def test_suggest_float_gives_a_short_list_and_its_true_decibels():
     net, x = outlier_net(), sample(1)
     report = explain(calibrated(net), inputs=[x])
     suggestion = report.suggest_float(target_db=report.sqnr + 12)
-    assert suggestion.reached and set(suggestion) == {"linear_3", "linear_4"}
-    assert "64 inputs" in str(suggestion) and "6 of 8 convs and linears" in str(suggestion)
+    assert suggestion.reached
+    assert set(suggestion) == {"linear_3", "linear_4"}
+    assert "64 inputs" in str(suggestion)
+    assert "6 of 8 convs and linears" in str(suggestion)
     cured = calibrated(net, keep_float=suggestion)
     again = explain(cured, inputs=[x]).suggest_float(target_db=0)
-    assert again == suggestion and "already" in again.note
+    assert again == suggestion
+    assert "already" in again.note
     assert centred_snr(net(x), convert_pt2e(cured)(x)) == pytest.approx(suggestion.sqnr, abs=0.1)
     assert copy.deepcopy(report).suggest_float(report.sqnr + 12) == suggestion
     with pytest.raises(ValueError, match="unpickled"):
@@ -218,7 +229,8 @@ def test_many_batches_get_fewer_backward_passes_each():
 
     model = calibrated(outlier_net())
     one = reads_of_saved_tensors(1)
-    assert one and (reads_of_saved_tensors(2), reads_of_saved_tensors(8)) == (2 * one, 4 * one)
+    assert one
+    assert (reads_of_saved_tensors(2), reads_of_saved_tensors(8)) == (2 * one, 4 * one)
 
 
 def test_pruning_gives_up_when_every_op_is_needed():
@@ -233,7 +245,9 @@ def test_pruning_gives_up_when_every_op_is_needed():
     report, passes = explain(calibrated(net, ByFunction(annotator)), inputs=[sample(0)]), []
     with nn.modules.module.register_module_forward_pre_hook(count):
         suggestion = report.suggest_float(report.outputs["output"] + 6)
-    assert suggestion.reached and len(suggestion) > 25 and 4 < sum(passes) < 16
+    assert suggestion.reached
+    assert len(suggestion) > 25
+    assert 4 < sum(passes) < 16
 
 
 def test_a_target_out_of_reach():
@@ -257,7 +271,8 @@ def test_isolation_is_checked_against_the_output(gain, words):
     suggestion = explain(
         calibrated(net, ByFunction(annotator), batch), inputs=[batch]
     ).suggest_isolation()
-    assert suggestion == ["cat"] and words in str(suggestion)
+    assert suggestion == ["cat"]
+    assert words in str(suggestion)
     converted = convert_pt2e(calibrated(net, ByFunction(annotator), batch, isolate=suggestion))
     results = [torch.cat(each(*batch)) for each in (net, converted)]
     assert suggestion.sqnr == pytest.approx(snr(*results), abs=0.1)
@@ -332,4 +347,5 @@ def test_an_observer_that_cannot_be_simulated_costs_only_the_noise():
     model = calibrated(Net(lambda m, x: -x))
     model.activation_post_process_0.handle = (x for x in "cannot be copied")
     report = explain(model, inputs=[sample(0)])
-    assert [f.kind for f in report.findings] == ["not-simulated"] and report.losses == []
+    assert [f.kind for f in report.findings] == ["not-simulated"]
+    assert report.losses == []

@@ -155,14 +155,17 @@ def linears(nodes):
 def test_the_noise_is_summed_by_module_and_by_kind():
     report = explain(calibrated(decoder(), ByFunction(linears)), inputs=[sample(1)])
     by_kind, by_layer = report.noise_by_kind(), report.noise_by_module()
-    assert by_kind[0].name == "linear in layers.*.down" and by_kind[0].share > 0.9
-    assert by_layer[0].name == "layers.1" and len(by_layer) == 3
+    assert by_kind[0].name == "linear in layers.*.down"
+    assert by_kind[0].share > 0.9
+    assert by_layer[0].name == "layers.1"
+    assert len(by_layer) == 3
     assert [(x.name, x.groups) for x in report.noise_by_module(1)] == [
         ("layers", len(report.noise))
     ]
     assert report.noise_by_module(3)[0].name == "layers.1.down"
     assert sum(x.share for x in by_kind) == pytest.approx(sum(x.share for x in by_layer)) == 1
-    assert f"- {by_kind[0]}\n" in str(report) and "% layers.1.down\n" in report.to_text(depth=3)
+    assert f"- {by_kind[0]}\n" in str(report)
+    assert "% layers.1.down\n" in report.to_text(depth=3)
     document = json.loads(report.to_json(depth=3))
     assert document["noise_by_module"] == list(map(vars, report.noise_by_module(3)))
     assert document["noise_by_kind"] == list(map(vars, by_kind))
@@ -197,7 +200,8 @@ def test_segments_give_the_same_ranking_and_hold_less(monkeypatch):
     whole, held = ranking_and_saved_tensors()
     monkeypatch.setattr(segments, "FREE_BYTES", 0)
     in_segments, held_in_segments = ranking_and_saved_tensors()
-    assert in_segments == pytest.approx(whole) and held_in_segments < held / 2
+    assert in_segments == pytest.approx(whole)
+    assert held_in_segments < held / 2
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -73,7 +73,8 @@ def test_users_text_stays_text_in_the_page_and_the_notebook(browser, text):
         assert frame.locator(".finding .line").inner_text() == text
         assert f"in {text} at model.py:7" in frame.locator(".finding").inner_text()
         assert f"in {text} at model.py:7" in frame.locator("#noise").inner_text()
-        assert frame.locator("script").count() == 1 and frame.evaluate("window.ran") is None
+        assert frame.locator("script").count() == 1
+        assert frame.evaluate("window.ran") is None
 
 
 @needs_dot
@@ -82,7 +83,8 @@ def test_users_text_stays_text_in_the_picture(text):
     report = report_with(text)
     svg = ET.fromstring(graphviz.pipe("dot", "svg", report.to_dot(report.groups[0]).encode()))
     shown = [element.text.strip() for element in svg.findall(".//{*}text")]
-    assert shown.count(text) == 4 and "(wide, cat) (owner)" in shown
+    assert shown.count(text) == 4
+    assert "(wide, cat) (owner)" in shown
     assert (shown.count("explicit"), shown.count("implicit")) == (2, 1)
     assert len(svg.findall(".//{*}path[@stroke-dasharray]")) == 1
     assert base64.b64encode(b"<svg w").decode() in report.to_html()

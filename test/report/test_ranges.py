@@ -53,7 +53,8 @@ def test_bits_lost_who_sets_the_range_and_the_chain():
     assert (worst.range, worst.group_range) == ((-1, 1), (-32, 32))
     assert [(link.a.name, link.b.name) for link in worst.chain] == [("(y, cat)", "(x, cat)")]
     assert [loss.bits for loss in report.losses[1:]] == [0, 0]
-    assert "y loses 5.0 bits" in str(report) and report.findings[0].kind == "precision-loss"
+    assert "y loses 5.0 bits" in str(report)
+    assert report.findings[0].kind == "precision-loss"
 
 
 @pytest.mark.parametrize(
@@ -83,9 +84,8 @@ def test_unusual_tensors_and_specs(spec, x, y, bits, non_finite):
     (loss,) = [loss for loss in report.losses if loss.tensor == "y"]
     assert (loss.bits, loss.non_finite) == (pytest.approx(bits, abs=0.01), non_finite)
     assert ("non-finite" in [finding.kind for finding in report.findings]) == non_finite
-    assert (
-        "NaN," not in report.to_json().replace("or NaN", "") and "Infinity" not in report.to_json()
-    )
+    assert "NaN," not in report.to_json().replace("or NaN", "")
+    assert "Infinity" not in report.to_json()
     assert "Worst losses" in report.to_html()
 
 
@@ -143,7 +143,8 @@ def test_no_activation_is_kept():
     model = b.finish(annotate_sharing(b.call(spy, b.call(aten.neg.default, b.input()))))
     report = explain(our_prepare(model, {}, False), inputs=[(RAMP,)])
     gc.collect()
-    assert len(report.losses) == 2 and {ref() for ref in seen} == {None}
+    assert len(report.losses) == 2
+    assert {ref() for ref in seen} == {None}
 
 
 @pytest.mark.parametrize("readers", [1, 5])
@@ -151,7 +152,8 @@ def test_the_cut_is_next_to_the_wide_tensor(readers):
     inputs = [(RAMP * 64, RAMP)]
     report = explain(two_heads(readers=readers), inputs=inputs)
     suggestion = report.suggest_isolation()
-    assert suggestion == ["cat"] and (suggestion[0].gain, suggestion[0].frees) == (6, ("y",))
+    assert suggestion == ["cat"]
+    assert (suggestion[0].gain, suggestion[0].frees) == (6, ("y",))
     assert report.suggest_isolation(threshold=7) == []
     after = explain(two_heads(readers=readers, isolate=suggestion), inputs=inputs)
     assert after.why(("y", "cat"), ("y", "neg_default")) == []
@@ -169,7 +171,8 @@ def test_two_wide_neighbours_need_two_cuts():
 
 def test_a_healthy_model_needs_no_cut():
     suggestion = explain(two_heads(), inputs=[(RAMP * 2, RAMP)]).suggest_isolation()
-    assert suggestion == [] and "Nothing to isolate" in str(suggestion)
+    assert suggestion == []
+    assert "Nothing to isolate" in str(suggestion)
     with pytest.raises(ValueError, match="inputs=batches"):
         explain(two_heads()).suggest_isolation()
 
@@ -232,5 +235,7 @@ def test_many_cuts_are_found_in_one_round():
         our_prepare(two_scales(300), {}, False), inputs=[(RAMP * 64, RAMP)], noise=False
     )
     suggestion = report.suggest_isolation()
-    assert len(suggestion) == 300 and {cut.gain for cut in suggestion} == {6}
-    assert suggestion[0].frees == ("neg_default",) and "not checked" in suggestion.note
+    assert len(suggestion) == 300
+    assert {cut.gain for cut in suggestion} == {6}
+    assert suggestion[0].frees == ("neg_default",)
+    assert "not checked" in suggestion.note

@@ -55,13 +55,16 @@ def test_the_list_gives_what_it_promises():
     net = with_a_huge_channel()
     report = explain(calibrated(net, layers(INT8)), inputs=[X])
     advice = report.suggest_widening(30)
-    assert report.sqnr < 20 and advice.reached and 0 < len(advice) < 6
+    assert report.sqnr < 20
+    assert advice.reached
+    assert 0 < len(advice) < 6
     model = calibrated(net, MixedQuantizer(layers(INT8), layers(WIDE), widen=advice))
     assert set(advice) <= set(explain(model, inputs=[X]).suggest_widening(20))
     assert centred_snr(net(X), convert_pt2e(model)(X)) == pytest.approx(advice.sqnr, abs=2)
     everywhere = convert_pt2e(calibrated(net, layers(WIDE)))
     assert snr(net(X), everywhere(X)) == pytest.approx(advice.ceiling, abs=2)
-    assert str(advice).startswith("widen=[") and 0 < advice.share < 1
+    assert str(advice).startswith("widen=[")
+    assert 0 < advice.share < 1
     assert f"{advice.share:.0%} of the activations wide" in advice.note
 
 
@@ -93,7 +96,9 @@ def test_one_tensor_is_widened_before_a_chain_that_is_as_noisy():
 def test_it_says_when_16_bits_everywhere_fall_short():
     report = explain(calibrated(with_a_huge_channel(), layers(INT8)), inputs=[X])
     advice = report.suggest_widening(80)
-    assert advice == [] and not advice.reached and "even with 16 bits everywhere" in advice.note
+    assert advice == []
+    assert not advice.reached
+    assert "even with 16 bits everywhere" in advice.note
 
 
 @pytest.mark.parametrize("cure, target", [("suggest_widening", 38), ("suggest_float", 42)])
@@ -199,7 +204,8 @@ def test_a_while_loop(op):
     model = calibrated(net, ByFunction(annotator))
     sqnr = explain(model, inputs=[X]).sqnr
     with torch.no_grad():
-        assert sqnr == pytest.approx(snr(net(X), convert_pt2e(model)(X)), abs=0.1) and sqnr < 60
+        assert sqnr == pytest.approx(snr(net(X), convert_pt2e(model)(X)), abs=0.1)
+        assert sqnr < 60
 
 
 def test_a_number_as_the_output():
@@ -211,7 +217,8 @@ def test_a_number_as_the_output():
 def test_batches_with_nothing_to_compare_give_no_figure(batch):
     exported = export(nn.Tanh(), X, dynamic_shapes=({0: torch.export.Dim("n", min=0)},))
     report = explain(calibrate(prepare_pt2e(exported, every_op(INT8)), [X]), inputs=[batch])
-    assert report.sqnr is None and "no finite number" in findings(report)["not-simulated"].message
+    assert report.sqnr is None
+    assert "no finite number" in findings(report)["not-simulated"].message
 
 
 @pytest.mark.filterwarnings("ignore::torchao_pt2e_fix.AnnotationWarning")
@@ -233,5 +240,7 @@ def test_the_passes_over_a_model_with_no_gradient_are_bounded():
     )
     with hook:
         report = explain(model, inputs=[X[:2]])
-    assert len(report.groups) > 180 and len(passes) < 110
-    assert report.noise[0].measured and sum(x.share for x in report.noise) == pytest.approx(1)
+    assert len(report.groups) > 180
+    assert len(passes) < 110
+    assert report.noise[0].measured
+    assert sum(x.share for x in report.noise) == pytest.approx(1)

@@ -57,7 +57,8 @@ def test_the_program_keeps_its_cpus_and_its_x_options(monkeypatch):
     flags = "-X", "int_max_str_digits=700", "-X", "own"
     code = "-c", "import os, sys; print(os.sched_getaffinity(0), sorted(sys._xoptions.items()))"
     plain, ours = python(*flags, *code), python(*flags, "-m", "torchao_pt2e_fix", *code)
-    assert ours.stdout == plain.stdout and "own" in plain.stdout, ours.stderr
+    assert ours.stdout == plain.stdout, ours.stderr
+    assert "own" in plain.stdout, ours.stderr
 
 
 @pytest.mark.parametrize(
@@ -77,7 +78,8 @@ def test_the_runner_is_python(flags, command, tmp_path):
     plain = python(*flags, *command, cwd=tmp_path)
     ours = python(*flags, "-m", "torchao_pt2e_fix", "--exact", *command, cwd=tmp_path)
     assert (ours.stdout, ours.returncode) == (plain.stdout, plain.returncode), ours.stderr
-    assert ours.stderr.endswith(plain.stderr) and "__main__.Own" in ours.stdout
+    assert ours.stderr.endswith(plain.stderr)
+    assert "__main__.Own" in ours.stdout
 
 
 def read_reports(folder):
@@ -130,11 +132,13 @@ def test_children_inherit_our_steps_and_write_their_own_reports(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import builtins; builtins.customized = 'yes'")
     ours = ["--report", "out.json", "--isolate", "neg"]
     result = runner(*ours, "job.py", cwd=tmp_path, path=[tmp_path, ROOT])
-    assert result.stdout == "False yes\n" and "the script's own" in result.stderr, result.stderr
+    assert result.stdout == "False yes\n", result.stderr
+    assert "the script's own" in result.stderr, result.stderr
     reports = read_reports(tmp_path)
     assert [bool(re.fullmatch(r"out-pid\d+\.json", name)) for name in reports] == [True, True]
     assert all(len(report["groups"]) == 2 and report["sqnr"] for report in reports.values())
-    assert "error:" not in result.stderr and "no model was prepared" not in result.stderr
+    assert "error:" not in result.stderr
+    assert "no model was prepared" not in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -153,7 +157,8 @@ def test_a_wrong_command_line(arguments, words, monkeypatch, capsys):
     monkeypatch.setattr("sys.path", list(sys.path))
     with pytest.raises(SystemExit) as caught:
         main()
-    assert caught.value.code == 2 and words in capsys.readouterr().err
+    assert caught.value.code == 2
+    assert words in capsys.readouterr().err
 
 
 A_BACKENDS_TEST = """
@@ -172,12 +177,14 @@ def test_a_backends_own_test_passes_only_under_the_plugin(tmp_path):
     command = "-m", "pytest", "-q", "--tb=line"
     assert "RecursionError" in python(*command, cwd=tmp_path).stdout
     result = python(*command, "-p", "torchao_pt2e_fix.pytest_plugin", cwd=tmp_path)
-    assert "1 passed" in result.stdout and "1 call reached our prepare" in result.stdout
+    assert "1 passed" in result.stdout
+    assert "1 call reached our prepare" in result.stdout
 
 
 def test_the_quickstart():
     result = python("examples/quickstart.py")
-    assert "RecursionError" in result.stdout and "explicit" in result.stdout, result.stderr
+    assert "RecursionError" in result.stdout, result.stderr
+    assert "explicit" in result.stdout, result.stderr
     assert "left-in-float" not in result.stdout
     assert float(re.search(r"([\d.]+) dB", result.stdout)[1]) > 30
 
@@ -185,13 +192,16 @@ def test_the_quickstart():
 def test_the_isolation_example():
     result = python("examples/isolate.py")
     before, after = map(float, re.findall(r"output has (-?[\d.]+) dB", result.stdout))
-    assert before < 10 and after > 35 and "isolate=['cat']" in result.stdout
+    assert before < 10
+    assert after > 35
+    assert "isolate=['cat']" in result.stdout
 
 
 def test_the_qat_example():
     result = python("examples/qat.py")
     first, last = map(float, re.findall(r"loss ([\d.]+)", result.stdout))
-    assert last < first / 2 and "0 batch norms left" in result.stdout, result.stderr
+    assert last < first / 2, result.stderr
+    assert "0 batch norms left" in result.stdout, result.stderr
     assert float(re.search(r"([\d.]+) dB", result.stdout)[1]) > 25
 
 
@@ -203,4 +213,5 @@ def test_the_minilm_example(tmp_path):
 
 def test_the_example_that_tunes():
     result = python("examples/tune.py")
-    assert "Reached: " in result.stdout and "On other digits: 9" in result.stdout, result.stderr
+    assert "Reached: " in result.stdout, result.stderr
+    assert "On other digits: 9" in result.stdout, result.stderr

@@ -92,7 +92,8 @@ def test_advice_offers_its_ops_by_address():
     model = net(lambda m, x: m.layers(x))
     report = explain(prepare_pt2e(export(model, x), every_op(INT8)), inputs=[x])
     advice = report.suggest_float(report.sqnr + 3)
-    assert advice and all(":" in entry for entry in advice.recipe)
+    assert advice
+    assert all(":" in entry for entry in advice.recipe)
     assert in_float(advice.recipe, export(model, x)) == set(advice)
 
 

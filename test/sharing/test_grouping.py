@@ -50,7 +50,8 @@ def test_one_field_is_enough_to_keep_two_specs_apart(field):
         )
 
     stock, ours = map(work, PREPARE.values())
-    assert describe(ours) == describe(stock) and len(observers_of(ours)) == 2
+    assert describe(ours) == describe(stock)
+    assert len(observers_of(ours)) == 2
 
 
 @pytest.mark.parametrize("stale_asks", [False, True])
@@ -63,7 +64,8 @@ def test_a_stale_edge_may_ask_for_a_link_but_is_not_offered(stale_asks):
     stock, ours = (
         side._get_edge_or_node_to_group_id(specs) for side in (torchaos_prepare, ours_module)
     )
-    assert ours == stock and len(set(ours.values())) == 2 - stale_asks
+    assert ours == stock
+    assert len(set(ours.values())) == 2 - stale_asks
 
 
 def test_the_order_of_unions_does_not_matter():
@@ -102,7 +104,8 @@ def test_a_search_shortens_its_path():
 
 def test_derived_specs_link_through_any_number_of_rounds():
     model = forward_derived(24)
-    assert len(Oracle(model).groups) == 12 and exhaustive.compare(model) == "same groups"
+    assert len(Oracle(model).groups) == 12
+    assert exhaustive.compare(model) == "same groups"
 
 
 def test_crowded_derived_specs_have_the_oracles_groups():
@@ -146,7 +149,8 @@ def test_the_links_are_the_oracles_and_connect_each_group(narrowing):
             names = [
                 getattr(oracle.written[x], "edge_or_node", None) == y for x, y in [(a, b), (b, a)]
             ]
-            assert (kind == "explicit") == any(names) and a != b
+            assert (kind == "explicit") == any(names)
+            assert a != b
             assert times[frozenset((a, b))] == max(sum(names), 1)
             assert oracle.links.has_edge(a, b) or hasattr(oracle.specs[a], "derived_from")
         compared += bool(links)
@@ -227,7 +231,8 @@ def test_specs_and_constructors_compare_by_value():
 
     twice = MinMaxObserver.with_args(a=0, b=[2]).with_args(a=1)
     assert constructor_key(built_by(twice)) == key(a=1, b=[2]) != key(a=1, b=[3])
-    assert key() == constructor_key(INT8) and with_callables(len) != with_callables(abs)
+    assert key() == constructor_key(INT8)
+    assert with_callables(len) != with_callables(abs)
     assert key(a=torch.ones(2)) == key(a=torch.ones(2)) != key(a=torch.zeros(2))
     assert constructor_key(derived()) != constructor_key(
         dataclasses.replace(derived(), derive_qparams_fn=len)
@@ -239,7 +244,9 @@ def test_specs_and_constructors_compare_by_value():
 def test_small_and_random_annotations_have_the_oracles_groups_and_specs():
     small, others = exhaustive.small_graphs(2), exhaustive.random_graphs(3000)
     tally = Counter(exhaustive.compare(model) for models in (small, others) for model in models)
-    assert not tally["different"] and tally["same groups"] > 2000 and tally["both refuse"] > 1000
+    assert not tally["different"]
+    assert tally["same groups"] > 2000
+    assert tally["both refuse"] > 1000
 
 
 def test_any_three_sites_of_a_graph_are_among_the_small_graphs():
@@ -256,4 +263,5 @@ def test_any_three_sites_of_a_graph_are_among_the_small_graphs():
                     layout |= {x: ((), False) for x in operands if x not in layout}
                     layout[node] = (tuple(map(list(layout).index, operands)), node in sites)
             met.add(tuple(layout.values()))
-    assert met - {()} == set(listed) and len(set(listed)) == len(listed)
+    assert met - {()} == set(listed)
+    assert len(set(listed)) == len(listed)

@@ -116,10 +116,12 @@ def test_keep_float_leaves_ops_unannotated_and_their_sharers_valid():
     net = nn.Sequential(nn.Conv2d(4, 4, 1), nn.MaxPool2d(1), nn.Conv2d(4, 4, 1))
     model = prepare_pt2e(export(net, image()), ByFunction(share), options=Options(keep_float="0"))
     first, _ = model.graph.find_nodes(op="call_function", target=aten.conv2d.default)
-    assert KEY not in first.meta and all(x.op != "call_module" for x in first.all_input_nodes)
+    assert KEY not in first.meta
+    assert all(x.op != "call_module" for x in first.all_input_nodes)
     report = explain(model)
     pool, weight, bias = sorted(report.groups, key=lambda group: group.index)
-    assert pool.tensors == ["conv2d", "max_pool2d"] and report.findings == []
+    assert pool.tensors == ["conv2d", "max_pool2d"]
+    assert report.findings == []
     assert bias.observer.obs_or_fqs == [pool.observer, weight.observer]
     model(image())
     torch.testing.assert_close(convert_pt2e(model)(image()), net(image()), atol=0.05, rtol=0)

@@ -90,7 +90,8 @@ def test_results_are_stocks_wherever_stock_succeeds():
         differing = differing_parts(describe(stock), describe(ours))
         assert not differing or "derived-split" in kinds, (seed, differing)
         tally["unlike" if differing else "same"] += 1
-    assert tally["same"] > 300 and tally[RecursionError] > 30, tally
+    assert tally["same"] > 300, tally
+    assert tally[RecursionError] > 30, tally
 
 
 def erased_node(model):
@@ -152,4 +153,5 @@ def test_doubtful_annotations_give_a_working_model_or_a_refusal():
         except AnnotationError:
             assert snapshot(model) == before
             tally["refused"] += 1
-    assert tally["prepared"] > 50 and tally["refused"] > 50
+    assert tally["prepared"] > 50
+    assert tally["refused"] > 50

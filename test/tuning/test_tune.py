@@ -56,7 +56,9 @@ def test_the_cheapest_recipe_that_passes_and_its_real_score(wide, capsys):
     exported = export(outlier_net(), X)
     before = exported.code, copy.deepcopy(exported.state_dict())
     result = tuned(exported=exported, wide=wide)
-    assert result.reached and result.float_score == 0 and result.trials[0].score < -0.1
+    assert result.reached
+    assert result.float_score == 0
+    assert result.trials[0].score < -0.1
     assert result.score == closeness(result.model) >= -0.02
     assert sorted(json.loads(json.dumps(result.recipe))) == ["3:linear:0", "4:linear:0"]
     assert (result.cost.narrow_layers, result.cost.layers) == (4, 6)
@@ -70,7 +72,8 @@ def test_the_cheapest_recipe_that_passes_and_its_real_score(wide, capsys):
     options = Options(keep_float=() if wide else result.recipe)
     by_hand = convert_pt2e(calibrate(prepare_pt2e(exported, quantizer, options=options), [X]))
     assert torch.equal(by_hand(X), result.model(X))
-    assert f"{result.parameter}=[" in str(result) and "4 of 6 convs and linears" in str(result)
+    assert f"{result.parameter}=[" in str(result)
+    assert "4 of 6 convs and linears" in str(result)
     assert capsys.readouterr().err.count("tune: trial") == len(result.trials)
 
 
@@ -96,7 +99,9 @@ def test_a_tensor_that_clips_only_on_the_scored_data_is_cured_first(mode):
     exported = torch.export.export(net, (X,), {"gate": X}).module()
     batches = [{"x": X, "gate": X / 1000}]
     result = tune(exported, every_op(INT8), batches, score=score, max_drop=0.05, max_trials=3)
-    assert result.trials[0].score < -0.5 and result.reached and result.cost.narrow_layers > 5
+    assert result.trials[0].score < -0.5
+    assert result.reached
+    assert result.cost.narrow_layers > 5
 
 
 def test_a_score_that_exports_the_model_leaves_the_ranking_to_the_batches():
@@ -124,14 +129,17 @@ def test_a_model_that_needs_no_cure_takes_one_trial(capsys):
 def test_installed_patterns_apply_where_they_fit():
     install(Options(keep_float=["encoder", "0"]))
     result = tuned()
-    assert result.reached and result.trials[0].cost.narrow_layers == 5
+    assert result.reached
+    assert result.trials[0].cost.narrow_layers == 5
     with pytest.raises(AnnotationError, match="'encoder' matches no"):
         tuned(options=Options(keep_float=["encoder"]))
 
 
 def test_curing_everything_is_no_success():
     result = tuned(max_drop=0, max_trials=60)
-    assert not result.reached and "No recipe" in result.reason and "Not reached" in str(result)
+    assert not result.reached
+    assert "No recipe" in result.reason
+    assert "Not reached" in str(result)
     assert result.score == max(x.score for x in result.trials) > result.trials[0].score
     assert all(trial.cost.narrow_layers for trial in result.trials)
 
@@ -139,7 +147,8 @@ def test_curing_everything_is_no_success():
 @pytest.mark.parametrize("budget", [1, 3])
 def test_the_budget(budget):
     result = tuned(max_drop=0, max_trials=budget)
-    assert len(result.trials) == budget and "max_trials" in result.reason
+    assert len(result.trials) == budget
+    assert "max_trials" in result.reason
 
 
 def test_a_wide_quantizer_that_harms_gives_the_plain_model():
@@ -149,7 +158,9 @@ def test_a_wide_quantizer_that_harms_gives_the_plain_model():
         lambda model: min(snr(plain, model(X)), 99) - 200 * ("quantize" in model.code),
         wide=every_op(two_bits),
     )
-    assert not result.reached and result.recipe == [] and len(result.trials) > 3
+    assert not result.reached
+    assert result.recipe == []
+    assert len(result.trials) > 3
 
 
 def failing_at(call, failure):
@@ -173,7 +184,9 @@ def interrupt():
 def test_a_failure_loses_no_finished_trial(failure, words):
     with pytest.warns(UserWarning, match=f"Stopped after 2 finished trials.*{words}"):
         result = tuned(failing_at(4, failure))
-    assert len(result.trials) == 2 and words in result.reason and result.error
+    assert len(result.trials) == 2
+    assert words in result.reason
+    assert result.error
     assert result.score == closeness(result.model) > result.trials[0].score
     with pytest.raises((KeyboardInterrupt, RuntimeError)):
         tuned(failing_at(1, failure))
@@ -181,7 +194,8 @@ def test_a_failure_loses_no_finished_trial(failure, words):
 
 def test_nan_fails_its_trial_and_for_the_float_model_is_refused():
     result = tuned(failing_at(2, lambda: math.nan))
-    assert result.reached and "NaN, which fails" in str(result.trials[0])
+    assert result.reached
+    assert "NaN, which fails" in str(result.trials[0])
     with pytest.raises(ValueError, match="nan for the float model"):
         tuned(lambda model: math.nan)
 
@@ -199,7 +213,8 @@ def test_no_more_than_two_converted_models_are_alive():
         tuned(score, max_drop=0)
     finally:
         gc.enable()
-    assert len(alive) > 5 and max(alive) == 2
+    assert len(alive) > 5
+    assert max(alive) == 2
 
 
 @pytest.mark.filterwarnings("ignore::torchao_pt2e_fix.AnnotationWarning")

@@ -62,7 +62,8 @@ def test_our_convert_leaves_no_trace_of_hiding_a_buffer():
     model = prepared(example_net(EXAMPLES["a buffer read before its write"]))
     model(*X)
     mixed, ours = (targets(flow.convert(copy.deepcopy(model))) for flow in (MIXED, OURS))
-    assert mixed - ours == {"empty.memory_format": 1, "view_as.default": 1} and not ours - mixed
+    assert mixed - ours == {"empty.memory_format": 1, "view_as.default": 1}
+    assert not ours - mixed
 
 
 def test_torchaos_convert_on_a_model_with_no_observer_is_warned_of():
@@ -109,7 +110,8 @@ def test_harmless_writes_stay_as_with_stock(step):
     net = example_net(step)
     with warning_kinds() as kinds:
         stock, ours = prepared(net, STOCK), prepared(net)
-    assert describe(ours) == describe(stock) and kinds == []
+    assert describe(ours) == describe(stock)
+    assert kinds == []
     assert is_right(net, ours, OURS)
 
 
@@ -161,7 +163,8 @@ def filled_row_by_row(m, x, y):
 def test_a_tensor_filled_in_a_loop_becomes_one_cat():
     net = example_net(filled_row_by_row)
     model = prepared(net, REWRITING)
-    assert targets(model)["cat.default"] == 1 and is_right(net, model, OURS)
+    assert targets(model)["cat.default"] == 1
+    assert is_right(net, model, OURS)
 
 
 UNSET = {
@@ -289,7 +292,8 @@ def test_an_addition_to_an_input_stays_quantized_and_is_copied_back():
     model = prepared(net)
     (addition,) = model.graph.find_nodes(op="call_function", target=aten.add_.Tensor)
     assert [operand.op for operand in addition.args] == ["call_module"] * 2
-    assert is_right(net, model, OURS) and not is_right(net, prepared(net, STOCK), STOCK)
+    assert is_right(net, model, OURS)
+    assert not is_right(net, prepared(net, STOCK), STOCK)
 
 
 def test_a_write_in_float_is_a_finding():
@@ -336,7 +340,8 @@ def test_a_dead_read_of_a_buffer_that_a_pass_removes_is_no_lost_write():
 def test_prepare_alone_does_not_rewrite():
     net = example_net(EXAMPLES["a slice of an intermediate"])
     model = our_prepare(every_op(fine_spec()).annotate(export(net, *X)), {}, False)
-    assert targets(model)["copy_.default"] == 1 and is_right(net, model, OURS)
+    assert targets(model)["copy_.default"] == 1
+    assert is_right(net, model, OURS)
 
 
 def test_a_write_in_nested_blocks():

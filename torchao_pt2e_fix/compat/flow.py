@@ -36,7 +36,8 @@ STOCK_TRACES_BUFFER_WRITES = hasattr(ConstantFolder, "_is_mutable_buffer")
 @functools.cache
 def _as_shipped(module: types.ModuleType) -> dict[str, types.FunctionType]:
     """The module's own functions, from a private second import: any name may since be wrapped."""
-    assert module.__spec__ and module.__spec__.loader
+    assert module.__spec__
+    assert module.__spec__.loader
     duplicate = importlib.util.module_from_spec(module.__spec__)
     module.__spec__.loader.exec_module(duplicate)
     return {

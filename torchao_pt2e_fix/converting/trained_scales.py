@@ -54,8 +54,8 @@ def _are_far_apart(module: FakeQuantize, first: QParams, second: QParams) -> boo
     low, high = (x.detach().reshape(-1, 1).float() for x in (observer.min_val, observer.max_val))
     values = low + (high - low) * torch.linspace(0, 1, _PROBES, device=low.device)
     results = [
-        rounded(values, *(x.detach().reshape(-1, 1).to(values) for x in pair), limits_of(module))
-        for pair in (first, second)
+        rounded(values, scale.view(-1, 1).to(low), zero.view(-1, 1).to(low), limits_of(module))
+        for scale, zero in (first, second)
     ]
     step = values.abs().amax(1) / torch.iinfo(torch.int8).max
     return bool((results[0] - results[1]).square().mean() > step.square().mean())

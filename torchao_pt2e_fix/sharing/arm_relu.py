@@ -71,7 +71,7 @@ def _non_negative(nodes: Iterable[Node]) -> set[Node]:
         if _name(node) in _NEVER_NEGATIVE or (bound is not None and bound >= 0):
             found.add(node)
         elif node.op == "call_function" and _keeps_the_sign(node):
-            if found.issuperset(filter(_is_float, node.all_input_nodes)):
+            if found.issuperset(x for x in node.all_input_nodes if _is_float(x)):
                 found.add(node)
     return found
 

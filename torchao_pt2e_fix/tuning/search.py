@@ -97,8 +97,8 @@ class Search:
             if price <= limit:
                 counts.insert(0, count)
                 limit = min(price / _RUNG, price - LITTLE)
-        count = fewest_steps(steps, counts, self._passes)
-        return None if count is None else joined(steps[:count])
+        fewest = fewest_steps(steps, counts, self._passes)
+        return None if fewest is None else joined(steps[:fewest])
 
     def _one_by_one(self, steps: list[Recipe]) -> Recipe | None:
         recipe: Recipe = ()

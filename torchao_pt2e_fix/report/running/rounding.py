@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 
 from ...compat.names import pt2e
 from ...compat.observers import as_converted, behaves_as_torchaos
-from ...observing.statistics import inner, limits_of, qparams_of, rounded
+from ...observing.statistics import inner, levels_of, limits_of, qparams_of, rounded
 from ..grid import Grid
 
 _PER_TENSOR = (pt2e.MinMaxObserver, pt2e.MovingAverageMinMaxObserver, pt2e.HistogramObserver)
@@ -92,7 +92,7 @@ class RowRounder(Rounder):
 
     def __call__(self, value: torch.Tensor) -> torch.Tensor:
         low, high = value.detach().aminmax(dim=-1, keepdim=True)
-        low, steps = low.clamp(max=0), 2 ** Grid(self.observer).bits - 1
+        low, steps = low.clamp(max=0), levels_of(self.observer) - 1
         scale = ((high.clamp(min=0) - low) / steps).clamp(min=torch.finfo(value.dtype).tiny)
         zero = (-low / scale).round()
         return rounded(value.detach(), scale, zero, (0, steps))
