@@ -93,8 +93,8 @@ def _closeness_to(net: nn.Module, batches: Sequence[Batch]) -> Score:
 def resnet(depth: int, draw: int) -> Subject:
     load = transformers.AutoModelForImageClassification.from_pretrained
     body = _resnet18() if depth == 18 else load("microsoft/resnet-50")
-    net, batches = Net(lambda m, x: m.body(x).logits, body=body).eval(), _crops(draw, 24)
-    return Subject(net, batches[:8], batches[8:16], batches[16:], partial(_closeness_to, net))
+    net, batches = Net(lambda m, x: m.body(x).logits, body=body).eval(), _crops(draw, 16)
+    return Subject(net, batches[:4], batches[4:8], batches[8:], partial(_closeness_to, net))
 
 
 def minilm() -> Subject:

@@ -122,8 +122,10 @@ def missed_targets(name: str, result: Result) -> Iterator[str]:
     )
     if name.startswith("resnet") and tuned.size > MOST_SIZE * rows["int8"].size:
         yield f"it has over {MOST_SIZE} times int8's size"
-    if name.startswith("resnet") and tuned.time > MOST_TIME:
-        yield f"it takes over {MOST_TIME} of float's time"
+    # On a CPU with no int8 dot product, plain int8 is hardly faster than float.
+    most_time = MOST_TIME if rows["int8"].time <= MOST_TIME else 1
+    if name.startswith("resnet") and tuned.time > most_time:
+        yield f"it takes over {most_time} of float's time"
 
 
 def _cells(name: str, result: Result) -> Iterator[list[object]]:

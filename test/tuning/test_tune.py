@@ -276,7 +276,7 @@ def test_the_cost_counts_multiply_adds():
     )
     assert result.cost.multiply_adds == counter.get_total_flops() // 2
     assert result.cost.cured_multiply_adds == 3 * 2 * 12 * 12 * 5
-    assert f"{result.cost.multiply_adds:,} multiply-adds" in " ".join(str(result).split())
+    assert f"{result.cost.multiply_adds / 1e6:.4g} M multiply-adds" in " ".join(str(result).split())
 
 
 def test_of_two_layers_that_are_as_noisy_the_cheap_one_is_cured():
@@ -394,6 +394,7 @@ def test_a_trial_that_cannot_be_converted_fails_and_the_search_goes_on():
     assert result.reached
     assert result.error is None
     assert "fails: converting it raised NotImplementedError('no such op')" in str(result.trials[1])
+    assert "1 failed, the first because converting it raised" in result.reason
 
 
 @pytest.mark.parametrize("has_a_write", [False, True], ids=["replayed", "run for each trial"])

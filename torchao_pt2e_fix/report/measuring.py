@@ -16,7 +16,7 @@ import torch
 
 from .judging.entries import Part
 from .judging.erased import describe_erased, find_erased
-from .ranking import Ranking, noise_records, rank_groups, widest_site
+from .ranking import Ranking, noise_records, widest_site
 from .records import Finding, Group, Noise
 from .running.converted import converted_copy
 from .running.probing import probe
@@ -66,14 +66,20 @@ def _erased_finding(part: Part, ranking: Ranking, groups: list[Group]) -> Findin
 
 
 def noise_shares(replica: Replica) -> dict[int, float]:
-    """Each group's part in the noise, by simulation alone. Empty if `replica` has an obstacle."""
+    """Each group's part in the noise, as far as it takes to order them for `tune`.
+
+    It is empty if `replica` has an obstacle.
+    """
     with obstacle_noted(replica):
         ranges = probe(replica, calibrate=False)
         if not replica.obstacle:
             simulation = _with_a_signal(Simulation(replica, ranges))
             score = simulation.scores([simulation.everything], parts=simulation.signal.by_part)[0]
             simulation.erased = find_erased(score)
-            return rank_groups(simulation).shares()
+            ranking = Ranking(simulation, score.only(simulation.parts))
+            if not ranking.estimates_add_up():
+                ranking.confirm()
+            return ranking.shares()
     return {}
 
 
@@ -84,7 +90,8 @@ def measure(simulation: Simulation, groups: list[Group]) -> Measurement:
     if not simulation.everything:
         return Measurement(*figures, noise=[], findings=[], parts={})
     simulation.erased = find_erased(score)
-    ranking = rank_groups(simulation)
+    ranking = Ranking(simulation, simulation.scores([simulation.everything])[0])
+    ranking.confirm()
     findings = [_erased_finding(part, ranking, groups) for part in simulation.erased]
     parts = ranking.estimates.parts_of_groups()
     return Measurement(*figures, noise_records(ranking, groups), findings, parts)

@@ -44,18 +44,16 @@ def _show(line: str) -> None:
     print(f"tune: {line}", file=sys.stderr, flush=True)
 
 
-def _search_for_a_cure(search: Search, evaluator: Evaluator, finals: Finals) -> str:
-    """Search, and lower the winner, until one passes. Returns why that ended."""
-    plain, spent = search.trial(()), f"All {search.max_trials} trials are spent."
-    spent += " More, with max_trials, may find a better recipe."
-    if len(search.trials) == search.max_trials:
-        return spent
+def _search_for_a_cure(search: Search, evaluator: Evaluator, finals: Finals) -> bool:
+    """Search, and judge the winner, until one passes. Returns whether the trials ran out."""
+    finalist, is_spent = search.trial(()), len(search.trials) == search.max_trials
+    if is_spent:
+        return True
     assert evaluator.replica
     search.show("ranking the ops by their noise and their cost")
     wide = None if evaluator.wide is None else evaluator.wide_layers
-    search.ranking = rank(evaluator.replica, wide, plain.cost.weight_bytes)
-    finalist, is_spent = plain, False
-    for _ in range(_MOST_FAILED_FINALISTS if finals.lower or finals.cost else 1):
+    search.ranking = rank(evaluator.replica, wide, finalist.cost.weight_bytes)
+    for _ in range(_MOST_FAILED_FINALISTS):
         finals.correct_the_search(finalist)
         try:
             search.run()
@@ -63,22 +61,33 @@ def _search_for_a_cure(search: Search, evaluator: Evaluator, finals: Finals) -> 
             is_spent = True
         if not (waiting := finals.waiting()):
             break
-        if finals.judge(finalist := waiting[0]):
-            return spent if is_spent else "Little is left to win."
-    return spent if is_spent else f"{_NO_RECIPE} {search.ranking.obstacle}".strip()
+        # If even the best score fails in Python and once lowered, the others will too.
+        if finals.judge(finalist := waiting[0]) or not search.is_success(finalist):
+            break
+    return is_spent
 
 
 def _run(search: Search, evaluator: Evaluator, finals: Finals) -> str:
+    """Returns why the search ended."""
     plain = search.trial(())
     # A plain model that fails in Python may pass once lowered.
     needs_no_cure = (finals.lower or search.is_success(plain)) and finals.judge(plain)
     if evaluator.wide is not None and search.max_trials > 1:
         search.trial(ALL)
-    reason = "The plain quantizer meets the target."
-    if not needs_no_cure:
-        reason = _search_for_a_cure(search, evaluator, finals)
+    is_spent = not needs_no_cure and _search_for_a_cure(search, evaluator, finals)
     finals.compare_by_cost()
-    return reason
+    if needs_no_cure:
+        return "The plain quantizer meets the target."
+    if is_spent:
+        return f"All {search.max_trials} trials are spent. More, with max_trials, may do better."
+    if finals.is_reached(finals.winner().trial):
+        return "Little is left to win."
+    return f"{_NO_RECIPE} {search.ranking.obstacle}".strip()
+
+
+def _failures(trials: Iterable[Trial]) -> str:
+    errors = [trial.error for trial in trials if trial.error]
+    return f"{len(errors)} failed, the first because {errors[0].rstrip('.')}." if errors else ""
 
 
 def _in_words(error: BaseException) -> str:
@@ -157,7 +166,9 @@ def tune(
         parameter="keep_float" if wide is None else "widen",
         cost=trial.cost,
         trials=list(search.trials.values()),
-        reason=f"{reason} {evaluator.remark}".strip(),
+        reason=" ".join(
+            filter(None, [reason, _failures(search.trials.values()), evaluator.remark])
+        ),
         error=stopped_by,
         lowered=lowered,
         measured_cost=trial.measured_cost,

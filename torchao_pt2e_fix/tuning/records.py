@@ -33,9 +33,10 @@ class Cost:
 
     def __str__(self) -> str:
         share = 1 - self.cured_multiply_adds / (self.multiply_adds or 1)
+        work = f"{share:.0%} of {self.multiply_adds / 1e6:.4g} M multiply-adds"
         return (
             f"{show_bytes(self.weight_bytes)} of weights, {self.narrow_layers} of {self.layers} "
-            f"convs and linears narrow, with {share:.0%} of {self.multiply_adds:,} multiply-adds"
+            f"convs and linears narrow, with {work}"
         )
 
 
@@ -112,5 +113,7 @@ class Tuned:
             f"{len(self.trials)} trial{'s' * (len(self.trials) > 1)}. {self.reason}",
             "The recipe was chosen by this score, so check it on other data.",
         ]
-        wrapper = textwrap.TextWrapper(100, subsequent_indent="  ", break_long_words=False)
+        wrapper = textwrap.TextWrapper(
+            100, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+        )
         return "\n".join(map(wrapper.fill, lines))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -57,6 +58,11 @@ class Score:
                 self._entries[path] += output.value.numel()
                 if given[path].shape == output.value.shape:
                     self._equal[path] += int((given[path] == output.value).sum())
+
+    def only(self, parts: Iterable[Part]) -> Score:
+        fewer = copy.copy(self)
+        fewer.noise = {part: self.noise[part] for part in parts}
+        return fewer
 
     @property
     def sqnr(self) -> float:

@@ -86,7 +86,15 @@ class Ranking:
             for group in (group for group in groups if math.isnan(self.noise[group])):
                 self.noise[group] = noise / len(groups)
 
-    def run(self) -> None:
+    def estimates_add_up(self) -> bool:
+        """Whether the first order explains the noise of all groups together."""
+        estimated = sum(self.noise.values())  # NaN if one has no estimate
+        return (
+            self.total / _LOUDER_BY_CHANCE <= estimated <= self.total * _LOUDER_BY_CHANCE < math.inf
+        )
+
+    def confirm(self) -> None:
+        """Measure the top, and look for a group that the first order misses."""
         order = [group for group in self.order() if group not in self.measured]
         unknown = sum(not math.isfinite(self.noise[group]) for group in order)
         count = max(_CONFIRMED, unknown) if unknown <= _ONE_BY_ONE else 0
@@ -106,12 +114,6 @@ def widest_site(simulation: Simulation, group: Group) -> Site:
         (site for site in group.sites if site.tensor in probes),
         key=lambda site: group.grid.width(probes[site.tensor].range),
     )
-
-
-def rank_groups(simulation: Simulation) -> Ranking:
-    ranking = Ranking(simulation, simulation.scores([simulation.everything])[0])
-    ranking.run()
-    return ranking
 
 
 def noise_records(ranking: Ranking, groups: list[Group]) -> list[Noise]:
