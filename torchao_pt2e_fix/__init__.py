@@ -16,7 +16,7 @@ from .problems import AnnotationError, AnnotationWarning
 from .report import explain
 from .tuning import tune
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = [
     "AnnotationError",
     "AnnotationWarning",

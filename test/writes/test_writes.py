@@ -327,6 +327,15 @@ def test_a_lost_write_is_an_error_for_a_buffer_and_a_warning_for_an_input():
     assert "write-lost" in [finding.kind for finding in fix.explain(model).findings]
 
 
+def test_a_norm_whose_update_is_lost_only_warns():
+    class SetsEval(ByFunction):
+        def transform_for_annotation(self, model):
+            return fix.move_exported_model_to_eval(model)
+
+    with pytest.warns(fix.AnnotationWarning, match="(?s)write-lost.*batch_norm"):
+        fix.prepare_qat_pt2e(export(torch.nn.BatchNorm1d(4), X[0]), SetsEval(len))
+
+
 def test_a_dead_read_of_a_buffer_that_a_pass_removes_is_no_lost_write():
     class Tidy(ByFunction):
         def transform_for_annotation(self, model):

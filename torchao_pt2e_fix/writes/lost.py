@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 
 from ..compat.names import Quantizer
 from ..graph.editing import with_ancestors
-from ..graph.ops import attribute
+from ..graph.ops import UPDATES_STATISTICS, attribute, name_of
 from ..graph.storages import Storage, attribute_memory, find_storages
 from ..problems import Problem
 from ..sites import Site
@@ -23,12 +23,13 @@ _LOST = (
     "pass the state in and out of the model."
 )
 INPUT, BUFFER, INTERMEDIATE = "placeholder", "get_attr", "call_function"  # what is written to
+STATISTICS = "statistics"  # a buffer that only a norm in training updates
 
 
 class WriteCount(NamedTuple):
     """How one written input, attribute or intermediate is used."""
 
-    kind: str  # INPUT, BUFFER or INTERMEDIATE
+    kind: str  # INPUT, BUFFER, INTERMEDIATE or STATISTICS
     keys: tuple[Hashable, ...]  # to know it again after a pass has renamed or copied it
     writes: list[Site]
     reads: int
@@ -43,6 +44,12 @@ def _keys(storage: Storage, inputs: dict[object, int]) -> tuple[Hashable, ...]:
     return (inputs[base],) if base.op == "placeholder" else (None,)
 
 
+def _kind(storage: Storage) -> str:
+    if all(name_of(op) in UPDATES_STATISTICS for _, op in storage.writes):
+        return STATISTICS
+    return storage.base.op if storage.is_state else INTERMEDIATE
+
+
 def count_writes(model: GraphModule, storages: list[Storage]) -> list[WriteCount]:
     """One count for each input and attribute, and one for all the intermediates."""
     inputs = {node: at for at, node in enumerate(model.graph.find_nodes(op="placeholder"))}
@@ -54,7 +61,7 @@ def count_writes(model: GraphModule, storages: list[Storage]) -> list[WriteCount
         if storage.matters:
             keys = _keys(storage, inputs)
             value = attribute(storage.base) if storage.base.op == "get_attr" else None
-            kind = storage.base.op if storage.is_state else INTERMEDIATE
+            kind = _kind(storage)
             count = counts.get(keys) or WriteCount(
                 kind, keys, [], 0, not storage.is_batch_counter, value
             )
