@@ -60,11 +60,10 @@ def _plan(index: GraphIndex, options: Options, is_cortex_m: bool) -> _Plan:
     resolution = resolve(written, options.fallback_spec)
     is_present, is_as_earlier = not isinstance(options, EarlierOptions), True
     if kept_float := names.ops(options.keep_float):
-        edges = index.edges()
         if is_present:
-            whole = FusedPatterns(edges, resolution.specs).whole(kept_float)
+            whole = FusedPatterns(index.float_edges(), resolution.specs).whole(kept_float)
             kept_float, is_as_earlier = whole, whole == kept_float
-        kept_float = floating.with_their_weights(kept_float, edges)
+        kept_float = floating.with_their_weights(kept_float, index.edges())
         resolution = resolve(floating.without_ops(resolution, kept_float), options.fallback_spec)
     rule = Rule(names.ops(options.isolate), options.exact)
     grouping = group_sites(resolution, rule)

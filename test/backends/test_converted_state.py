@@ -12,7 +12,7 @@ from torchao.quantization.pt2e import disable_fake_quant, disable_observer, enab
 from harness.against_a_loop import architecture
 from harness.graphs import KEY, derived
 from harness.lowering import as_pte, is_old_executorch
-from harness.models import image
+from harness.models import Net, image
 from harness.quantizers import BACKENDS
 from harness.sides import OURS, STOCK, snr, warning_kinds
 
@@ -63,6 +63,16 @@ def test_an_export_with_another_batch_size_is_the_same_graph():
     saved, model = converted(mlp(), (X,)), converted(mlp(), (X[:1],))
     model.load_state_dict(saved.state_dict())
     assert torch.equal(model(X[:1]), saved(X)[:1])
+
+
+def test_a_switch_of_mode_leaves_it_the_same_graph():
+    def step(m, x):
+        return m.drop(m.fc(x)).sin() + m.drop(x) * x.cos()
+
+    net = Net(step, fc=nn.Linear(16, 16), drop=nn.Dropout())
+    saved, model = OURS.to_eval(converted(net, (X,))), converted(net, (X / 9,))
+    model.load_state_dict(saved.state_dict())
+    assert torch.equal(OURS.to_eval(model)(X), saved(X))
 
 
 @pytest.mark.parametrize("other", [mlp(nn.Sigmoid), mlp(nn.Tanh, 12)], ids=["an op", "a size"])

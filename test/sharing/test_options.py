@@ -155,3 +155,13 @@ def test_keep_float_on_random_graphs_leaves_valid_annotations_with_the_same_spec
                 assert old is None or hasattr(old, "derived_from")
         checked += 1
     assert checked > 250
+
+
+def test_a_condition_joins_no_pattern():
+    def annotator(nodes):
+        annotate(nodes["gt"], {nodes["gt"].args[0]: INT8})
+        annotate(nodes["where"], {nodes["where"].args[1]: INT8}, INT8)
+
+    exported = export(Net(lambda m, x: torch.where(x > 0, x, 0.5)), image())
+    model = prepare_pt2e(exported, ByFunction(annotator), options=Options(keep_float="where"))
+    assert [node.name for node in model.graph.nodes if KEY in node.meta] == ["gt"]

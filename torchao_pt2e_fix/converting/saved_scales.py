@@ -33,22 +33,25 @@ def _with_scales(model: GraphModule) -> list[Node]:
     return [node for node in model.graph.nodes if node.target in _PER_TENSOR]
 
 
-def _describe(node: Node) -> object:
+def _describe(node: Node) -> str:
     """What all exports of one model have in common, whatever their batch size, names and scales."""
     if node.op == "get_attr":
-        return tuple(getattr(ops.attribute(node), "shape", ()))
-    if node.target in _PER_TENSOR:
-        return ops.name_of(node), node.args[3:]
+        return str(tuple(getattr(ops.attribute(node), "shape", ())))
     computes = ops.reads_values(node) and not ops.is_size(node.meta.get("val"))
     return ops.name_of(node) if computes and "assert" not in ops.name_of(node) else ""
 
 
 def _digest(model: GraphModule) -> str:
+    """Only the quantize ops count in their order, since a switch of mode moves other ops."""
     graphs = [x.graph for x in model.modules() if isinstance(x, GraphModule)]
     nodes = [node for graph in graphs for node in graph.nodes]
-    tensors = sorted(str(_describe(x)) for x in nodes if x.op == "get_attr")
-    steps = [_describe(x) for x in nodes if x.op == "call_function"]
-    return hashlib.sha256(repr([tensors, *filter(None, steps)]).encode()).hexdigest()
+    in_order = [
+        (_describe(node.all_input_nodes[0]), _describe(node), node.args[3:])
+        for node in nodes
+        if node.target in _PER_TENSOR
+    ]
+    others = sorted(filter(None, map(_describe, nodes)))
+    return hashlib.sha256(repr([in_order, others]).encode()).hexdigest()
 
 
 def _save(model: GraphModule, state: object, prefix: str, metadata: dict[str, object]) -> None:

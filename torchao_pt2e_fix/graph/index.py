@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 from ..compat.names import is_observer
 from ..compat.tensors import is_fake
 from ..sites import Edge
+from .ops import is_size
 from .storages import Storage, StorageCache, find_storages
 
 
@@ -67,3 +68,8 @@ class GraphIndex:
             if node not in self.behind
             for argument in node.all_input_nodes
         }
+
+    def float_edges(self) -> list[Edge]:
+        """Without those that carry a condition, an index or a size."""
+        others = self.not_float | {x for x in self.not_tensors if is_size(x.meta["val"])}
+        return [edge for edge in self.edges() if edge[0] not in others]

@@ -67,7 +67,8 @@ class PreparedGraph:
 
     @functools.cached_property
     def patterns(self) -> FusedPatterns:
-        return FusedPatterns(self.edges, self.resolution.specs)
+        """As `keep_float` takes them."""
+        return FusedPatterns(self.index.float_edges(), self.resolution.specs)
 
     def original(self, observer: torch.nn.Module) -> torch.nn.Module:
         return self._originals.get(id(observer), observer)

@@ -15,6 +15,7 @@ from ...observing.observers import PER_CHANNEL, create_observer
 from ...observing.statistics import Range, calibrated_range, inner, is_waiting_for_calibration
 from ...sharing import floating
 from ...sharing.annotations import Spec, sources
+from ...sharing.fusion import FusedPatterns
 from ...sharing.groups import group_sites
 from ...sharing.resolution import resolve
 from ...sharing.specs import fields_key
@@ -104,12 +105,13 @@ class Widening:
         # A constant that is rounded as they are, such as a scalar, counts as an activation.
         keys = set(map(key_of.get, varying))
         self.activations = {group for group, key in key_of.items() if key in keys}
+        self._patterns = FusedPatterns(self.prepared.edges, self.prepared.resolution.specs)
         self._wide: dict[tuple[int, Range | None], Rounder] = {}
         self._biases: dict[tuple[object, ...], Rounder | None] = {}
 
     def plan(self, names: Collection[str]) -> Plan:
         prepared, everything = self.prepared, self.simulation.everything
-        wide = ops_to_widen(prepared.names.ops(names), prepared.edges, prepared.patterns)
+        wide = ops_to_widen(prepared.names.ops(names), prepared.edges, self._patterns)
         plan, biases = _plan_without(self.simulation, wide), []
         for sites, spec in (
             _parts(self.simulation, set(prepared.index.nodes) - wide) if wide else ()
