@@ -29,9 +29,16 @@ def _partitioned(converted: torch.nn.Module, inputs: tuple[Any, ...]) -> Any:
     return to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
 
 
-def lowered(converted: torch.nn.Module, inputs: tuple[Any, ...]) -> bytes:
-    """The model's .pte, through XNNPACK."""
-    return _partitioned(converted, inputs).to_executorch().buffer
+def lowered(
+    converted: torch.nn.Module, inputs: tuple[Any, ...], fuses_look_ups: bool = False
+) -> bytes:
+    """The model's .pte, through XNNPACK. An int8 embedding needs its look-up fused."""
+    from executorch.exir import ExecutorchBackendConfig
+
+    if fuses_look_ups:
+        import executorch.kernels.quantized  # noqa: F401
+    config = ExecutorchBackendConfig(do_quant_fusion_and_const_prop=fuses_look_ups)
+    return _partitioned(converted, inputs).to_executorch(config).buffer
 
 
 def _cpu_ops(edge: Any) -> list[str]:

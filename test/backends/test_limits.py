@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torchao.quantization.pt2e.quantizer.composable_quantizer import ComposableQuantizer
 
+from harness.lowering import lowered
 from harness.models import Net
 from harness.quantizers import BACKENDS
 from harness.sides import snr
@@ -41,18 +42,17 @@ def test_one_scale_for_a_cache_in_prefill_and_decode(shares):
     assert torch.equal(convert_pt2e(decode)(token, cache)[:8], cache) == shares
 
 
-@pytest.mark.parametrize(("remedy", "bytes_a_weight"), [("", 5), ("float", 4), ("both", 2)])
+@pytest.mark.parametrize(("remedy", "bytes_a_weight"), [("", 5), ("float", 8), ("both", 2)])
 def test_a_tied_table_is_stored_twice(remedy, bytes_a_weight):
-    table, head = nn.Embedding(1000, 64), nn.Linear(64, 1000, bias=False)
+    table, head = nn.Embedding(1000, 128), nn.Linear(128, 1000, bias=False)
     head.weight, tokens = table.weight, torch.arange(8)
     quantizer = XNNPACK.quantizer(is_per_channel=True)
     if remedy == "both":
         quantizer = ComposableQuantizer([BACKENDS["embedding"].quantizer(), quantizer])
     net, keep_float = nn.Sequential(table, head), ["1"] * (remedy == "float")
     model = prepared(net, (tokens,), quantizer=quantizer, keep_float=keep_float)
-    state = convert_pt2e(calibrate(model, [tokens])).state_dict()
-    stored = {tensor.data_ptr(): tensor.nbytes for tensor in state.values()}
-    assert round(sum(stored.values()) / table.weight.numel()) == bytes_a_weight
+    pte = lowered(convert_pt2e(calibrate(model, [tokens])), (tokens,), fuses_look_ups=True)
+    assert round(len(pte) / table.weight.numel()) == bytes_a_weight
 
 
 def test_smoothing_a_few_huge_channels():

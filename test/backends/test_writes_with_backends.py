@@ -49,6 +49,7 @@ STATE = {
     "a slice": lambda m, x, y: (m.a[:2].mul_(0.5), m.fc(m.a + x))[1],
     "an input": lambda m, x, y: m.fc(y.add_(m.fc(x))),
     "a slice of an input": lambda m, x, y: (y[:2].mul_(4), m.fc(x + y))[1],
+    "a layer's result to an input": lambda m, x, y: (y[:2].add_(m.fc(x)[:2] * 4), m.fc(x + y))[1],
 }
 
 
