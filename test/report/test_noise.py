@@ -26,7 +26,7 @@ from harness.models import Net
 from harness.sides import centred_snr, export, snr
 from harness.sweep import sweep
 from torchao_pt2e_fix import Options, convert_pt2e, explain, prepare_pt2e
-from torchao_pt2e_fix.report.running.prefixes import Starts
+from torchao_pt2e_fix.report.running.prefixes import SharedStarts
 from torchao_pt2e_fix.report.running.rounding import Rounder
 
 
@@ -196,7 +196,7 @@ def test_passes_that_share_their_start_measure_what_whole_passes_do(middle, monk
         return [(entry.group.index, entry.sqnr) for entry in report.noise if entry.measured]
 
     shared = measured()
-    monkeypatch.setattr(Starts, "of", lambda self, sites: 0)
+    monkeypatch.setattr(SharedStarts, "of", lambda self, sites: 0)
     assert shared == measured()
     assert len(shared) > 5
     assert linears[0] < linears[1]

@@ -20,7 +20,7 @@ from harness.graphs import (
 from harness.models import Net
 from harness.sides import centred_snr, export, snr
 from torchao_pt2e_fix import calibrate, convert_pt2e, explain, prepare_pt2e
-from torchao_pt2e_fix.compat.observers import settle_scale
+from torchao_pt2e_fix.compat.observers import cache_qparams
 from torchao_pt2e_fix.report.running import segments
 
 
@@ -205,12 +205,12 @@ def test_segments_give_the_same_ranking_and_hold_less(monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_a_settled_histogram_has_torchaos_scale(seed):
+def test_a_cached_histogram_has_torchaos_scale(seed):
     torch.manual_seed(seed)
     observer = built_by(HistogramObserver).observer_or_fake_quant_ctr()
     observer(torch.randn(10 ** (2 + seed % 4)) ** (1 + seed % 3))
     expected = observer.calculate_qparams()
-    assert all(map(torch.equal, settle_scale(observer).calculate_qparams(), expected))
+    assert all(map(torch.equal, cache_qparams(observer).calculate_qparams(), expected))
 
 
 def test_labels_that_become_floats_are_no_fill():

@@ -25,7 +25,7 @@ from torchao_pt2e_fix import (
     prepare_pt2e,
     tune,
 )
-from torchao_pt2e_fix.tuning.sampling import Sample
+from torchao_pt2e_fix.tuning.sampling import InputSampler
 
 X = torch.randn(64, 8, generator=torch.Generator().manual_seed(0))
 
@@ -113,7 +113,7 @@ def test_a_score_that_exports_the_model_leaves_the_ranking_to_the_batches():
 
 @pytest.mark.parametrize(("calls", "kept"), [(16, range(16)), (100, range(0, 100, 8))])
 def test_the_sample_is_spread_over_the_calls_and_outlives_a_refilled_buffer(calls, kept):
-    sample, buffer = Sample(), torch.zeros(())
+    sample, buffer = InputSampler(), torch.zeros(())
     for call in range(calls):
         sample(None, (buffer.fill_(call),), {})
     assert [int(args[0]) for args, _ in sample.calls] == list(kept)

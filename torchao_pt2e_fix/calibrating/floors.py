@@ -106,7 +106,7 @@ class _ClippingTest:
         return masking_depth(torch.atleast_1d(self.operand).shape[self.axis])
 
     def rounding_margin(self, gain: float, levels: int, kept: Range) -> float:
-        """Two steps of a tensor's grid or of the scores', whichever is the coarser."""
+        """Two quantization steps of the tensor or of the scores, whichever are the coarser."""
         top = abs(float(self._peaks.nan_to_num(0, 0, 0).max()))
         return 2 * max(kept[1] - kept[0], top / gain) / levels
 
@@ -162,7 +162,7 @@ class FloorFinder:
     def floors_for(self, arguments: Arguments) -> Floors:
         if not self.regions:
             return {}
-        search = _Search(self)
+        search = _FloorPass(self)
         with self.restorer.undone(arguments) as inputs:
             search.run(*inputs)
         return {node: floor for node, floor in search.floors.items() if floor > -math.inf}
@@ -193,7 +193,7 @@ def _is_sound_alone(test: _ClippingTest, node: Node, levels: int, floor: float) 
     return test.is_sound({node: floor}, levels)
 
 
-class _Search(Run):
+class _FloorPass(Run):
     """A float pass that stops at each softmax. A mask of several layers gets its lowest floor."""
 
     def __init__(self, finder: FloorFinder) -> None:

@@ -46,7 +46,7 @@ class Region:
     gains: dict[Node, float]  # for each observer, the known factor on its way to the softmax
 
 
-class _Finder:
+class _RegionFinder:
     def __init__(self, index: GraphIndex, softmaxes: list[Softmax]) -> None:
         self.index, self.constants = index, Constants(index.model, index.storages)
         lasting_writes = {op for x in index.storages if x.matters for _, op in x.writes}
@@ -124,4 +124,4 @@ class _Finder:
 def find_regions(index: GraphIndex) -> list[Region]:
     if not (softmaxes := list(find_softmaxes(index))):
         return []
-    return list(filter(None, map(_Finder(index, softmaxes).region, softmaxes)))
+    return list(filter(None, map(_RegionFinder(index, softmaxes).region, softmaxes)))

@@ -61,7 +61,7 @@ def restorer(observer: torch.nn.Module) -> Callable[[], None]:
     return restore
 
 
-class _Single(float):
+class _Float32(float):
     """A number that compares as a float32 tensor does, which first rounds the other side."""
 
     __slots__ = ()
@@ -88,11 +88,11 @@ class _SumsAsNumbers(TorchFunctionMode):
     ) -> object:
         result = func(*args, **(kwargs or {}))
         is_sums = func is torch.cumsum and result.dtype == torch.float32
-        return list(map(_Single, result.tolist())) if is_sums else result
+        return list(map(_Float32, result.tolist())) if is_sums else result
 
 
-def settle_scale(observer: torch.nn.Module) -> torch.nn.Module:
-    """Let a histogram that will see no more find its scale quickly and once, with the same bits."""
+def cache_qparams(observer: torch.nn.Module) -> torch.nn.Module:
+    """Make a calibrated histogram compute its scale once, and faster. It must see no more data."""
     if type(observer) is pt2e.HistogramObserver and "calculate_qparams" not in vars(observer):
 
         @functools.cache

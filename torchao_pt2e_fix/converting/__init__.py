@@ -2,7 +2,9 @@
 
 before observers become ops   dq -> pool (kept in float)    becomes   dq -> alias -> pool
 around that step              a subgraph inside another     is put back once it is deleted
-after the constant folder     a float weight that is unread is dropped (`dropped.py`)
+after `constant_fold`         a float weight that is unread is dropped (`dropped.py`)
+
+`trained_scales.py` keeps the scales of QAT, and `saved_scales.py` saves all with the state.
 """
 
 from __future__ import annotations

@@ -45,6 +45,7 @@ class Storage:
 
     @property
     def matters(self) -> bool:
+        """Whether anything but the result of a write can show that write."""
         return self.is_state or bool(self.late_reads)
 
     @property

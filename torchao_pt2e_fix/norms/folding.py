@@ -63,7 +63,7 @@ class Fold:
         return torch.nn.Parameter(folded.contiguous(), weight.requires_grad), bias
 
 
-class _Folder:
+class _NormFolder:
     def __init__(self, model: GraphModule, folds: list[Fold]) -> None:
         self.attributes = Attributes(model)
         self.names: dict[Hashable, tuple[str, str]] = {}  # of the folded weight and bias
@@ -129,6 +129,6 @@ def fold_all(model: GraphModule, folds: list[Fold], constants: Constants) -> Non
     """Fold each norm into its layer. A call whose weights are shared gets its own if need be."""
     first_calls = {fold.key: fold for fold in reversed(folds)}
     results = {key: fold.compute(constants) for key, fold in first_calls.items()}
-    folder = _Folder(model, folds)
+    folder = _NormFolder(model, folds)
     for fold in folds:
         folder.apply(fold, *results[fold.key])

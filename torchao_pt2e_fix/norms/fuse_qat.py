@@ -74,7 +74,7 @@ class _Fuser:
         self.model, self.placement, self.attributes = model, placement, Attributes(model)
         self.new_nodes: dict[Node, Node] = {}  # for each conv and norm
         self.new_inputs: dict[Edge, Node] = {}  # for a weight or bias, with its old conv
-        self.stand_ins: dict[Node, Node] = {}  # the same, whichever conv it is
+        self.new_tensors: dict[Node, Node] = {}  # the same, whichever conv it is
 
     def _give_affine_tensors(self, pair: Pair) -> None:
         """A norm with `affine=False` gets constant ones and zeros, which stock's fold needs."""
@@ -114,24 +114,26 @@ class _Fuser:
             value = _shaped(vector, shape)
             return add_pattern_op(norm, name, aten.reshape.default, (vector, shape), value)
 
-        def standing_for(
+        def replacement_of(
             old: Node, name: str, target: Target, *args: Argument, **kwargs: Argument
         ) -> Node:
             node = conv.graph.create_node("call_function", target, args, kwargs, name=name)
             node.meta = old.meta
             if old is weight or old is bias:
-                self.new_inputs[old, conv] = self.stand_ins[old] = node
+                self.new_inputs[old, conv] = self.new_tensors[old] = node
             return node
 
         padded = op("add", aten.add.Tensor, variance, settings["eps"], like=variance)
         deviation = op("sqrt", aten.sqrt.default, padded, like=variance)
         scale = op("div", aten.div.Tensor, settings["weight"], deviation, like=variance)
         factors = reshape("reshape", scale, by_filter)
-        scaled, zeros = standing_for(weight, "mul", aten.mul.Tensor, weight, factors), None
+        scaled, zeros = replacement_of(weight, "mul", aten.mul.Tensor, weight, factors), None
         if bias is not None:
             options = {"dtype": getattr(_shaped(x), "dtype", torch.float32), "pin_memory": False}
-            zeros = standing_for(bias, "zeros_like", aten.zeros_like.default, bias, **options)
-        new_conv = standing_for(conv, name_of(conv), conv.target, x, scaled, zeros, *conv.args[3:])
+            zeros = replacement_of(bias, "zeros_like", aten.zeros_like.default, bias, **options)
+        new_conv = replacement_of(
+            conv, name_of(conv), conv.target, x, scaled, zeros, *conv.args[3:]
+        )
         divisor = reshape("reshape_1", scale, by_channel)
         result = op("div_1", aten.div.Tensor, new_conv, divisor, like=conv)
         if bias is not None:
@@ -140,11 +142,11 @@ class _Fuser:
         for node in (x, scaled):
             if conv.meta.get("nn_module_stack") and "nn_module_stack" not in node.meta:
                 node.meta["nn_module_stack"] = copy.copy(conv.meta["nn_module_stack"])
-        return new_conv, standing_for(norm, "batch_norm", BATCH_NORM, result, *norm.args[1:])
+        return new_conv, replacement_of(norm, "batch_norm", BATCH_NORM, result, *norm.args[1:])
 
     def _moved(self, site: EdgeOrNode) -> EdgeOrNode:
         if not isinstance(site, tuple):
-            return self.new_nodes.get(site) or self.stand_ins.get(site, site)
+            return self.new_nodes.get(site) or self.new_tensors.get(site, site)
         if len(site) != 2 or not all(isinstance(node, Node) for node in site):
             return site  # `prepare` will say what is wrong with it.
         producer, consumer = (self.new_nodes.get(node, node) for node in site)

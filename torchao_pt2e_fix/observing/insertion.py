@@ -24,7 +24,7 @@ from ..sharing.annotations import is_annotated
 from ..sites import Edge
 from .observers import ObserverBySite
 
-WIDE = 32
+WIDE = 32  # An unannotated op with more inputs than this is rewired once, at its own turn.
 
 
 class _Inserter:

@@ -19,7 +19,7 @@ from .judging.erased import describe_erased, find_erased
 from .ranking import Ranking, noise_records, widest_site
 from .records import Finding, Group, Noise
 from .running.converted import converted_copy
-from .running.probing import probe
+from .running.probing import record_ranges
 from .running.replica import Replica
 from .running.simulation import Simulation
 
@@ -62,7 +62,7 @@ def _erased_finding(part: Part, ranking: Ranking, groups: list[Group]) -> Findin
         group = groups[min(ranking.alone, key=lambda x: ranking.alone[x].sqnr_of(part))]
         setter = widest_site(simulation, group)
         ops = list(dict.fromkeys(site.consumer or site.tensor for site in group.sites))
-    return describe_erased(part, simulation.signal, simulation.tail, setter, ops)
+    return describe_erased(part, simulation.signal, simulation.output_ops, setter, ops)
 
 
 def noise_shares(replica: Replica) -> dict[int, float]:
@@ -71,7 +71,7 @@ def noise_shares(replica: Replica) -> dict[int, float]:
     It is empty if `replica` has an obstacle.
     """
     with obstacle_noted(replica):
-        ranges = probe(replica, calibrate=False)
+        ranges = record_ranges(replica, calibrate=False)
         if not replica.obstacle:
             simulation = _with_a_signal(Simulation(replica, ranges))
             score = simulation.scores([simulation.everything], parts=simulation.signal.by_part)[0]

@@ -21,7 +21,7 @@ Finding = Problem  # its public name
 
 THRESHOLD = 2.0  # A tensor that loses more bits than this to its group is a finding.
 NO_GAIN = 0.5  # dB. A cure that gives the output no more than this is not worth a word.
-_AUDIBLE = 0.02  # of the noise. What causes less is not listed first.
+_LEAST_SHARE = 0.02  # of the noise. What causes less is not listed first.
 
 REASONS = {
     "explicit": "a shared spec ties them",
@@ -221,16 +221,18 @@ class Contents:
             )
         return " ".join(sentences)
 
-    def loudest(self, most: int) -> list[Noise]:
+    def noisiest(self, most: int) -> list[Noise]:
         """The few groups that matter: those that ruin the output, and 2% of the others' noise."""
         noise = self.noise or []
         others = sum(entry.share for entry in noise if entry.sqnr > 0)
-        return [x for x in noise[:most] if x.sqnr <= 0 or x.share and x.share >= _AUDIBLE * others]
+        return [
+            x for x in noise[:most] if x.sqnr <= 0 or x.share and x.share >= _LEAST_SHARE * others
+        ]
 
     def losses_that(self, cost: bool) -> list[Loss]:
         """Those that cost the output something, as all may if it was not measured, or the rest."""
         losses = [loss for loss in self.losses or () if loss.bits >= 0.05]
-        return [x for x in losses if (x.share is None or x.share >= _AUDIBLE) == cost]
+        return [x for x in losses if (x.share is None or x.share >= _LEAST_SHARE) == cost]
 
 
 def are_worth_a_cure(shares: Iterable[float | None]) -> bool:

@@ -38,7 +38,7 @@ from .records import (
     show_decibels,
 )
 from .rendering import dot, page, serial, summary
-from .running.probing import Ranges, probe
+from .running.probing import Ranges, record_ranges
 from .running.replica import Replica
 from .running.simulation import Simulation
 from .weights import weigh
@@ -89,16 +89,16 @@ class Report:
         self._simulation: Simulation | None = None
         self._isolation_sqnr: dict[tuple[str, ...], float] = {}
         self.findings: list[Finding] = []
-        probes: Ranges = {}
+        ranges: Ranges = {}
         if replica:
-            probes = probe(replica, calibrate=noise and not replica.obstacle)
+            ranges = record_ranges(replica, calibrate=noise and not replica.obstacle)
             self.batches, self.samples = replica.batches.count, replica.batches.samples
-            self.losses = find_losses(self._links, probes)
+            self.losses = find_losses(self._links, ranges)
             if noise:
-                self._measure_noise(replica, probes)
-            self.findings += range_findings(self.losses, self._links, probes)
+                self._measure_noise(replica, ranges)
+            self.findings += range_findings(self.losses, self._links, ranges)
         floors = replica.floors if replica else None
-        self.findings += find_findings(prepared, probes, floors, self.noise)
+        self.findings += find_findings(prepared, ranges, floors, self.noise)
         self.weights = weigh(prepared.index)
         self._nodes = {node.name: prepared.index.tensor(node).name for node in prepared.index.nodes}
         self._edges = {(tensor.name, user.name) for tensor, user in prepared.edges}
@@ -107,10 +107,10 @@ class Report:
         for site in self._sites.values():
             self._on_tensor[site.tensor].append(site)
 
-    def _measure_noise(self, replica: Replica, probes: Ranges) -> None:
+    def _measure_noise(self, replica: Replica, ranges: Ranges) -> None:
         if not replica.obstacle:
             with obstacle_noted(replica):
-                simulation = Simulation(replica, probes)
+                simulation = Simulation(replica, ranges)
                 found = measure(simulation, self.groups)
                 self.sqnr, self.outputs, self.noise = found.sqnr, found.outputs, found.noise
                 self.agreement, self.was_uncalibrated = found.agreement, replica.was_uncalibrated

@@ -23,7 +23,7 @@ def with_their_weights(ops: set[Node], edges: Iterable[Edge]) -> set[Node]:
 
 
 def _sites_that_go(
-    resolution: Resolution, ops: set[Node], stand_ins: dict[Node, list[EdgeOrNode]]
+    resolution: Resolution, ops: set[Node], other_sites: dict[Node, list[EdgeOrNode]]
 ) -> set[EdgeOrNode]:
     """The sites of `ops`, and those that derive from a tensor that has no spec left."""
     gone = {site for site in resolution.specs if op_of(site) in ops}
@@ -36,7 +36,7 @@ def _sites_that_go(
     due = list(gone)
     while due:
         source = due.pop()
-        if not stand_ins[tensor_of(source)]:
+        if not other_sites[tensor_of(source)]:
             lost = set(dependents.pop(source, ())) - gone
             gone |= lost
             due += lost
@@ -50,31 +50,33 @@ def without_ops(resolution: Resolution, ops: set[Node]) -> SpecBySite:
     they had. A spec that derived from such a site derives from another site on the same tensor; if
     there is none, that tensor is in float, and the spec goes too.
     """
-    stand_ins: dict[Node, list[EdgeOrNode]] = defaultdict(list)
+    other_sites: dict[Node, list[EdgeOrNode]] = defaultdict(list)
     for site, spec in resolution.specs.items():
         if op_of(site) not in ops and spec is not None and not sources(spec):
-            stand_ins[tensor_of(site)].append(site)
-    gone = _sites_that_go(resolution, ops, stand_ins)
+            other_sites[tensor_of(site)].append(site)
+    gone = _sites_that_go(resolution, ops, other_sites)
 
     def own_spec(site: EdgeOrNode) -> Spec:
         def surviving(source: EdgeOrNode) -> EdgeOrNode:
             if source not in gone:
                 return source
-            others, edge = stand_ins[tensor_of(source)], (tensor_of(source), op_of(site))
+            others, edge = other_sites[tensor_of(source)], (tensor_of(source), op_of(site))
             return edge if edge in others else others[0]
 
         return redirected(resolution.specs[site], surviving)
 
     written: SpecBySite = {}
-    heirs: dict[EdgeOrNode, EdgeOrNode] = {}  # for a site that goes, the first that shared with it
+    first_sharer: dict[
+        EdgeOrNode, EdgeOrNode
+    ] = {}  # for a site that goes, the first that shared with it
     for site, spec in resolution.written.items():
         if site in gone:
             continue
         target = resolution.shared.get(site)
-        if target in heirs:
-            written[site] = SharedQuantizationSpec(heirs[target])
+        if target in first_sharer:
+            written[site] = SharedQuantizationSpec(first_sharer[target])
         elif target in gone:
-            heirs[target] = site
+            first_sharer[target] = site
             written[site] = own_spec(site)
         else:
             written[site] = spec if target is not None else own_spec(site)

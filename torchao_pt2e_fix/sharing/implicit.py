@@ -21,7 +21,10 @@ from .specs import constructor_key, fields_key
 
 @dataclass
 class ImplicitLinks:
-    """Sites on one tensor. Each of `askers` links with each of `offered`."""
+    """Links among sites on one tensor: each of `askers` with each of `offered`.
+
+    An asker is an input edge that allows implicit sharing. Any site in the graph is offered.
+    """
 
     askers: list[EdgeOrNode]
     offered: list[EdgeOrNode]

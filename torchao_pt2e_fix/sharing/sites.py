@@ -1,4 +1,4 @@
-"""Where the reports that version 0.2 pickled look for these two classes."""
+"""Where older pickled reports look for these two classes."""
 
 from ..sites import Site, Source
 

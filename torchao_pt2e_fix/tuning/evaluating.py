@@ -16,7 +16,7 @@ from ..calibrating import calibrate
 from ..calibrating.batches import Arguments
 from ..compat.flow import forget_converted_models
 from ..compat.names import Quantizer, is_observer
-from ..compat.observers import settle_scale
+from ..compat.observers import cache_qparams
 from ..hosting.install import installed_options
 from ..mixing import MixedQuantizer
 from ..observing.records import recorded_options
@@ -80,7 +80,7 @@ class Evaluator:
         gc.collect()  # A graph is full of cycles, so only this frees the last trial's model.
         prepared = calibrate(self._prepared(recipe), self.batches)
         for observer in filter(is_observer, prepared.modules()):
-            settle_scale(observer)
+            cache_qparams(observer)
         layers = layers_of(prepared)
         if not recipe and self.replica is None:
             self._examine_plain(prepared)

@@ -15,7 +15,7 @@ _MOST_CALLS = 16
 Call = tuple[tuple[object, ...], dict[str, object]]
 
 
-class Sample:
+class InputSampler:
     """A hook for before `forward`. Its `calls` are evenly spread over all that it has seen."""
 
     def __init__(self) -> None:

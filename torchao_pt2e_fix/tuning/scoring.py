@@ -18,7 +18,7 @@ from ..norms.modes import ops_in_train_mode
 from ..sites import describe
 from .checks import SetupError, check_repeatable
 from .replay import copy_of
-from .sampling import Sample
+from .sampling import InputSampler
 
 
 class CallbackError(RuntimeError):
@@ -71,7 +71,7 @@ class Scorer:
         batches: Batches,
     ) -> None:
         self.score, self.exported, self.max_drop = score, exported, max_drop
-        model, self.sample = allow_eval(copy_of(exported)), Sample()
+        model, self.sample = allow_eval(copy_of(exported)), InputSampler()
         check_repeatable(model, batches)
         model.register_forward_pre_hook(self.sample, with_kwargs=True)
         self.float_score = number_from("score", score, model, "the float model")

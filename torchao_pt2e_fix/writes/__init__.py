@@ -12,7 +12,7 @@ the write lands on a copy of `v` that nothing reads:
     check      once it has annotated                    lost.py
     clear      likewise                                 clearing.py
                while `prepare` inserts observers        edges.py
-    hide       around convert's constant folder         buffers.py
+    hide       around convert's `constant_fold`         buffers.py
 """
 
 from __future__ import annotations
@@ -40,12 +40,12 @@ from .lost import (
 )
 from .out_of_place import write_out_of_place
 from .regions import keep_writing_regions
-from .strides import is_fragile
+from .strides import is_copy_by_strides
 
 
 def depend_on_the_option(storages: list[Storage]) -> bool:
     """Whether `Options.writes` can change where the observers go."""
-    return any(x.base.op == INPUT or x.late_reads or is_fragile(x) for x in storages)
+    return any(x.base.op == INPUT or x.late_reads or is_copy_by_strides(x) for x in storages)
 
 
 def is_rewritable_state(storage: Storage) -> bool:

@@ -54,7 +54,7 @@ def misfolded(model: GraphModule) -> list[Storage]:
     written_by = {op: tensor for s in storages if s.is_state for tensor, op in s.writes}
     touched = []  # what `constant_fold` would freeze or write to
 
-    def folder_runs(node: Node) -> bool:
+    def is_folded(node: Node) -> bool:
         if not node.all_input_nodes or higher_order_name(node) or ops.is_dequantize(node):
             return False
         if node in written_by:
@@ -68,7 +68,7 @@ def misfolded(model: GraphModule) -> list[Storage]:
             return False
         return True
 
-    computed_from(model.graph.find_nodes(op="get_attr"), index.nodes, folder_runs)
+    computed_from(model.graph.find_nodes(op="get_attr"), index.nodes, is_folded)
     affected = with_ancestors(touched)
     return [storage for storage in storages if not affected.isdisjoint(storage.tensors)]
 

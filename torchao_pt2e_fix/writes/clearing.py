@@ -28,7 +28,7 @@ from ..sites import Edge, EdgeOrNode, op_of, tensor_of
 from .counterparts import is_unset
 from .edges import is_exposed, is_quantized
 from .out_of_place import take_joins
-from .strides import is_fragile
+from .strides import is_copy_by_strides
 
 aten = torch.ops.aten
 
@@ -61,7 +61,7 @@ class _Clearing:
                 self.floated.add(base)  # Its observer could meet a NaN.
         late_reads = {edge: write for x in exposed for edge, write in x.late_reads.items()}
         self._spread(model, late_reads)
-        for storage in filter(is_fragile, storages):
+        for storage in filter(is_copy_by_strides, storages):
             self._keep_it_a_copy(storage.base)
         self._read_after_the_writes(
             {
@@ -80,8 +80,8 @@ class _Clearing:
         self.moved[tensor, write] = (clone, write)
 
     def _part_before_from_after(self, state: Storage) -> None:
-        """`prepare` keeps observers off the way to an input or a buffer, but would let a read
-        after a write share one with a read before it."""
+        """Give the reads of an input or a buffer after a write their own observer. `prepare`
+        would let them share one with the reads before it."""
         ways = {*state.writes, *state.views_behind(state.ends)}
         self._read_after_the_writes(
             {
@@ -114,6 +114,7 @@ class _Clearing:
                 self.moved[tensor, user] = (alias, user)
 
     def _keep_it_a_copy(self, copy: Node) -> None:
+        """Put a clone before an op such as `contiguous`, if an observer would make it a view."""
         operand = copy.all_input_nodes[0]
         is_observed = self.specs.get(operand) or self.specs.get((operand, copy))
         if is_observed and (copy in self.floated or not self.specs.get(copy)):
@@ -182,7 +183,10 @@ def clear_the_way(model: GraphModule, written: list[Storage], fallback: Spec) ->
     storages = [
         x
         for x in written
-        if x.late_reads or is_fragile(x) or is_unset(x.base) or _is_one_update_of_an_input(x)
+        if x.late_reads
+        or is_copy_by_strides(x)
+        or is_unset(x.base)
+        or _is_one_update_of_an_input(x)
     ]
     joins = take_joins(model)
     if not storages and not joins:

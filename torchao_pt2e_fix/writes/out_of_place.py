@@ -21,7 +21,7 @@ from ..graph.storages import Storage, find_storages
 from . import counterparts, views
 from .assignments import assign_results
 from .pieces import Pieces
-from .strides import can_be_traced, is_fragile, layout_of, memory_order
+from .strides import can_be_traced, is_copy_by_strides, layout_of, memory_order
 
 aten = torch.ops.aten
 
@@ -38,12 +38,12 @@ _LENIENT: dict[object, object] = {
 
 
 def _is_due(storage: Storage) -> bool:
-    return not storage.is_state and bool(storage.late_reads or is_fragile(storage))
+    return not storage.is_state and bool(storage.late_reads or is_copy_by_strides(storage))
 
 
 def _root(storage: Storage) -> Node:
     """The last tensor from which all the views descend, since each of them is made anew."""
-    if is_fragile(storage):
+    if is_copy_by_strides(storage):
         return storage.base
     written_in_part = {tensor for tensor, op in storage.writes if op not in storage.views}
     read_late = {tensor for tensor, _ in storage.late_reads}

@@ -25,10 +25,12 @@ def has_known_sizes(value: object) -> bool:
     return None not in map(example_size, (*value.shape, value.storage_offset()))
 
 
-def is_fragile(storage: Storage) -> bool:
-    """Whether it copies a tensor only because that has gaps, and the tensor is read again.
+def is_copy_by_strides(storage: Storage) -> bool:
+    """Whether it comes from an op such as `contiguous` that copies only because its operand has
+    gaps in memory, and that operand is read again after a write.
 
-    An observer's result has no gaps, so behind one the copy would be a view.
+    An observer's result has no gaps. Behind one the op would give a view, and the write would reach
+    the operand.
     """
     if ops.name_of(storage.base) not in ("contiguous", "reshape", "reshape_as", "flatten", "ravel"):
         return False

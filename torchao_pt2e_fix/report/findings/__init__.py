@@ -137,7 +137,7 @@ def _in_train_mode(prepared: PreparedGraph) -> Iterator[Problem]:
 
 
 def find_findings(
-    prepared: PreparedGraph, probes: Ranges, floors: Floors | None, noise: list[Noise] | None
+    prepared: PreparedGraph, ranges: Ranges, floors: Floors | None, noise: list[Noise] | None
 ) -> list[Problem]:
     """One finding for each message, with all of its places. With no inputs, `floors` is None."""
     judged = prepared.grouping, prepared.observers, prepared.index
@@ -148,7 +148,7 @@ def find_findings(
             *_in_train_mode(prepared),
             *recorded_problems(prepared.model),
             *find_overflows(prepared),
-            *find_masks(prepared, probes, floors),
+            *find_masks(prepared, ranges, floors),
             *find_floored_scales(prepared, noise),
             *find_notices(*judged),
             *find_doubtful_specs(*judged),

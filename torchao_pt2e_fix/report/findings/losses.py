@@ -23,7 +23,7 @@ def _against_fixed(grid: Grid, own: Range, fixed: Range) -> tuple[float, bool]:
     return max(cut, grid.lost(own, fixed)), True
 
 
-def _losses_in(group: Group, probes: dict[str, RangeRecorder], links: Links) -> Iterator[Loss]:
+def _losses_in(group: Group, ranges: dict[str, RangeRecorder], links: Links) -> Iterator[Loss]:
     grid, sites = group.grid, defaultdict(list)
     for site in group.sites:
         sites[site.tensor].append(site)
@@ -31,25 +31,25 @@ def _losses_in(group: Group, probes: dict[str, RangeRecorder], links: Links) -> 
     if grid.fixed:
         shared, setter = grid.fixed, group.owner.tensor
     elif grid.calibrated:
-        shared = hull(probe.range for probe in probes.values())
-        setter = max(probes, key=lambda tensor: grid.width(probes[tensor].range))
-    for tensor, probe in probes.items():
-        bits, clipped = grid.lost(probe.range, shared), False
-        if grid.fixed and probe.range:
+        shared = hull(recorder.range for recorder in ranges.values())
+        setter = max(ranges, key=lambda tensor: grid.width(ranges[tensor].range))
+    for tensor, recorder in ranges.items():
+        bits, clipped = grid.lost(recorder.range, shared), False
+        if grid.fixed and recorder.range:
             # The owner asked for the fixed range, so sharing costs it nothing.
             bits, clipped = (
-                (0, False) if tensor == setter else _against_fixed(grid, probe.range, grid.fixed)
+                (0, False) if tensor == setter else _against_fixed(grid, recorder.range, grid.fixed)
             )
         chain = partial(links.chain, sites[tensor], sites[setter] if setter else ())
         yield Loss(
-            tensor, group, probe.range, shared, bits, setter, clipped, probe.non_finite, chain
+            tensor, group, recorder.range, shared, bits, setter, clipped, recorder.non_finite, chain
         )
 
 
-def find_losses(links: Links, probes: Ranges) -> list[Loss]:
+def find_losses(links: Links, ranges: Ranges) -> list[Loss]:
     """A `Loss` for each tensor of each group of two or more tensors, worst first."""
-    shared = [group for group in links.groups if len(probes[group.index]) > 1]
-    losses = [loss for group in shared for loss in _losses_in(group, probes[group.index], links)]
+    shared = [group for group in links.groups if len(ranges[group.index]) > 1]
+    losses = [loss for group in shared for loss in _losses_in(group, ranges[group.index], links)]
     return sorted(losses, key=lambda loss: -loss.bits)
 
 
@@ -64,7 +64,7 @@ def with_shares(
     ]
 
 
-def range_findings(losses: list[Loss], links: Links, probes: Ranges) -> Iterator[Finding]:
+def range_findings(losses: list[Loss], links: Links, ranges: Ranges) -> Iterator[Finding]:
     first = {(group.index, s.tensor): s for group in links.groups for s in group.sites[::-1]}
     lossy = [loss for loss in losses if loss.bits > THRESHOLD]
     if are_worth_a_cure(loss.share for loss in lossy):
@@ -75,12 +75,12 @@ def range_findings(losses: list[Loss], links: Links, probes: Ranges) -> Iterator
         yield Finding(
             "precision-loss", message, tuple(first[x.group.index, x.tensor] for x in lossy)
         )
-    if spoilt := [
-        first[g, t] for g in probes for t, probe in probes[g].items() if probe.non_finite
+    if non_finite := [
+        first[g, t] for g in ranges for t, recorder in ranges[g].items() if recorder.non_finite
     ]:
         message = (
             "This tensor holds inf or NaN. The ranges here leave those out, but its observer does "
             "not, which spoils the scale of the whole group. For an attention mask, "
             "calibrate with torchao_pt2e_fix.calibrate."
         )
-        yield Finding("non-finite", message, tuple(spoilt))
+        yield Finding("non-finite", message, tuple(non_finite))

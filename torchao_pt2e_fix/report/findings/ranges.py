@@ -12,7 +12,7 @@ from torch.fx import Node
 from ...calibrating.floors import Floors, masking_depth
 from ...calibrating.regions import find_regions
 from ...compat.names import DerivedObserverOrFakeQuantize
-from ...compat.observers import settle_scale
+from ...compat.observers import cache_qparams
 from ...graph.constants import Constants
 from ...observing.statistics import (
     Range,
@@ -70,7 +70,7 @@ def _masked_calls(prepared: PreparedGraph, floors: Floors | None) -> Iterator[tu
             yield call, _MASK_LOST
 
 
-def find_masks(prepared: PreparedGraph, probes: Ranges, floors: Floors | None) -> Iterator[Problem]:
+def find_masks(prepared: PreparedGraph, ranges: Ranges, floors: Floors | None) -> Iterator[Problem]:
     group_of = {id(x): prepared.grouping.group_of[site] for site, x in prepared.observers.items()}
     messages = {
         group_of[id(prepared.index.observer_at[call])]: message
@@ -79,7 +79,9 @@ def find_masks(prepared: PreparedGraph, probes: Ranges, floors: Floors | None) -
     for group, owner in prepared.grouping.owners.items():
         ends = calibrated_range(prepared.original(prepared.observers[owner])) or ()
         is_at_the_limit = any(torch.finfo().max <= abs(end) < math.inf for end in ends)
-        if is_at_the_limit or any(probe.is_swamped for probe in probes.get(group, {}).values()):
+        if is_at_the_limit or any(
+            recorder.has_huge_value for recorder in ranges.get(group, {}).values()
+        ):
             messages.setdefault(group, _FILL)
         if group in messages:
             yield Problem.at("mask-range", messages[group], owner)
@@ -131,7 +133,7 @@ def _biases(prepared: PreparedGraph, constants: Constants) -> Mapping[EdgeOrNode
                 x is not None and not is_waiting_for_calibration(x) for x in observer.obs_or_fqs
             ):
                 found[site] = copy.copy(observer)
-                found[site].obs_or_fqs = [settle_scale(copy.copy(x)) for x in observer.obs_or_fqs]
+                found[site].obs_or_fqs = [cache_qparams(copy.copy(x)) for x in observer.obs_or_fqs]
     return found
 
 

@@ -12,7 +12,7 @@ from __future__ import annotations
 from ...sites import Site
 from ..records import THRESHOLD, Finding, show_range
 from .entries import Part
-from .origins import Tail
+from .origins import OutputOps
 from .scoring import Score
 from .signal import Signal
 
@@ -32,10 +32,10 @@ def find_erased(score: Score) -> list[Part]:
 
 
 def describe_erased(
-    part: Part, signal: Signal, tail: Tail, setter: Site | None, ops: list[str]
+    part: Part, signal: Signal, output_ops: OutputOps, setter: Site | None, ops: list[str]
 ) -> Finding:
     """`setter` is the widest tensor of the group that harms it most, which has these `ops`."""
-    source = next(node for node, number in tail.sources.items() if number == part.source)
+    source = next(node for node, number in output_ops.sources.items() if number == part.source)
     message = (
         f"{part.output}{signal.places[part]}, which comes from {source.name}, varies over "
         f"{show_range(signal.ranges[part])} in float, but is constant or all noise once converted."

@@ -22,7 +22,7 @@ _CONSTRUCTORS = {"full_like", "zeros_like", "ones_like", "new_full", "new_zeros"
 _SCALINGS = {"mul", "div", "add", "sub"}
 
 
-class Tail:
+class OutputOps:
     """The end of a graph: its `steps` only move entries, which come from its `sources`."""
 
     def __init__(self, index: GraphIndex, constants: Constants) -> None:
@@ -77,28 +77,28 @@ class Tail:
 class OriginTracer(Run):
     """A float pass. Afterwards `origins` has the numbers for each output, or None."""
 
-    def __init__(self, tail: Tail) -> None:
-        super().__init__(tail.index.model, lambda _, value: value)
-        self.tail = tail
+    def __init__(self, output_ops: OutputOps) -> None:
+        super().__init__(output_ops.index.model, lambda _, value: value)
+        self.output_ops = output_ops
         self.stand_ins: tuple[dict[Node, torch.Tensor], dict[Node, torch.Tensor]] = {}, {}
         self.origins: dict[Node, torch.Tensor] = {}
 
     def _stand_in(
         self, node: Node, value: torch.Tensor, table: dict[Node, torch.Tensor], at: int
     ) -> torch.Tensor:
-        tail = self.tail
-        if node in tail.relabelled:
-            return table[tail.relabelled[node]].fill_(at * tail.sources[node])
-        if node not in tail.steps:
-            return torch.full_like(value, at * tail.sources.get(node, FILLED))
+        output_ops = self.output_ops
+        if node in output_ops.relabelled:
+            return table[output_ops.relabelled[node]].fill_(at * output_ops.sources[node])
+        if node not in output_ops.steps:
+            return torch.full_like(value, at * output_ops.sources.get(node, FILLED))
         if not ops.moves_entries(node):  # an observer or a scaling
             first = table.get(node.all_input_nodes[0], torch.zeros_like(value))
-            return first if node in tail.index.observer_at else first.expand_as(value).clone()
+            return first if node in output_ops.index.observer_at else first.expand_as(value).clone()
         return run_op(node, {x: table.get(x, self.env[x]) for x in node.all_input_nodes})
 
     def run_node(self, node: Node) -> object:
-        result, tail = super().run_node(node), self.tail
-        if node in tail.steps or node in tail.sources or node in tail.fixed:
+        result, output_ops = super().run_node(node), self.output_ops
+        if node in output_ops.steps or node in output_ops.sources or node in output_ops.fixed:
             if isinstance(result, torch.Tensor):
                 for at, table in enumerate(self.stand_ins):
                     table[node] = self._stand_in(node, result, table, at)

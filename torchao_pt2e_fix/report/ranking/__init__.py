@@ -17,7 +17,9 @@ from .first_order import estimate
 
 _CONFIRMED, _TOP = 12, 10  # so many are measured at first, and so many must be in the end
 _SEARCH_PASSES, _ROUNDS = 48, 4  # for the halving; of measuring whatever has come to the top
-_LOUDER_BY_CHANCE = 4  # A group may be so many times louder alone than all are together, by chance.
+_NOISIER_BY_CHANCE = (
+    4  # A group may be so many times noisier alone than all are together, by chance.
+)
 _ONE_BY_ONE = 64  # So many groups with no estimate are measured singly. More are halved.
 
 
@@ -41,12 +43,12 @@ class Ranking:
         )
 
     def shares(self) -> dict[int, float]:
-        """Each group's part in the noise. One that gives inf or NaN, or is far louder alone than
-        all are together, counts as much as they do or as the loudest other, and so hides none."""
+        """Each group's part in the noise. One that gives inf or NaN, or is far noisier alone than
+        all are together, counts as much as they do or as the noisiest other, and so hides none."""
         finite = [
             x
             for x in self.noise.values()
-            if math.isfinite(x) and x <= _LOUDER_BY_CHANCE * self.total
+            if math.isfinite(x) and x <= _NOISIER_BY_CHANCE * self.total
         ]
         most = max([self.total if self.total < math.inf else 1, *finite])
         capped = {group: min(noise, most) for group, noise in self.noise.items()}
@@ -62,23 +64,23 @@ class Ranking:
         return [score.relative_noise for score in scores]
 
     def _is_unexplained(self, groups: list[int], noise: float) -> bool:
-        audible = (
+        plausible = (
             x
             for g in self.measured
-            if (x := self.noise[g]) < math.inf and x <= _LOUDER_BY_CHANCE * self.total
+            if (x := self.noise[g]) < math.inf and x <= _NOISIER_BY_CHANCE * self.total
         )
         expected = sum(self.noise[group] for group in groups)  # NaN if one has no estimate
         return (
-            len(groups) > 1 and noise > max(audible, default=0) / 10 and not noise <= 4 * expected
+            len(groups) > 1 and noise > max(plausible, default=0) / 10 and not noise <= 4 * expected
         )
 
     def _search(self, groups: list[int], noise: float) -> None:
-        """Halve the loudest set that is louder than its estimates, until the budget is spent."""
+        """Halve the noisiest set that is noisier than its estimates, until the budget is spent."""
         sets = [(noise, groups)]
         for _ in range(_SEARCH_PASSES // 2):
             if not (suspects := [x for x in sets if self._is_unexplained(x[1], x[0])]):
                 break
-            # Of two that are about as loud, the smaller is nearer to an answer.
+            # Of two that are about as noisy, the smaller is nearer to an answer.
             sets.remove(chosen := max(suspects, key=lambda x: x[0] / math.sqrt(len(x[1]))))
             halves = [chosen[1][: len(chosen[1]) // 2], chosen[1][len(chosen[1]) // 2 :]]
             sets += zip(self.measure(halves), halves, strict=True)
@@ -90,7 +92,10 @@ class Ranking:
         """Whether the first order explains the noise of all groups together."""
         estimated = sum(self.noise.values())  # NaN if one has no estimate
         return (
-            self.total / _LOUDER_BY_CHANCE <= estimated <= self.total * _LOUDER_BY_CHANCE < math.inf
+            self.total / _NOISIER_BY_CHANCE
+            <= estimated
+            <= self.total * _NOISIER_BY_CHANCE
+            < math.inf
         )
 
     def confirm(self) -> None:
@@ -109,10 +114,10 @@ class Ranking:
 
 def widest_site(simulation: Simulation, group: Group) -> Site:
     """The first site of its widest tensor."""
-    probes = simulation.probes[group.index]
+    ranges = simulation.ranges[group.index]
     return max(
-        (site for site in group.sites if site.tensor in probes),
-        key=lambda site: group.grid.width(probes[site.tensor].range),
+        (site for site in group.sites if site.tensor in ranges),
+        key=lambda site: group.grid.width(ranges[site.tensor].range),
     )
 
 

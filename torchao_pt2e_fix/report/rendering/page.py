@@ -78,7 +78,7 @@ def to_html(report: Contents, isolation: str | None, depth: int | None) -> str:
         layers=layers,
         tallest=max((sum(x.share for x in parts) for parts in layers.values()), default=0),
         suggestion=isolation,
-        loudest=report.loudest(MAX_NOISE),
+        noisiest=report.noisiest(MAX_NOISE),
         losses_in=losses_in,
         limit=MAX_SITES,
         threshold=THRESHOLD,

@@ -35,9 +35,9 @@ def _precision(report: Contents) -> Iterator[str]:
     yield from textwrap.wrap(report.headline, _WIDTH)
     if report.sqnr is not None:
         yield "Few inputs, or ones that calibration has seen, give too good a figure."
-    if loudest := report.loudest(_ROWS):
+    if noisiest := report.noisiest(_ROWS):
         yield "The noisiest groups. tune finds a cure, as do suggest_float and suggest_widening:"
-    for entry in loudest:
+    for entry in noisiest:
         yield f"- {entry}"
         yield f"    {entry.site.brief}"
 

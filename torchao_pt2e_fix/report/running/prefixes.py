@@ -17,7 +17,7 @@ from .replica import Replica
 from .segments import bind_inputs, run_segment
 
 
-class Starts:
+class SharedStarts:
     """How many of the replica's `nodes` a pass can share. It shares no tensor that it writes to."""
 
     def __init__(self, replica: Replica) -> None:
@@ -38,7 +38,7 @@ class Starts:
 class Prefix:
     """The float pass over one batch, as far as it has come."""
 
-    def __init__(self, starts: Starts) -> None:
+    def __init__(self, starts: SharedStarts) -> None:
         self.runner, self.nodes, self.done = starts.runner, starts.nodes, 0
         self.values: dict[Node, object] = {}
         self.random_states: list[tuple[torch.Generator, torch.Tensor]] = []

@@ -29,7 +29,7 @@ class RangeRecorder:
     def __init__(self) -> None:
         self.range: Range | None = None
         self.non_finite = False
-        self.is_swamped = False  # Beside one huge value, its others vary within one step.
+        self.has_huge_value = False  # Beside one huge value, its others vary within one step.
 
     def see(self, value: object, levels: int) -> None:
         if not isinstance(value, torch.Tensor) or not value.numel():
@@ -46,7 +46,7 @@ class RangeRecorder:
         huge, other_end = (low, high) if -low > high else (high, low)
         if abs(other_end) * levels < abs(huge) and (value == huge).sum() > 1:
             least, most = map(float, value.where(value != huge, other_end).aminmax())
-            self.is_swamped |= least < most and max(-least, most) * levels < abs(huge)
+            self.has_huge_value |= least < most and max(-least, most) * levels < abs(huge)
 
 
 Ranges: TypeAlias = dict[int, dict[str, RangeRecorder]]  # by group and by tensor
@@ -68,9 +68,9 @@ def _calibrate_if_new(replica: Replica) -> None:
             replica.obstacle = f"the observers cannot be calibrated: {error!r}"
 
 
-def probe(replica: Replica, calibrate: bool) -> Ranges:
+def record_ranges(replica: Replica, calibrate: bool) -> Ranges:
     """Run the batches in float."""
-    probes: Ranges = defaultdict(lambda: defaultdict(RangeRecorder))
+    ranges: Ranges = defaultdict(lambda: defaultdict(RangeRecorder))
     if calibrate:
         _calibrate_if_new(replica)
     index, floors = replica.prepared.index, replica.floors
@@ -89,9 +89,9 @@ def probe(replica: Replica, calibrate: bool) -> Ranges:
             if math.isfinite(sum(calibrated_range(gate.observer) or [math.nan])):
                 seen = clamp_to_finite(value)  # Calibration has met the same, and left it out.
         if gate.is_first:
-            probes[gate.group][gate.tensor.name].see(seen, levels_of(gate.observer))
+            ranges[gate.group][gate.tensor.name].see(seen, levels_of(gate.observer))
         return value
 
     for batch in replica.each_batch("Recording ranges", passes=1):
         replica.run(batch, record, runner=find_floors)
-    return probes
+    return ranges

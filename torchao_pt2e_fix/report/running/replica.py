@@ -33,7 +33,7 @@ from ..prepared_graph import PreparedGraph
 
 
 class Gate(torch.nn.Module):
-    """Stands between an observed tensor and one of its consumers.
+    """Takes the place of an observer for one consumer. Each pass decides whether it rounds.
 
     `sites` are those that round the value here: the tensor's output, the consumer's edge, or both.
     """
@@ -137,7 +137,7 @@ class Replica:
         self.prepared = PreparedGraph(snapshot, originals)
         self.was_uncalibrated = False  # It is then calibrated on the batches.
         self.constants = Constants(self.prepared.model, self.prepared.index.storages)
-        self.floors: Floors = {}  # the lowest on any batch, once they are probed
+        self.floors: Floors = {}  # the lowest on any batch, once the ranges are recorded
         self._nodes: dict[Node, Node] = {}  # of `model`, for those of the snapshot
         self.gates: dict[Node, Gate] = {}  # by the node of `model` that calls each
         self.mode: Mode = in_float

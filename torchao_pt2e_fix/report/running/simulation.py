@@ -11,15 +11,15 @@ import torch
 from torch.fx import Node
 
 from ...calibrating.batches import Arguments
-from ...compat.observers import settle_scale
+from ...compat.observers import cache_qparams
 from ...observing.statistics import Range
 from ...sites import EdgeOrNode, tensor_of
 from ..grid import hull
 from ..judging.entries import Expected, Part, expected_of
-from ..judging.origins import OriginTracer, Tail
+from ..judging.origins import OriginTracer, OutputOps
 from ..judging.scoring import Score, with_a_figure
 from ..judging.signal import Signal
-from .prefixes import Prefix, Starts
+from .prefixes import Prefix, SharedStarts
 from .probing import Ranges
 from .replica import Gate, Mode, Replica, in_float
 from .rounding import Rounder
@@ -33,19 +33,19 @@ def is_roundable(value: object) -> bool:
 
 
 class Simulation:
-    def __init__(self, replica: Replica, probes: Ranges) -> None:
-        self.replica, self.prepared, self.probes = replica, replica.prepared, probes
-        self.tail = Tail(self.prepared.index, replica.constants)
-        self.output_nodes, self.starts = replica.output_nodes(), Starts(replica)
+    def __init__(self, replica: Replica, ranges: Ranges) -> None:
+        self.replica, self.prepared, self.ranges = replica, replica.prepared, ranges
+        self.output_ops = OutputOps(self.prepared.index, replica.constants)
+        self.output_nodes, self.starts = replica.output_nodes(), SharedStarts(replica)
         self.erased: list[Part] = []  # Each counts as an output of its own.
         for observer in replica.observers():
-            settle_scale(observer)
+            cache_qparams(observer)
         self.sites: dict[int, list[EdgeOrNode]] = defaultdict(list)
         for site, group in self.prepared.grouping.group_of.items():
             self.sites[group].append(site)
         self.everything: Plan = {}
         for group, sites in self.sites.items():
-            tensors = [x for x in map(tensor_of, sites) if x.name in probes[group]]
+            tensors = [x for x in map(tensor_of, sites) if x.name in ranges[group]]
             if tensors:
                 rounder = Rounder(self.prepared.observers[sites[0]], tensors[0], group)
                 self.everything |= dict.fromkeys(sites, rounder)
@@ -90,8 +90,10 @@ class Simulation:
         if replica.number in self._float_runs:
             replica.tick()
             return self._float_runs[replica.number]
-        tracer = OriginTracer(self.tail)
-        outputs = replica.run(batch, in_float, runner=tracer.run if self.tail.is_mixed else None)
+        tracer = OriginTracer(self.output_ops)
+        outputs = replica.run(
+            batch, in_float, runner=tracer.run if self.output_ops.is_mixed else None
+        )
         origins = {path: tracer.origins.get(node) for path, node in self.output_nodes.items()}
         expected = {path: expected_of(x, origins.get(path)) for path, x in outputs.items()}
         if sum(x.nbytes for x in outputs.values()) * replica.batches.count <= _MOST_BYTES:
@@ -144,5 +146,5 @@ class Simulation:
         return self.scores([plan], as_converted=True)[0]
 
     def range_of(self, group: int, sites: Iterable[EdgeOrNode]) -> Range | None:
-        probes = self.probes[group]
-        return hull(probes[x.name].range for x in map(tensor_of, sites) if x.name in probes)
+        ranges = self.ranges[group]
+        return hull(ranges[x.name].range for x in map(tensor_of, sites) if x.name in ranges)
