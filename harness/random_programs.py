@@ -122,11 +122,22 @@ def _written(tensor: Tensor, value: Tensor, part: str) -> Tensor:
 _written.register_fake(lambda first, *_: torch.empty_like(first))
 
 
+@torch.library.custom_op("harness::unknown", mutates_args=())
+def _unknown(tensor: Tensor, x: Tensor) -> Tensor:
+    """A copy that seems to depend on `x`. No pass may fold a written buffer into a constant."""
+    return tensor.clone()
+
+
+_unknown.register_fake(lambda first, *_: torch.empty_like(first))
+
+
 def build(program: Program, in_place: bool = True) -> Net:
     """Unless `in_place`, an opaque op puts each new value in a copy, and state is returned."""
 
     def forward(m: Any, x: Tensor) -> tuple[Tensor, ...]:
         values, memory = [x, m.state], [INPUT, BUFFER]
+        if not in_place and BUFFER in program.written_state:
+            values[BUFFER] = _unknown(m.state, x)
         for at, step in enumerate(program.steps):
             first, second = values[step.first], values[step.second]
             if step.kind in _VALUES:
