@@ -1,7 +1,7 @@
-"""Find a short list of ops to cure. The advice judges a list by simulation, and `tune` by a score.
+"""Find a short list of ops to cure.
 
 The groups take the cure from the noisiest on, and bisection finds how many it takes. Then the ops
-that are not needed go back.
+that are not needed go back. `tune` bisects in the same way, over steps of its own.
 """
 
 from __future__ import annotations
