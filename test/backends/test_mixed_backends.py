@@ -7,7 +7,7 @@ from torch import nn
 from harness.lowering import as_pte, is_old_executorch, on_ethos_u
 from harness.models import Net, image
 from harness.quantizers import BACKENDS
-from harness.sides import FLOWS, OURS, snr
+from harness.sides import FLOWS, OURS, centred_snr, snr
 from torchao_pt2e_fix import MixedQuantizer, calibrate, explain
 
 pytestmark = pytest.mark.usefixtures("cached_patterns")
@@ -37,7 +37,8 @@ def test_the_advice_holds_in_the_converted_model(pair, flow):
     quantizer = MixedQuantizer(narrow.quantizer(), wide.quantizer(), widen=advice)
     converted = flow.convert(calibrate(flow.prepare(narrow.export(net, (X,)), quantizer), [X]))
     assert advice.reached
-    assert snr(net(X), converted(X)) == pytest.approx(advice.sqnr, abs=2)
+    truth = centred_snr(net(X).flatten(), converted(X).flatten())
+    assert truth == pytest.approx(advice.sqnr, abs=2)
     if pair[0] == "ethos-u" and flow is OURS:
         delegates, cpu_ops, cycles, _ = on_ethos_u(converted, (X,))
         assert (delegates, cpu_ops) == (1, [])
@@ -73,7 +74,7 @@ def test_the_report_gives_the_figure_that_xnnpack_ships_for_dynamic_quantization
     report = explain(model, inputs=[x])
     (finding,) = [x for x in report.findings if x.kind == "dynamic-per-tensor"]
     by_rows = float(finding.message.partition("output has ")[2].split()[0])
-    shipped = snr(net(x), as_pte(OURS.convert(model), (x,))(x)[0])
+    shipped = centred_snr(net(x), as_pte(OURS.convert(model), (x,))(x)[0])
     assert by_rows == pytest.approx(shipped, abs=1)
-    assert report.sqnr < shipped - 4
+    assert report.outputs["output"] < shipped - 4
     assert finding.message in report.suggest_float(report.sqnr + 3).note
