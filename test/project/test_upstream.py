@@ -42,7 +42,7 @@ class TestQuantizePT2E(unittest.TestCase):
         self.assertTrue(torch)
 
     def test_last(self):
-        self.assertTrue(torch)
+        self.assertTrue(warnings)
 """
 pytestmark = pytest.mark.filterwarnings("ignore:.*shares with itself")
 

@@ -62,7 +62,7 @@ def test_the_list_gives_what_it_promises():
     assert set(advice) <= set(explain(model, inputs=[X]).suggest_widening(20))
     assert centred_snr(net(X), convert_pt2e(model)(X)) == pytest.approx(advice.sqnr, abs=2)
     everywhere = convert_pt2e(calibrated(net, layers(WIDE)))
-    assert snr(net(X), everywhere(X)) == pytest.approx(advice.ceiling, abs=2)
+    assert centred_snr(net(X), everywhere(X)) == pytest.approx(advice.ceiling, abs=2)
     assert str(advice).startswith("widen=[")
     assert 0 < advice.share < 1
     assert f"{advice.share:.0%} of the activations wide" in advice.note
