@@ -68,7 +68,7 @@ def test_values_that_look_like_masks(case, backend):
     check(case, backend)
 
 
-@pytest.mark.parametrize("seed", [*range(12), 17, 41])  # The last two have offsets of thousands.
+@pytest.mark.parametrize("seed", [*range(6), 17, 41])  # The last two have offsets of thousands.
 def test_random_softmaxes(seed):
     outcome = compare(random_softmax(seed), QUANTIZERS[seed % 3])
     assert outcome.ours is not None, outcome

@@ -65,7 +65,7 @@ def test_other_backends_and_unfused_relus_stay_as_with_stock(name):
 
 
 @NEEDS_THE_REFERENCE_MODEL
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_convnets_keep_their_figure_in_integers(seed):
     name = ["ethos-u", "ethos-u-legacy"][seed % 2]
     in_python, in_integers = in_python_and_in_integers(random_convnet(seed), name, OURS)

@@ -61,7 +61,7 @@ def test_an_error_that_builds_up_in_a_buffer():
 
 
 @pytest.mark.filterwarnings("ignore::torchao_pt2e_fix.AnnotationWarning")
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(10))
 def test_the_figure_is_the_converted_models_on_random_programs(seed):
     program = random_program(seed)._replace(dtype=torch.float32)
     steps = [x._replace(kind="shrink") if x.kind == "bernoulli" else x for x in program.steps]

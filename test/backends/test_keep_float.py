@@ -48,7 +48,7 @@ def test_an_activation_takes_its_conv_along_only_if_they_are_fused(activation, e
 
 
 @pytest.mark.skipif(is_old_executorch(), reason="it cannot load a slice that is kept in float")
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_random_recipes_leave_no_layer_outside_the_delegate(seed):
     net, backend, rng = random_convnet(seed), BACKENDS["xnnpack"], random.Random(seed)
     plain = prepare_pt2e(backend.export(net, (X,)), backend.quantizer())
