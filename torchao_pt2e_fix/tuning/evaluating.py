@@ -7,9 +7,10 @@ import dataclasses
 import gc
 import math
 import time
+from collections.abc import Sized
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from ..api import convert_pt2e, prepare_pt2e
 from ..calibrating import calibrate
@@ -64,8 +65,7 @@ class Evaluator:
             self.options = dataclasses.replace(recorded_options(model), fallback_spec=fallback)
         return model
 
-    def _examine_plain(self, prepared: GraphModule) -> None:
-        layers = layers_of(prepared)
+    def _examine_plain(self, prepared: GraphModule, layers: dict[Node, Layer]) -> None:
         check_something_is_quantized(prepared, layers)
         if hidden := [
             k for k, x in layers.items() if k.graph is not prepared.graph and not x.is_narrow
@@ -83,7 +83,7 @@ class Evaluator:
             cache_qparams(observer)
         layers = layers_of(prepared)
         if not recipe and self.replica is None:
-            self._examine_plain(prepared)
+            self._examine_plain(prepared, layers)
         elif recipe == ALL:
             self.wide_layers = {node.name: layer for node, layer in layers.items()}
         model = allow_eval(convert_pt2e(prepared))
@@ -101,9 +101,14 @@ class Evaluator:
             seconds, failure = time.perf_counter() - start, f"converting it raised {error!r}"
             return Trial(list(recipe), math.nan, Cost(0, 0, 0, 0), seconds, 0, failure), None
         converted = time.perf_counter()
-        score = self.scorer(model, f"the model with {len(recipe)} entries in its recipe")
+        score = self.scorer(model, describe_model(recipe))
         end = time.perf_counter()
         return Trial(list(recipe), score, cost, end - start, end - converted), model
+
+
+def describe_model(recipe: Sized) -> str:
+    """How an error names the model that a user's function was given."""
+    return f"the model with {len(recipe)} entries in its recipe"
 
 
 def _unused(quantizer: Quantizer) -> Quantizer:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import GraphModule
 
-from .evaluating import Evaluator
+from .evaluating import Evaluator, describe_model
 from .records import ALL, Trial
 from .scoring import CallbackError, call, number_from
 from .search import LITTLE, Search
@@ -54,7 +54,7 @@ class Finals:
         return 0, -math.inf if math.isnan(trial.shipped_score) else trial.shipped_score, -price
 
     def _measured(self, trial: Trial) -> Finalist:
-        kept, what = self.search.best, f"the model with {len(trial.recipe)} entries in its recipe"
+        kept, what = self.search.best, describe_model(trial.recipe)
         if kept and kept[0].recipe == trial.recipe:
             model = kept[1]
         else:
