@@ -7,12 +7,13 @@ from collections import Counter
 from collections.abc import Container
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
 from ..compat.names import DerivedObserverOrFakeQuantize, pt2e
 from ..compat.observers import behaves_as_torchaos, restorer
 from ..graph.constants import Constants
 from ..graph.index import GraphIndex
+from ..graph.ops import graphs_of
 from ..observing.statistics import inner, is_finite, is_waiting_for_calibration
 from .batches import Arguments
 from .floors import Floors
@@ -68,7 +69,7 @@ class ObserverFeeder:
         self.model = index.model
         self.observers: dict[Node, torch.nn.Module] = {}
         self.constant: set[Node] = set()  # the calls that always get the same tensor
-        bodies = [x for x in self.model.modules() if isinstance(x, GraphModule)][1:]
+        bodies = graphs_of(self.model)[1:]
         for each in (index, *map(GraphIndex, bodies)):
             constants = Constants(each.model, each.storages)
             for node, observer in each.observer_at.items():

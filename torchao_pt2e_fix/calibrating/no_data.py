@@ -6,6 +6,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ..graph.index import GraphIndex
+from ..graph.ops import graphs_of
 from ..observing.statistics import calibrated_range, inner, is_waiting_for_calibration
 from ..problems import Problem
 
@@ -27,7 +28,7 @@ def _needs_data(observer: torch.nn.Module, tensor: Node) -> bool:
 
 def find_observers_without_data(model: GraphModule) -> list[Problem]:
     """None if no observer has seen any: such a model is simply not calibrated yet."""
-    indices = [GraphIndex(x) for x in model.modules() if isinstance(x, GraphModule)]
+    indices = [GraphIndex(x) for x in graphs_of(model)]
     calls = [(x, index.tensor(call)) for index in indices for call, x in index.observer_at.items()]
     tensors = [tensor for observer, tensor in calls if _needs_data(observer, tensor)]
     if not tensors or not any(calibrated_range(observer) for observer, _ in calls):

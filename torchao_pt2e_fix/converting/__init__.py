@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 import torch
 from torch.fx import GraphModule
 
+from ..graph.ops import graphs_of
 from .fences import fence_float_ops
 
 
@@ -25,7 +26,7 @@ class Conversion:
 
     def before_observers(self, model: GraphModule) -> None:
         fence_float_ops(model)
-        inner = {x for x in model.modules() if isinstance(x, GraphModule) and x is not model}
+        inner = set(graphs_of(model)) - {model}
         self.nested = [(x, *item) for x in inner for item in x.named_children() if item[1] in inner]
 
     def after_observers(self) -> None:

@@ -43,8 +43,7 @@ def _describe(node: Node) -> str:
 
 def _digest(model: GraphModule) -> str:
     """Only the quantize ops count in their order, since a switch of mode moves other ops."""
-    graphs = [x.graph for x in model.modules() if isinstance(x, GraphModule)]
-    nodes = [node for graph in graphs for node in graph.nodes]
+    nodes = [node for module in ops.graphs_of(model) for node in module.graph.nodes]
     in_order = [
         (_describe(node.all_input_nodes[0]), _describe(node), node.args[3:])
         for node in nodes

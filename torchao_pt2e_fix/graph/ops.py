@@ -103,6 +103,11 @@ def nodes_in(value: Any) -> list[Node]:
     return found
 
 
+def graphs_of(model: torch.nn.Module) -> list[torch.fx.GraphModule]:
+    """The model's own graph, and then those of its branches, loop bodies and blocks."""
+    return [module for module in model.modules() if isinstance(module, torch.fx.GraphModule)]
+
+
 def is_size(value: object) -> bool:
     """Whether a node's recorded result is a number, or a list of them."""
     items = value if isinstance(value, list | tuple) else (value,)

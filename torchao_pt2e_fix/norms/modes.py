@@ -84,7 +84,7 @@ def ops_in_train_mode(model: GraphModule) -> list[Node]:
             return given.get("p") != 0 and _in_mode(node, training=False) != given
         return bool(given.get("dropout_p"))
 
-    graphs = (module.graph for module in model.modules() if isinstance(module, GraphModule))
+    graphs = (module.graph for module in ops.graphs_of(model))
     return [node for graph in graphs for node in graph.nodes if trains(node)]
 
 

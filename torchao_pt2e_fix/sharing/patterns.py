@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from torch.fx import GraphModule, Node
 
 from ..graph.index import GraphIndex
+from ..graph.ops import graphs_of
 from ..options import PATTERN_OPTIONS, Options
 from ..problems import AnnotationError, Problem
 from ..sites import module_paths, nearest
@@ -33,7 +34,7 @@ class OpIndex:
         self._model = model
 
     def _graphs(self) -> list[GraphModule]:
-        return [module for module in self._model.modules() if isinstance(module, GraphModule)]
+        return graphs_of(self._model)
 
     @functools.cached_property
     def _addresses(self) -> dict[Node, str]:

@@ -131,7 +131,7 @@ def why_never_quantized(prepared: GraphModule, layers: Iterable[Node]) -> str:
 def check_something_is_quantized(prepared: GraphModule, layers: Iterable[Node]) -> None:
     """A model with convs or linears must have a rounded weight, if only an embedding's."""
     layers = list(layers)
-    for graph in (x for x in prepared.modules() if isinstance(x, GraphModule)):
+    for graph in ops.graphs_of(prepared):
         index = GraphIndex(graph)
         constants = independent_of_inputs(index)
         for call in index.observer_at:

@@ -55,7 +55,7 @@ def _layer(node: Node, index: GraphIndex) -> Layer:
 
 def layers_of(prepared: GraphModule) -> dict[Node, Layer]:
     """Those in subgraphs too."""
-    indices = [GraphIndex(x) for x in prepared.modules() if isinstance(x, GraphModule)]
+    indices = [GraphIndex(x) for x in ops.graphs_of(prepared)]
     return {
         node: _layer(node, index)
         for index in indices

@@ -44,11 +44,11 @@ class Finals:
         self.best: Finalist | None = None
 
     def is_reached(self, trial: Trial) -> bool:
-        may_win = tuple(trial.recipe) == ALL or self.search.leaves_a_layer_narrow(trial)
+        may_win = trial.is_all_wide or self.search.leaves_a_layer_narrow(trial)
         return may_win and trial.shipped_score >= self.scorer.float_score - self.scorer.max_drop
 
     def _merit(self, trial: Trial) -> tuple[float, ...]:
-        price = math.inf if tuple(trial.recipe) == ALL else self.search.ranking.price(trial.recipe)
+        price = math.inf if trial.is_all_wide else self.search.ranking.price(trial.recipe)
         if self.is_reached(trial):
             return 1, -(trial.measured_cost or 0), -price
         return 0, -math.inf if math.isnan(trial.shipped_score) else trial.shipped_score, -price

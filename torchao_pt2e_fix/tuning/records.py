@@ -58,6 +58,10 @@ class Trial:
     measured_cost: float | None = None  # by the user's `cost`, of a finalist that passes
 
     @property
+    def is_all_wide(self) -> bool:
+        return tuple(self.recipe) == ALL
+
+    @property
     def shipped_score(self) -> float:
         return self.score if self.lowered_score is None else self.lowered_score
 
@@ -74,7 +78,7 @@ class Trial:
 
     def __str__(self) -> str:
         entries = f"{len(self.recipe)} entr{'y' if len(self.recipe) == 1 else 'ies'}"
-        return f"{'all of wide' if tuple(self.recipe) == ALL else entries}, {self.outcome()}"
+        return f"{'all of wide' if self.is_all_wide else entries}, {self.outcome()}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -97,7 +101,7 @@ class Tuned:
     @property
     def all_wide(self) -> Trial | None:
         """The trial of `wide` alone."""
-        return next((trial for trial in self.trials if tuple(trial.recipe) == ALL), None)
+        return next((trial for trial in self.trials if trial.is_all_wide), None)
 
     def __repr__(self) -> str:
         more, plain = len(self.recipe) - _SHOWN, self.trials[0]

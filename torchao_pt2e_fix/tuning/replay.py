@@ -13,16 +13,12 @@ from torch.fx import GraphModule, Node
 
 from ..compat.fx import copy_graph
 from ..compat.names import Q_ANNOTATION_KEY, Quantizer
-from ..graph.ops import nodes_in
+from ..graph.ops import graphs_of, nodes_in
 from ..graph.storages import find_storages
 from ..mixing import copy_metadata
 from ..sharing.annotations import read_specs, references
 
 Memo = dict[int, object]  # as `copy.deepcopy` keeps it: each copy by the id of its original
-
-
-def _graphs(model: GraphModule) -> list[GraphModule]:
-    return [module for module in model.modules() if isinstance(module, GraphModule)]
 
 
 def _transfer_metadata(source: GraphModule, twins: dict[Node, Node], memo: Memo) -> None:
@@ -40,7 +36,7 @@ def _transfer_metadata(source: GraphModule, twins: dict[Node, Node], memo: Memo)
 def copy_of(model: GraphModule, shares_weights: bool = False) -> GraphModule:
     """Unlike a deep copy, it shares no annotation and no `meta["custom"]` with `model`."""
     memo: Memo = {id(x): x for x in model.parameters()} if shares_weights else {}
-    for graph in _graphs(model):
+    for graph in graphs_of(model):
         twins: dict[Node, Node] = {}
         memo[id(graph.graph)] = copy_graph(graph.graph, twins)
         _transfer_metadata(graph, twins, memo)
@@ -52,7 +48,7 @@ def copy_of(model: GraphModule, shares_weights: bool = False) -> GraphModule:
 def can_replay(model: GraphModule, quantizer: Quantizer) -> bool:
     """Not if `prepare` goes back to the quantizer: for a subgraph, a write or the observers."""
     callback = getattr(type(quantizer), "prepare_obs_or_fq_callback", None)
-    if callback is not Quantizer.prepare_obs_or_fq_callback or _graphs(model)[1:]:
+    if callback is not Quantizer.prepare_obs_or_fq_callback or graphs_of(model)[1:]:
         return False
     return not any(storage.matters for storage in find_storages(model))
 

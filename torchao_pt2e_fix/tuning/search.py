@@ -64,7 +64,7 @@ class Search:
 
     def candidates(self) -> list[Trial]:
         """The trials that may win, best first. All of `wide` is not among them."""
-        trials = [x for x in self.trials.values() if not x.error and tuple(x.recipe) != ALL]
+        trials = [x for x in self.trials.values() if not x.error and not x.is_all_wide]
         return sorted(trials, key=self.merit, reverse=True)
 
     def require_a_trial(self) -> None:

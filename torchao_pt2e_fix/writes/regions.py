@@ -50,5 +50,5 @@ def _anchor_dead_regions(model: GraphModule) -> None:
 
 
 def keep_writing_regions(model: GraphModule) -> None:
-    for inner_first in reversed([m for m in model.modules() if isinstance(m, GraphModule)]):
+    for inner_first in reversed(ops.graphs_of(model)):
         _anchor_dead_regions(inner_first)

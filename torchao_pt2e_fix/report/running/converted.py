@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 from ...api import convert_pt2e
 from ...compat.flow import forget_converted_models, mark_prepared, prepared_for_qat
 from ...compat.names import Q_ANNOTATION_KEY
+from ...graph.ops import graphs_of
 from ...sharing.annotations import is_annotated
 from .replica import copy_with_observers
 
@@ -26,11 +27,10 @@ def _own_annotations(graph: GraphModule) -> None:
 
 def converted_copy(snapshot: GraphModule) -> GraphModule:
     model = copy_with_observers(snapshot, lambda observer, _: observer)  # Convert only reads them.
-    for graph in model.modules():
-        if isinstance(graph, GraphModule):
-            _own_annotations(graph)
-            # The runner follows the user's model by its record, so this one gets its own.
-            mark_prepared(graph, {}, bool(prepared_for_qat(snapshot)))
+    for graph in graphs_of(model):
+        _own_annotations(graph)
+        # The runner follows the user's model by its record, so this one gets its own.
+        mark_prepared(graph, {}, bool(prepared_for_qat(snapshot)))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The user's own conversion will say it all.
         converted = convert_pt2e(model)

@@ -26,7 +26,7 @@ from ...converting.trained_scales import keep_trained_scales
 from ...graph.collector import collector_paused
 from ...graph.constants import Constants
 from ...graph.index import GraphIndex
-from ...graph.ops import attribute
+from ...graph.ops import attribute, graphs_of
 from ...norms.modes import set_eval_in_place
 from ...sites import EdgeOrNode, tensor_of
 from ..prepared_graph import PreparedGraph
@@ -186,7 +186,7 @@ class Replica:
 
     def observers(self) -> set[torch.nn.Module]:
         """Those of the snapshot, and of its loop bodies."""
-        graphs = (x for x in self.prepared.model.modules() if isinstance(x, GraphModule))
+        graphs = graphs_of(self.prepared.model)
         return {part for graph in graphs for part in graph.children() if is_observer(part)}
 
     def output_nodes(self) -> dict[str, Node]:
