@@ -32,22 +32,18 @@ STOCK_EPS = 1e-5
 
 def _keep_settings(old: Node, new: str, user: Node) -> None:
     """torchao's switch puts a norm or dropout with default settings in the place of `old`."""
-    if old.target is BATCH_NORM or is_dropout(old):
-        if running_frame("_replace_dropout", "_replace_batchnorm"):
-            for replacement in list(old.all_input_nodes[0].users):
-                if (
-                    replacement.name == new
-                    and replacement.target is old.target
-                    and not replacement.users
-                ):
-                    given = ops.arguments(replacement)
-                    carry_settings(
-                        old, replacement, bool(given.get("training") or given.get("train"))
-                    )
+    if old.target is not BATCH_NORM and not is_dropout(old):
+        return
+    if not running_frame("_replace_dropout", "_replace_batchnorm"):
+        return
+    for replacement in list(old.all_input_nodes[0].users):
+        if replacement.name == new and replacement.target is old.target and not replacement.users:
+            given = ops.arguments(replacement)
+            carry_settings(old, replacement, bool(given.get("training") or given.get("train")))
 
 
-def _suit_stocks_fold(fused: Fused, attributes: Attributes, readers: Counter[object]) -> None:
-    """Stock's fold assumes the default eps, and overwrites the weight and the bias."""
+def _move_eps_into_variance(fused: Fused, attributes: Attributes) -> None:
+    """Stock's fold assumes the default eps."""
     settings = ops.arguments(fused.norm)
     variance, eps = settings["running_var"], settings["eps"]
     if eps != STOCK_EPS and variance.op == "get_attr":
@@ -55,13 +51,15 @@ def _suit_stocks_fold(fused: Fused, attributes: Attributes, readers: Counter[obj
         own = attributes.add(f"{variance.target}_shifted", shifted, fused.padded_variance)
         fused.padded_variance.args = (own, STOCK_EPS)
         fused.norm.args = tuple((settings | {"running_var": own, "eps": STOCK_EPS}).values())
-    conv_bias = ops.arguments(fused.conv)["bias"]
-    while isinstance(conv_bias, Node) and ops.name_of(conv_bias) != "zeros_like":
-        conv_bias = next(iter(conv_bias.all_input_nodes), None)
-    for old, users in (
-        (fused.weight, [fused.scaled_weight]),
-        (fused.bias, list(filter(None, (conv_bias, fused.bias_shift)))),
-    ):
+
+
+def _copy_shared_weights(fused: Fused, attributes: Attributes, readers: Counter[object]) -> None:
+    """Stock's fold overwrites the weight and the bias. `readers` counts each attribute's users."""
+    zeros = ops.arguments(fused.conv)["bias"]  # The conv takes zeros that are shaped like its bias.
+    while isinstance(zeros, Node) and ops.name_of(zeros) != "zeros_like":
+        zeros = next(iter(zeros.all_input_nodes), None)
+    bias_users = [node for node in (zeros, fused.bias_shift) if node]
+    for old, users in ((fused.weight, [fused.scaled_weight]), (fused.bias, bias_users)):
         if old is not None and old.op == "get_attr" and readers[old.target] > len(users):
             readers[old.target] -= len(users)
             value = attribute(old)
@@ -94,7 +92,8 @@ def _before_stocks_convert(erased: Node) -> None:
         readers[node.target] += len(node.users)
     attributes = Attributes(model)
     for item in fused:
-        _suit_stocks_fold(item, attributes, readers)
+        _move_eps_into_variance(item, attributes)
+        _copy_shared_weights(item, attributes, readers)
     if norms:
         drop_batch_counters(model)  # Stock's way fails if a norm is called twice.
     hide_written_tensors(model)

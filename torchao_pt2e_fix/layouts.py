@@ -22,7 +22,7 @@ from .compat.fx import add_state_hooks, copy_graph, take_over
 from .compat.names import Quantizer
 from .compat.tensors import memory_of
 from .graph.devices import device_of
-from .graph.editing import Attributes, in_the_role_of, tensors_of
+from .graph.editing import Attributes, as_parameter_like, tensors_of
 from .options import WRITES, EarlierOptions, Options
 from .problems import Problem
 from .writes.lost import is_refusal
@@ -46,12 +46,12 @@ def skeleton_of(model: GraphModule) -> GraphModule:
     for name, tensor in tensors_of(skeleton).items():
         if tensor.numel() > 1:
             Attributes(skeleton).set(
-                name, in_the_role_of(tensor, torch.empty_like(tensor, device="meta"))
+                name, as_parameter_like(tensor, torch.empty_like(tensor, device="meta"))
             )
     return skeleton
 
 
-def _filled(skeleton: GraphModule, like: GraphModule) -> GraphModule:
+def _with_weights(skeleton: GraphModule, like: GraphModule) -> GraphModule:
     """A model with copies of the tensors of `like`. Ones stand for those that were folded away."""
     model, device = GraphModule(skeleton, copy_graph(skeleton.graph, {})), device_of(like) or "cpu"
     own = tensors_of(like)
@@ -59,7 +59,7 @@ def _filled(skeleton: GraphModule, like: GraphModule) -> GraphModule:
         value = own.get(name, empty)
         if value is empty and empty.is_meta or value.shape != empty.shape:
             value = torch.ones_like(empty, device=device)
-        Attributes(model).set(name, in_the_role_of(empty, value.detach().to(device)))
+        Attributes(model).set(name, as_parameter_like(empty, value.detach().to(device)))
     return copy.deepcopy(model)
 
 
@@ -92,7 +92,9 @@ def _is_same_graph(first: GraphModule, second: GraphModule) -> bool:
     return outline(first) == outline(second)
 
 
-def _narrowed(fitting: dict[Layout, GraphModule], state: State) -> dict[Layout, GraphModule]:
+def _distinct_layouts(
+    fitting: dict[Layout, GraphModule], state: State
+) -> dict[Layout, GraphModule]:
     """One layout for each graph. If the state shows which observers were one, those that agree."""
     distinct: dict[Layout, GraphModule] = {}
     for layout, model in fitting.items():
@@ -115,7 +117,7 @@ def _warn_of_layout(layout: Layout, own: Layout) -> None:
     Problem("older-layout", message).warn()
 
 
-def _ambiguous(layouts: list[Layout]) -> ValueError:
+def _ambiguity_error(layouts: list[Layout]) -> ValueError:
     choices = " or ".join(f"Options(writes={layout.writes!r})" for layout in layouts)
     return ValueError(
         "This state does not say how its model treated in-place writes, and it fits more than one "
@@ -144,7 +146,7 @@ class Preparation:
         # Each release that has the default, "in-place", also records it.
         return [Layout(writes, is_earlier=True) for writes in (WRITES[1:] if metadata else WRITES)]
 
-    def again(self, like: GraphModule, layout: Layout) -> GraphModule | None:
+    def prepare_again(self, like: GraphModule, layout: Layout) -> GraphModule | None:
         """None if the quantizer fails with that layout. No state can have it then."""
         kind = EarlierOptions if layout.is_earlier else Options
         options = dataclasses.replace(kind(**vars(self.options)), writes=layout.writes)
@@ -152,7 +154,7 @@ class Preparation:
         with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
             warnings.simplefilter("ignore")
             try:
-                model = _filled(self.skeleton, like)
+                model = _with_weights(self.skeleton, like)
                 model = self.run_flow(name, model, self.quantizer, options=options)
             except Exception as error:
                 if not is_refusal(error):
@@ -191,16 +193,16 @@ class _Hooks:
         layouts = preparation.possible_layouts(metadata)
         if (layouts == [self.layout] or not metadata) and _fits(model, state):
             return
-        candidates = {layout: preparation.again(model, layout) for layout in layouts}
+        candidates = {layout: preparation.prepare_again(model, layout) for layout in layouts}
         fitting = {layout: x for layout, x in candidates.items() if x and _fits(x, state)}
         named = Layout(self.layout.writes, is_earlier=True)
         if named.writes != WRITES[0] and named in fitting:  # The user has said which it is.
             fitting = {named: fitting[named]}
-        fitting = _narrowed(fitting, state)
+        fitting = _distinct_layouts(fitting, state)
         if not fitting or any(_is_same_graph(model, other) for other in fitting.values()):
             return
         if len(fitting) > 1:
-            raise _ambiguous(list(fitting))
+            raise _ambiguity_error(list(fitting))
         ((layout, other),) = fitting.items()
         _warn_of_layout(layout, self.layout)
         take_over(model, other)

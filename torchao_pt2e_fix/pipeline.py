@@ -18,7 +18,7 @@ from . import guarding, norms
 from .compat.backends import is_arm_imported, is_for_cortex_m
 from .compat.names import Quantizer
 from .converting import Conversion
-from .converting.dropped import delete_unread_tensors, drop
+from .converting.dropped import delete_unread_tensors, drop_state
 from .converting.fences import separate_float_readers
 from .converting.saved_scales import save_scales_with_the_state
 from .converting.trained_scales import keep_trained_scales
@@ -304,7 +304,7 @@ def drop_unread_tensors(call: Call) -> None:
 
     Adds a hook, so that a `state_dict` with those tensors still loads.
     """
-    drop(call.model, delete_unread_tensors)
+    drop_state(call.model, delete_unread_tensors)
 
 
 TO_OPS = (
@@ -339,7 +339,7 @@ def switch_norms(call: Call) -> None:
 
 def drop_unused_modules(call: Call) -> None:
     """Stock's switch does, so its checkpoints lack their keys."""
-    drop(call.model, GraphModule.delete_all_unused_submodules)
+    drop_state(call.model, GraphModule.delete_all_unused_submodules)
 
 
 SWITCH = (switch_dropouts, switch_norms, drop_unused_modules)

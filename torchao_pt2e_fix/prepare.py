@@ -48,7 +48,7 @@ Callback = Callable[[GraphModule, ObserverBySite], None]
 class _Plan(NamedTuple):
     grouping: Grouping
     kept_float: set[Node]  # the ops that `keep_float` takes out of the groups
-    is_as_earlier: bool  # whether `EarlierOptions` give the same
+    matches_earlier_layout: bool  # whether `EarlierOptions` give the same
 
 
 def _plan(index: GraphIndex, options: Options, is_cortex_m: bool) -> _Plan:
@@ -58,19 +58,22 @@ def _plan(index: GraphIndex, options: Options, is_cortex_m: bool) -> _Plan:
     for option in PATTERN_OPTIONS:
         names.require(option, getattr(options, option))
     resolution = resolve(written, options.fallback_spec)
-    is_present, is_as_earlier = not isinstance(options, EarlierOptions), True
+    uses_current_rules = not isinstance(options, EarlierOptions)
+    matches_earlier_layout = True
     if kept_float := names.ops(options.keep_float):
-        if is_present:
+        if uses_current_rules:
             whole = FusedPatterns(index.float_edges(), resolution.specs).whole(kept_float)
-            kept_float, is_as_earlier = whole, whole == kept_float
+            matches_earlier_layout = whole == kept_float
+            kept_float = whole
         kept_float = floating.with_their_weights(kept_float, index.edges())
         resolution = resolve(floating.without_ops(resolution, kept_float), options.fallback_spec)
     rule = Rule(names.ops(options.isolate), options.exact)
     grouping = group_sites(resolution, rule)
-    if is_present and not is_cortex_m and (apart := sites_to_keep_apart(resolution, rule)):
-        stocks, grouping = grouping, group_sites(resolution, replace(rule, apart=apart))
-        is_as_earlier &= grouping.group_of == stocks.group_of
-    return _Plan(grouping, kept_float, is_as_earlier)
+    if uses_current_rules and not is_cortex_m and (apart := sites_to_keep_apart(resolution, rule)):
+        as_in_stock = grouping
+        grouping = group_sites(resolution, replace(rule, apart=apart))
+        matches_earlier_layout &= grouping.group_of == as_in_stock.group_of
+    return _Plan(grouping, kept_float, matches_earlier_layout)
 
 
 def _add_observers(
@@ -114,12 +117,12 @@ def prepare(
     options, index = options or Options(), GraphIndex(model, _storages)
     plan = _plan(index, options, _is_cortex_m)
     _add_observers(index, plan, is_qat, obs_or_fq_callback, options.writes)
-    is_as_earlier = plan.is_as_earlier
+    matches_earlier_layout = plan.matches_earlier_layout
     del index, plan  # Memory peaks while the code is generated, so free the tables of sites first.
     prepared = GraphModule(model, model.graph)
     mark_prepared(prepared, node_name_to_scope, is_qat)
     record_options(prepared, options)
-    if not is_as_earlier:
+    if not matches_earlier_layout:
         record_new_layout(prepared)
     return prepared
 

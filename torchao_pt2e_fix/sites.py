@@ -70,6 +70,11 @@ def module_paths(node: Node) -> list[str]:
     return [path for path, _ in (known.meta.get("nn_module_stack") or {}).values() if path]
 
 
+def module_classes(node: Node) -> list[str]:
+    """The full class names of the modules that were running, outermost first."""
+    return [str(kind) for _, kind in (node.meta.get("nn_module_stack") or {}).values()]
+
+
 def op_name(node: Node) -> str:
     if node.op != "call_function":
         return node.op if node.op in ("placeholder", "output") else f"{node.op} {node.target}"

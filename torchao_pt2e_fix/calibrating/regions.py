@@ -105,14 +105,14 @@ class _RegionFinder:
         if softmax.is_log and softmax.result not in self._never_mixed:
             return None
         gains: dict[Node, float] = {}
-        due, may_be_masked = [(softmax.operand, 1.0)], softmax.is_attention
-        while due:
-            node, gain = due.pop()
+        worklist, may_be_masked = [(softmax.operand, 1.0)], softmax.is_attention
+        while worklist:
+            node, gain = worklist.pop()
             may_be_masked |= node.op == "placeholder"
             if node in self.private and node not in gains:
                 gains[node] = gain
                 may_be_masked |= _name(node) in _JOINS
-                due += ((operand, gain * factor) for operand, factor in self._operands(node))
+                worklist += ((operand, gain * factor) for operand, factor in self._operands(node))
         steps: dict[Node, None] = {}  # Nothing before the first observer ever changes.
         for node in sorted(gains):
             if node in self.index.observer_at or any(x in steps for x in node.all_input_nodes):

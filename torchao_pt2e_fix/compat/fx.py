@@ -88,10 +88,8 @@ def add_state_hooks(
 
 def _copy_with_hooks(model: GraphModule) -> GraphModule:
     duplicate = GraphModule.__copy__(model)
-    duplicate._replace_hooks, duplicate._erase_node_hooks = (
-        model._replace_hooks[:],
-        model._erase_node_hooks[:],
-    )
+    duplicate._replace_hooks = list(model._replace_hooks)
+    duplicate._erase_node_hooks = list(model._erase_node_hooks)
     keep_hooks_in_copies(duplicate)
     return duplicate
 

@@ -25,7 +25,8 @@ class FormerKeys:
             state.pop(prefix + key, None)  # `state` is torch's own copy.
 
 
-def drop(model: GraphModule, delete: Callable[[GraphModule], object]) -> None:
+def drop_state(model: GraphModule, delete: Callable[[GraphModule], object]) -> None:
+    """Run `delete` on the model, which then still loads a state that has the deleted keys."""
     before = list(model.state_dict())
     delete(model)
     if len(model.state_dict()) < len(before):
@@ -36,6 +37,7 @@ def delete_unread_tensors(model: GraphModule) -> None:
     """A module that the graph fetches or calls, such as a subgraph, keeps all that it has."""
     read = {str(x.target) for x in model.graph.nodes if x.op in ("get_attr", "call_module")}
     for name in tensors_of(model):
-        if read.isdisjoint(itertools.accumulate(name.split("."), "{}.{}".format)):
+        prefixes = itertools.accumulate(name.split("."), lambda path, part: f"{path}.{part}")
+        if read.isdisjoint(prefixes):
             path, _, leaf = name.rpartition(".")
             delattr(model.get_submodule(path), leaf)

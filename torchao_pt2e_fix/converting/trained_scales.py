@@ -79,7 +79,8 @@ def keep_trained_scales(model: GraphModule) -> list[Problem]:
     if not any(isinstance(module, FakeQuantize) for module in model.children()):
         return []
     index, problems = GraphIndex(model), []
-    for module, node in {x: node for node, x in reversed(index.observer_at.items())}.items():
+    first_calls = {module: node for node, module in reversed(index.observer_at.items())}
+    for module, node in first_calls.items():
         if _rounds_with_its_scale(module) and not _keep_trained_scale(module):
             tensor = index.tensor(node)
             site = (tensor, min(node.users)) if tensor.op == "get_attr" and node.users else tensor

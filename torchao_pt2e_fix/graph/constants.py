@@ -38,8 +38,8 @@ class Constants:
 
     def __init__(self, model: GraphModule, written: Iterable[Storage]) -> None:
         changing = {tensor for storage in written for tensor in storage.tensors}
-        steady = [node for node in model.graph.nodes if node not in changing]
-        self.nodes = computed_from((x for x in steady if x.op == "get_attr"), steady, is_pure)
+        unwritten = [node for node in model.graph.nodes if node not in changing]
+        self.nodes = computed_from((x for x in unwritten if x.op == "get_attr"), unwritten, is_pure)
 
     def __contains__(self, node: Node | None) -> bool:
         return node is None or node in self.nodes

@@ -8,10 +8,10 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ..problems import RefusedError
-from .editing import Attributes, in_the_role_of, tensors_of
+from .editing import Attributes, as_parameter_like, tensors_of
 
 
-def _goes_anywhere(tensor: torch.Tensor) -> bool:
+def _is_cpu_scalar(tensor: torch.Tensor) -> bool:
     """torch takes a 0-d CPU tensor on any device. XNNPACK's passes make such tensors of scalars."""
     return tensor.ndim == 0 and tensor.device.type == "cpu"
 
@@ -24,7 +24,7 @@ def input_devices(model: GraphModule) -> dict[Node, torch.device]:
 
 def tensor_devices(model: GraphModule) -> dict[torch.device, str]:
     """The devices of the model's tensors, each with the name of one that is there."""
-    return {x.device: name for name, x in tensors_of(model).items() if not _goes_anywhere(x)}
+    return {x.device: name for name, x in tensors_of(model).items() if not _is_cpu_scalar(x)}
 
 
 def device_of(model: GraphModule) -> torch.device | None:
@@ -43,4 +43,4 @@ def move_scalars(model: GraphModule, device: torch.device) -> None:
     """An observer must be where its tensor is, and one may serve a scalar and an activation."""
     for name, tensor in tensors_of(model).items():
         if tensor.device != device:
-            Attributes(model).set(name, in_the_role_of(tensor, tensor.detach().to(device)))
+            Attributes(model).set(name, as_parameter_like(tensor, tensor.detach().to(device)))

@@ -52,11 +52,11 @@ def add_pattern_op(
 def with_ancestors(nodes: Iterable[Node]) -> set[Node]:
     """`nodes`, and all that they are computed from."""
     found = set(nodes)
-    due = list(found)
-    while due:
-        new = set(due.pop().all_input_nodes) - found
+    worklist = list(found)
+    while worklist:
+        new = set(worklist.pop().all_input_nodes) - found
         found |= new
-        due += new
+        worklist += new
     return found
 
 
@@ -78,7 +78,7 @@ def tensors_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return dict([*parameters, *model.named_buffers(remove_duplicate=False)])
 
 
-def in_the_role_of(old: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+def as_parameter_like(old: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     """`value`, as a parameter if `old` is one."""
     is_parameter = isinstance(old, torch.nn.Parameter)
     return torch.nn.Parameter(value, old.requires_grad) if is_parameter else value

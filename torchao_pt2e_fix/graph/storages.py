@@ -77,7 +77,7 @@ class Storage:
         return tensor
 
     @functools.cached_property
-    def ways_from_root(self) -> list[Edge]:
+    def edges_from_root(self) -> list[Edge]:
         """The edges that lead from the root to the ends."""
         above = set(self.views_behind([self.root]))
         return [edge for edge in self.views_behind(self.ends) if edge not in above]
@@ -103,7 +103,7 @@ class _Tracer:
         for tensors in written.values():
             for tensor in tensors:
                 if tensor not in self.storage_of:
-                    self._flood(tensor, Storage())
+                    self._collect_aliases(tensor, Storage())
         if written:
             self._record_uses(written)
         return list(dict.fromkeys(self.storage_of.values()))
@@ -149,13 +149,13 @@ class _Tracer:
                 if (edge := self.view_edge(result)) and edge[0] is tensor:
                     yield result
 
-    def _flood(self, start: Node, storage: Storage) -> None:
-        self.storage_of[start], due = storage, [start]
-        while due:
-            for tensor in self._neighbours(due.pop()):
+    def _collect_aliases(self, start: Node, storage: Storage) -> None:
+        self.storage_of[start], worklist = storage, [start]
+        while worklist:
+            for tensor in self._neighbours(worklist.pop()):
                 if tensor not in self.storage_of:
                     self.storage_of[tensor] = storage
-                    due.append(tensor)
+                    worklist.append(tensor)
 
     def _record_uses(self, written: dict[Node, list[Node]]) -> None:
         making_views = {edge for edge in self.edges.values() if edge}
@@ -207,13 +207,13 @@ class StorageCache:
         self._storages: list[Storage] = []
 
     def of(self, model: GraphModule) -> list[Storage]:
-        graph = [part for node in model.graph.nodes for part in _all_that_matters_of(node)]
+        graph = [part for node in model.graph.nodes for part in _snapshot_of(node)]
         if len(graph) != len(self._graph) or not all(map(operator.is_, graph, self._graph)):
             self._graph, self._storages = graph, find_storages(model)
         return self._storages
 
 
-def _all_that_matters_of(node: Node) -> tuple[object, ...]:
+def _snapshot_of(node: Node) -> tuple[object, ...]:
     """An edit replaces one of these objects, since a node's arguments are immutable."""
     held = ops.attribute(node) if node.op == "get_attr" else None
     return node, node.target, node.args, node.kwargs, node.meta.get("val"), held

@@ -110,11 +110,9 @@ def _replacements(options: Options | None) -> Iterator[tuple[Place, Function]]:
         if is_torchaos(_current(torchaos_prepare, function.__name__)):  # Projects import these.
             yield (torchaos_prepare, function.__name__), function
     if legacy := legacy_pipeline():
+        is_torchao_prepared = "_is_torchao_prepared_do_not_use_outside_this_file"
         for place, wrapper in (
-            (
-                (torchaos_flow, "_is_torchao_prepared_do_not_use_outside_this_file"),
-                _stays_with_torchao,
-            ),
+            ((torchaos_flow, is_torchao_prepared), _stays_with_torchao),
             ((legacy, "prepare_pt2e"), _run_legacy),
             ((legacy, "prepare_qat_pt2e"), _run_legacy),
         ):

@@ -13,6 +13,7 @@ from ..graph.constants import Constants
 from ..graph.editing import erase_unused, tidy
 from ..graph.storages import find_storages
 from ..observing.keep_float import KEPT_FLOAT
+from ..sites import module_classes
 from .folding import Fold, fold_all
 from .fuse_qat import FUSED_CONVS
 from .fused import Fused, find_fused
@@ -34,7 +35,7 @@ class _Foldable(NamedTuple):
     zeros: Node | None  # what the conv takes for a bias, behind `bias_ops`
 
     @property
-    def turn(self) -> tuple[int, bool, bool, bool]:
+    def sort_key(self) -> tuple[int, bool, bool, bool]:
         """Its place in stock's order, on which the names of the new nodes depend."""
         per_channel = any("per_channel" in str(op.target) for op in self.weight_ops)
         kind = FUSED_CONVS.index(self.fused.conv.target)
@@ -105,9 +106,8 @@ def _unfuse(found: _Foldable, placement: Placement) -> Fold:
 def drop_batch_counters(model: GraphModule) -> None:
     """Stop counting batches in each `BatchNorm2d`, as stock does."""
     for node in model.graph.find_nodes(op="call_function", target=aten.add_.Tensor):
-        classes = [kind for _, kind in (node.meta.get("nn_module_stack") or {}).values()]
         counts = node.all_input_nodes[0].op == "get_attr" and node.args[1] == 1
-        if counts and "torch.nn.modules.batchnorm.BatchNorm2d" in classes:
+        if counts and "torch.nn.modules.batchnorm.BatchNorm2d" in module_classes(node):
             node.replace_all_uses_with(node.all_input_nodes[0])  # A second call counts on from it.
             model.graph.erase_node(node)
 
@@ -123,7 +123,7 @@ def fold_fused_norms(model: GraphModule) -> None:
     found = list(filter(None, (_foldable(fused, constants) for fused in find_fused(model))))
     moving = {x.fused.norm: x.fused.conv.all_input_nodes[:1] for x in found}
     placement = Placement(model, storages, moving)
-    folds = [_unfuse(item, placement) for item in sorted(found, key=lambda item: item.turn)]
+    folds = [_unfuse(item, placement) for item in sorted(found, key=lambda item: item.sort_key)]
     fold_all(model, folds, constants)
     drop_batch_counters(model)
     tidy(model)

@@ -64,7 +64,7 @@ def _obstacle(pair: Pair, placement: Placement) -> str | None:
     return None
 
 
-def _shaped(like: Node, shape: list[int] | None = None) -> object:
+def _fake_value(like: Node, shape: list[int] | None = None) -> object:
     value = like.meta.get("val")
     return value if value is None or shape is None else value.reshape(shape)
 
@@ -97,21 +97,17 @@ class _Fuser:
 
     def _build(self, pair: Pair) -> tuple[Node, Node]:
         conv, norm, settings = pair.layer, pair.norm, pair.settings
-        x, weight, bias, variance = (
-            conv.all_input_nodes[0],
-            pair.weight,
-            pair.bias,
-            settings["running_var"],
-        )
+        x, weight, bias = conv.all_input_nodes[0], pair.weight, pair.bias
+        variance = settings["running_var"]
         rank = 3 if conv.target in (aten.conv1d.default, aten.conv_transpose1d.default) else 4
         by_channel = [1, -1] + [1] * (rank - 2)
         by_filter = by_channel if pair.is_transposed else [-1] + [1] * (rank - 1)
 
         def op(name: str, target: Op, *args: Argument, like: Node) -> Node:
-            return add_pattern_op(norm, name, target, args, _shaped(like))
+            return add_pattern_op(norm, name, target, args, _fake_value(like))
 
         def reshape(name: str, vector: Node, shape: list[int]) -> Node:
-            value = _shaped(vector, shape)
+            value = _fake_value(vector, shape)
             return add_pattern_op(norm, name, aten.reshape.default, (vector, shape), value)
 
         def replacement_of(
@@ -127,9 +123,13 @@ class _Fuser:
         deviation = op("sqrt", aten.sqrt.default, padded, like=variance)
         scale = op("div", aten.div.Tensor, settings["weight"], deviation, like=variance)
         factors = reshape("reshape", scale, by_filter)
-        scaled, zeros = replacement_of(weight, "mul", aten.mul.Tensor, weight, factors), None
+        scaled = replacement_of(weight, "mul", aten.mul.Tensor, weight, factors)
+        zeros = None
         if bias is not None:
-            options = {"dtype": getattr(_shaped(x), "dtype", torch.float32), "pin_memory": False}
+            options = {
+                "dtype": getattr(_fake_value(x), "dtype", torch.float32),
+                "pin_memory": False,
+            }
             zeros = replacement_of(bias, "zeros_like", aten.zeros_like.default, bias, **options)
         new_conv = replacement_of(
             conv, name_of(conv), conv.target, x, scaled, zeros, *conv.args[3:]

@@ -11,6 +11,7 @@ from ..graph import ops
 from ..graph.editing import add_pattern_op
 from ..graph.storages import find_storages
 from ..problems import Problem
+from ..sites import module_classes
 from .pairs import BATCH_NORM
 from .placement import Placement
 
@@ -45,14 +46,14 @@ def _follows_the_mode(node: Node) -> bool:
 
     Of a functional call the graph shows only the flag, and not where that came from.
     """
-    classes = [kind for _, kind in (node.meta.get("nn_module_stack") or {}).values()]
-    return bool(classes) and str(classes[-1]).startswith("torch.nn.modules.")
+    classes = module_classes(node)
+    return bool(classes) and classes[-1].startswith("torch.nn.modules.")
 
 
 def _in_mode(node: Node, training: bool) -> dict[str, Any]:
     """The op's arguments in that mode. A norm with no running statistics has only one mode."""
     given = ops.arguments(node)
-    if given.get("running_var", ...) is None:
+    if "running_var" in given and given["running_var"] is None:
         return given
     return {name: training if name in _FLAGS else value for name, value in given.items()}
 

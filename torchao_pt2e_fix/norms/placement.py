@@ -42,7 +42,7 @@ class Placement:
                     if not is_erased(now) and now < end:
                         yield now
 
-    def _passed_by(self, node: Node) -> Iterator[Node]:
+    def _conflicts_of(self, node: Node) -> Iterator[Node]:
         """The ops that conflict with `node`, and that it would pass on its way to its user."""
         updates = bool(ops.written_operands(node))
         return self._between(node, _first_user(node), self.moving[node], reads=updates)
@@ -54,10 +54,10 @@ class Placement:
     def before(self, node: Node) -> Node:
         """The node before which the replacement of `node` goes."""
         user = _first_user(node)
-        for op in self._passed_by(node):
+        for op in self._conflicts_of(node):
             # A later call of the same norm is no obstacle if it will follow.
             follows = op in self.moving and not _first_user(op) < user
-            if not follows or not all(other in self.moving for other in self._passed_by(op)):
+            if not follows or not all(other in self.moving for other in self._conflicts_of(op)):
                 return node.next
         return user
 

@@ -20,6 +20,7 @@ from ..sharing.annotations import Spec, is_annotated
 from ..sharing.groups import Grouping
 from ..sites import EdgeOrNode, describe, site_name, tensor_of
 from .observers import PER_CHANNEL, Observer
+from .statistics import inner
 
 
 def check_keywords(nodes: list[Node], kept_float: set[Node]) -> None:
@@ -37,7 +38,7 @@ def check_keywords(nodes: list[Node], kept_float: set[Node]) -> None:
                     )
 
 
-def _doubt(site: EdgeOrNode, problem: str, is_fatal: bool) -> Problem:
+def _doubtful_spec(site: EdgeOrNode, problem: str, is_fatal: bool) -> Problem:
     """It is fatal if calibration, convert or the converted model is certain to fail."""
     return Problem.at("doubtful-spec", f"This spec {problem}", site, is_fatal=is_fatal)
 
@@ -76,7 +77,7 @@ class _SpecChecker:
             runs = site in self.index.observable
         observer = self.observers.get(site)
         if runs and behaves_as_torchaos(observer):
-            return getattr(observer, "activation_post_process", observer)
+            return inner(observer)
         return None
 
     def _on_sites(self, problems: dict[int, str]) -> Iterator[tuple[EdgeOrNode, Spec, str]]:
@@ -88,7 +89,7 @@ class _SpecChecker:
     def ranges(self) -> Iterator[Problem]:
         problems = {id(s): text for s in self.distinct if (text := _range_problem(s))}
         for site, _, problem in self._on_sites(problems):
-            yield _doubt(site, problem, bool(_range_problem(self._in_effect(site))))
+            yield _doubtful_spec(site, problem, bool(_range_problem(self._in_effect(site))))
 
     def scales(self) -> Iterator[Problem]:
         problems = {
@@ -99,7 +100,7 @@ class _SpecChecker:
         for site, _, problem in self._on_sites(problems):
             # A negative scale mirrors the grid, and runs. Zero is divided by.
             scale = getattr(self._in_effect(site), "scale", None)
-            yield _doubt(site, problem, scale is not None and bool(scale == 0))
+            yield _doubtful_spec(site, problem, scale is not None and bool(scale == 0))
 
     def axes(self) -> Iterator[Problem]:
         first: dict[int, tuple[EdgeOrNode, int]] = {}  # by observer: a site and its channels
@@ -117,7 +118,7 @@ class _SpecChecker:
                     f"has ch_axis={axis}, but the tensor has {len(shape)} "
                     f"dimension{'s' * (len(shape) != 1)}. Name one of its axes."
                 )
-                yield _doubt(site, problem, used == axis)
+                yield _doubtful_spec(site, problem, used == axis)
             elif used == axis and isinstance(channels := shape[axis], int):
                 other, theirs = first.setdefault(id(observer), (site, channels))
                 if channels != theirs:
@@ -127,9 +128,9 @@ class _SpecChecker:
                         "or a per-tensor one."
                     )
                     # One channel broadcasts, and a derived observer looks at no tensor.
-                    may_run = 1 in (channels, theirs)
-                    may_run |= isinstance(observer, DerivedObserverOrFakeQuantize)
-                    yield _doubt(site, problem, not may_run)
+                    is_derived = isinstance(observer, DerivedObserverOrFakeQuantize)
+                    may_run = is_derived or 1 in (channels, theirs)
+                    yield _doubtful_spec(site, problem, not may_run)
 
 
 def find_doubtful_specs(

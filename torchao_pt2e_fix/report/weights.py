@@ -18,14 +18,14 @@ _LARGEST = 5
 
 def _stored_as(attribute: Node, index: GraphIndex, constants: Constants) -> set[torch.dtype]:
     """Convert folds each observer that gets the tensor, or a constant that is made of it."""
-    dtypes, due, seen = set(), [attribute], set[Node]()
-    while due:
-        for user in due.pop().users.keys() - seen:
+    dtypes, worklist, seen = set(), [attribute], set[Node]()
+    while worklist:
+        for user in worklist.pop().users.keys() - seen:
             seen.add(user)
             if user in index.observer_at:
                 dtypes.add(dtype_of(index.observer_at[user]) or torch.float32)
             elif user in constants:
-                due.append(user)
+                worklist.append(user)
             elif ops.reads_values(user):
                 dtypes.add(ops.attribute(attribute).dtype)
     return dtypes

@@ -38,9 +38,9 @@ def _name(node: Node) -> str:
 
 
 def _lower_bound(node: Node) -> float | None:
-    bound = (
-        ops.arguments(node)[_LOWER_BOUNDS[_name(node)]] if _name(node) in _LOWER_BOUNDS else None
-    )
+    if _name(node) not in _LOWER_BOUNDS:
+        return None
+    bound = ops.arguments(node)[_LOWER_BOUNDS[_name(node)]]
     return bound if isinstance(bound, int | float) else None
 
 
@@ -91,7 +91,8 @@ def sites_to_keep_apart(resolution: Resolution, rule: Rule) -> set[EdgeOrNode]:
         return set()
     non_negative = _non_negative(tensor_of(clips[0]).graph.nodes)
     # An op such as cat needs one scale for several tensors. Those links must stay.
-    connected, on_one_tensor = nx.utils.UnionFind(resolution.specs), rule.agreeing(resolution.specs)
+    connected = nx.utils.UnionFind(resolution.specs)
+    on_one_tensor = rule.agreeing(resolution.specs)
     for site, target in resolution.shared.items():
         if tensor_of(site) is tensor_of(target):
             on_one_tensor.append([site, target])

@@ -32,16 +32,17 @@ class _Label:
     dependents: list[_Derived] = field(default_factory=list)
 
 
+_Labels = tuple[_Label, ...]  # those of a derived spec's sources
+
+
 class _Closure:
     def __init__(
         self, resolution: Resolution, rule: Rule, parents: dict[EdgeOrNode, EdgeOrNode]
     ) -> None:
         self.ordering, self.rule, self.parents = resolution.ordering, rule, parents
         self.labels: dict[EdgeOrNode, _Label] = defaultdict(_Label)  # by root
-        self.links_by_sources: dict[tuple[_Label, ...], dict[int, ImplicitLinks]] = defaultdict(
-            dict
-        )
-        self.due: dict[_Derived, None] = {}
+        self.links_by_sources: dict[_Labels, dict[int, ImplicitLinks]] = defaultdict(dict)
+        self.worklist: dict[_Derived, None] = {}
 
     def run(self, specs: list[_Derived]) -> None:
         for spec in specs:
@@ -49,20 +50,18 @@ class _Closure:
                 self._label(source).dependents.append(spec)
         while specs:
             for spec in specs:
-                self._file(spec)
-            specs, self.due = list(self.due), {}
+                self._link_by_sources(spec)
+            specs, self.worklist = list(self.worklist), {}
 
     def _label(self, site: EdgeOrNode) -> _Label:
         return self.labels[find_root(site, self.parents)]
 
-    def _file(self, spec: _Derived) -> None:
+    def _link_by_sources(self, spec: _Derived) -> None:
         """Put the spec's sites with those whose sources have the same labels, and link them."""
         by_tensor = self.links_by_sources[tuple(map(self._label, spec.sources))]
         for number, sites in spec.sites.items():
-            implicit, new = (
-                by_tensor.setdefault(number, ImplicitLinks([], [])),
-                self.rule.links(sites, sites),
-            )
+            implicit = by_tensor.setdefault(number, ImplicitLinks([], []))
+            new = self.rule.links(sites, sites)
             implicit.askers += new.askers
             implicit.offered += new.offered
             if implicit:
@@ -75,7 +74,7 @@ class _Closure:
         if union(a, b, self.parents, self.ordering):
             self.labels[find_root(a, self.parents)] = more
             more.dependents += fewer.dependents
-            self.due.update(dict.fromkeys(fewer.dependents))
+            self.worklist.update(dict.fromkeys(fewer.dependents))
 
 
 def link_derived(

@@ -22,25 +22,25 @@ def with_their_weights(ops: set[Node], edges: Iterable[Edge]) -> set[Node]:
     return ops | {tensor for tensor, users in readers.items() if users <= ops}
 
 
-def _sites_that_go(
+def _removed_sites(
     resolution: Resolution, ops: set[Node], other_sites: dict[Node, list[EdgeOrNode]]
 ) -> set[EdgeOrNode]:
     """The sites of `ops`, and those that derive from a tensor that has no spec left."""
-    gone = {site for site in resolution.specs if op_of(site) in ops}
+    removed = {site for site in resolution.specs if op_of(site) in ops}
     # An output can share with a None spec, but cannot own one.
-    gone |= {x for x, spec in resolution.specs.items() if spec is None and isinstance(x, Node)}
+    removed |= {x for x, spec in resolution.specs.items() if spec is None and isinstance(x, Node)}
     dependents = defaultdict(list)
     for site, spec in resolution.specs.items():
         for source in sources(spec):
             dependents[source].append(site)
-    due = list(gone)
-    while due:
-        source = due.pop()
+    worklist = list(removed)
+    while worklist:
+        source = worklist.pop()
         if not other_sites[tensor_of(source)]:
-            lost = set(dependents.pop(source, ())) - gone
-            gone |= lost
-            due += lost
-    return gone
+            lost = set(dependents.pop(source, ())) - removed
+            removed |= lost
+            worklist += lost
+    return removed
 
 
 def without_ops(resolution: Resolution, ops: set[Node]) -> SpecBySite:
@@ -54,11 +54,11 @@ def without_ops(resolution: Resolution, ops: set[Node]) -> SpecBySite:
     for site, spec in resolution.specs.items():
         if op_of(site) not in ops and spec is not None and not sources(spec):
             other_sites[tensor_of(site)].append(site)
-    gone = _sites_that_go(resolution, ops, other_sites)
+    removed = _removed_sites(resolution, ops, other_sites)
 
     def own_spec(site: EdgeOrNode) -> Spec:
         def surviving(source: EdgeOrNode) -> EdgeOrNode:
-            if source not in gone:
+            if source not in removed:
                 return source
             others, edge = other_sites[tensor_of(source)], (tensor_of(source), op_of(site))
             return edge if edge in others else others[0]
@@ -66,21 +66,20 @@ def without_ops(resolution: Resolution, ops: set[Node]) -> SpecBySite:
         return redirected(resolution.specs[site], surviving)
 
     written: SpecBySite = {}
-    first_sharer: dict[
-        EdgeOrNode, EdgeOrNode
-    ] = {}  # for a site that goes, the first that shared with it
+    # For a site that is removed, the first that shared with it.
+    first_sharer: dict[EdgeOrNode, EdgeOrNode] = {}
     for site, spec in resolution.written.items():
-        if site in gone:
+        if site in removed:
             continue
         target = resolution.shared.get(site)
         if target in first_sharer:
             written[site] = SharedQuantizationSpec(first_sharer[target])
-        elif target in gone:
+        elif target in removed:
             first_sharer[target] = site
             written[site] = own_spec(site)
         else:
             written[site] = spec if target is not None else own_spec(site)
     for ring in resolution.donors:
-        if gone.isdisjoint(resolution.cycle(ring)):
+        if removed.isdisjoint(resolution.cycle(ring)):
             written[ring] = resolution.specs[ring]  # What it adopted may now be out of its reach.
     return written

@@ -93,7 +93,7 @@ class OpIndex:
     def ops(self, patterns: Iterable[str]) -> set[Node]:
         return {node for pattern in patterns for node in self._nodes(pattern)}
 
-    def miss(self, option: str, pattern: str) -> str | None:
+    def why_unmatched(self, option: str, pattern: str) -> str | None:
         """What to say if the pattern matches nothing."""
         if self._nodes(pattern):
             return None
@@ -107,14 +107,13 @@ class OpIndex:
         """Raise if a pattern matches nothing. Another export may lack an op, so that only warns."""
         absent = []
         for pattern in (pattern for pattern in patterns if not self._nodes(pattern)):
-            if not is_address(pattern) or (
-                module_in(pattern) and not self._names(module_in(pattern))
-            ):
-                raise AnnotationError(self.miss(option, pattern))
+            lacks_its_module = module_in(pattern) and not self._names(module_in(pattern))
+            if not is_address(pattern) or lacks_its_module:
+                raise AnnotationError(self.why_unmatched(option, pattern))
             absent.append(pattern)
         if absent:
             more = f" Nor are {len(absent) - 1} more." if absent[1:] else ""
-            Problem("pattern-unused", f"{self.miss(option, absent[0])}{more}").warn()
+            Problem("pattern-unused", f"{self.why_unmatched(option, absent[0])}{more}").warn()
 
     def fitted(self, options: Options) -> tuple[Options, dict[tuple[str, str], str]]:
         """`options` without the patterns that match nothing here, and what to say of each of those,
@@ -123,7 +122,7 @@ class OpIndex:
             (option, pattern): message
             for option in PATTERN_OPTIONS
             for pattern in getattr(options, option)
-            if (message := self.miss(option, pattern))
+            if (message := self.why_unmatched(option, pattern))
         }
         isolate = [x for x in options.isolate if ("isolate", x) not in unmatched]
         keep_float = [x for x in options.keep_float if ("keep_float", x) not in unmatched]

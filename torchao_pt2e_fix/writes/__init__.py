@@ -28,7 +28,7 @@ from ..options import EarlierOptions, Options
 from ..problems import Problem, warn_of
 from .assignments import assign_results, can_be_assigned
 from .buffers import hide_written_tensors, reveal_written_tensors
-from .clearing import clear_the_way
+from .clearing import clear_observers
 from .lost import (
     BUFFER,
     INPUT,
@@ -82,13 +82,12 @@ class Writes:
             return
         if options.writes == "rewrite":
             write_out_of_place(model, storages, joins_in_float=False)
-        at_risk = _kinds_to_protect(storages, options)
-        at_risk &= kinds_at_risk(model, quantizer) if at_risk else set()
+        if at_risk := _kinds_to_protect(storages, options):
+            at_risk &= kinds_at_risk(model, quantizer)  # It copies the model, so only if need be.
         if INTERMEDIATE in at_risk:
             write_out_of_place(model, storages, joins_in_float=True)
-        if state := [
-            x for x in self.storages.of(model) if is_rewritable_state(x) and x.base.op in at_risk
-        ]:
+        rewritable = filter(is_rewritable_state, self.storages.of(model))
+        if state := [storage for storage in rewritable if storage.base.op in at_risk]:
             assign_results(state)
             model.recompile()
             self.state_is_rewritten = True
@@ -111,7 +110,7 @@ class Writes:
         """Take the annotations out of the way of the writes."""
         if not self.has_any or options.writes != "in-place":
             return []
-        return clear_the_way(model, self.storages.of(model), options.fallback_spec)
+        return clear_observers(model, self.storages.of(model), options.fallback_spec)
 
     def hide(self, model: GraphModule) -> None:
         self.hiding_views = hide_written_tensors(model)

@@ -51,7 +51,7 @@ class _Clearing:
             if _is_one_update_of_an_input(state) and self.specs.get(state.writes[0]):
                 self._update_a_copy(*state.writes[0])
             else:
-                self._part_before_from_after(state)
+                self._separate_late_reads(state)
         storages = [storage for storage in storages if not storage.is_state]
         exposed = [x for x in storages if x.late_reads and is_exposed(x, self.specs)]
         for storage in exposed:
@@ -60,7 +60,7 @@ class _Clearing:
             if is_unset(base) and is_quantized(base, self.specs):
                 self.floated.add(base)  # Its observer could meet a NaN.
         late_reads = {edge: write for x in exposed for edge, write in x.late_reads.items()}
-        self._spread(model, late_reads)
+        self._propagate_float(model, late_reads)
         for storage in filter(is_copy_by_strides, storages):
             self._keep_it_a_copy(storage.base)
         self._read_after_the_writes(
@@ -79,19 +79,19 @@ class _Clearing:
             add_op(write, aten.copy_.default, tensor, write)
         self.moved[tensor, write] = (clone, write)
 
-    def _part_before_from_after(self, state: Storage) -> None:
+    def _separate_late_reads(self, state: Storage) -> None:
         """Give the reads of an input or a buffer after a write their own observer. `prepare`
         would let them share one with the reads before it."""
-        ways = {*state.writes, *state.views_behind(state.ends)}
+        alias_edges = {*state.writes, *state.views_behind(state.ends)}
         self._read_after_the_writes(
             {
                 edge: write
                 for edge, write in state.late_reads.items()
-                if edge not in ways and (self.specs.get(edge) or self.specs.get(edge[0]))
+                if edge not in alias_edges and (self.specs.get(edge) or self.specs.get(edge[0]))
             }
         )
 
-    def _spread(self, model: GraphModule, late_reads: Container[Edge]) -> None:
+    def _propagate_float(self, model: GraphModule, late_reads: Container[Edge]) -> None:
         """An op that only passes on the scale of a tensor that is now in float has none to use."""
         ends = self.ends
         for node in model.graph.nodes:
@@ -132,14 +132,14 @@ def _is_one_update_of_an_input(storage: Storage) -> bool:
 
 def _ops_on_the_way(storage: Storage) -> Iterator[Node]:
     """The writes, the views that lead to them or to a later read, and the views made after one."""
-    on_the_way = {op for _, op in (*storage.writes, *storage.ways_from_root)}
+    on_the_way = {op for _, op in (*storage.writes, *storage.edges_from_root)}
     yield from on_the_way
     for view, (_, op) in storage.views.items():
         if op in on_the_way or storage.writes[0][1] < view:
             yield from (op, view)
 
 
-def _parts(sites: list[EdgeOrNode]) -> Iterator[list[EdgeOrNode]]:
+def _connected_components(sites: list[EdgeOrNode]) -> Iterator[list[EdgeOrNode]]:
     """The sets of sites that hang together by their ops and their tensors, each in order."""
     connected = nx.utils.UnionFind()
     for site in sites:
@@ -157,10 +157,10 @@ def _without_links_across(resolution: Resolution, clearing: _Clearing) -> SpecBy
         return clearing.moved.get(site, site)
 
     written = {moved(site): redirected(spec, moved) for site, spec in resolution.written.items()}
-    families = defaultdict(list)  # the sites whose shared specs lead to one owner
+    sites_by_owner = defaultdict(list)  # the sites whose shared specs lead to one owner
     for site in resolution.specs:
-        families[resolution.ends.get(site, site)].append(site)
-    for owner, sites in families.items():
+        sites_by_owner[resolution.ends.get(site, site)].append(site)
+    for owner, sites in sites_by_owner.items():
         staying = [
             moved(site)
             for site in sites
@@ -170,7 +170,7 @@ def _without_links_across(resolution: Resolution, clearing: _Clearing) -> SpecBy
             continue
         spec: Spec = redirected(resolution.specs[owner], moved)
         written |= dict.fromkeys(map(moved, sites), spec)
-        for part in _parts(staying):
+        for part in _connected_components(staying):
             head = owner if owner in part else part[0]
             if isinstance(spec, FixedQParamsQuantizationSpec) and head != owner and sites[1:]:
                 written[head] = None  # The fixed range was meant for other values.
@@ -178,7 +178,7 @@ def _without_links_across(resolution: Resolution, clearing: _Clearing) -> SpecBy
     return written | dict.fromkeys(map(moved, clearing.unobserved))
 
 
-def clear_the_way(model: GraphModule, written: list[Storage], fallback: Spec) -> list[Problem]:
+def clear_observers(model: GraphModule, written: list[Storage], fallback: Spec) -> list[Problem]:
     """Returns the writes that now run in float."""
     storages = [
         x

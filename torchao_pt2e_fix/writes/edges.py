@@ -44,7 +44,7 @@ def is_exposed(storage: Storage, specs: SpecBySite) -> bool:
 
     A copy does no harm at the storage's root: it then simply takes the root's place.
     """
-    for tensor, user in (*storage.writes, *storage.late_reads, *storage.ways_from_root):
+    for tensor, user in (*storage.writes, *storage.late_reads, *storage.edges_from_root):
         if specs.get((tensor, user)):
             return True
         # Convert gives each annotated user of an observer a dequantized copy of its own.
@@ -57,7 +57,7 @@ def is_quantized(op: Node, specs: SpecBySite) -> bool:
     return bool(specs.get(op)) or any(specs.get((tensor, op)) for tensor in op.all_input_nodes)
 
 
-def _needs_care(storage: Storage, writes: str, specs: SpecBySite) -> bool:
+def _must_be_protected(storage: Storage, writes: str, specs: SpecBySite) -> bool:
     if writes == "buffers":
         return storage.base.op == "get_attr"
     return storage.matters and (
@@ -71,7 +71,7 @@ def find_write_edges(index: GraphIndex, writes: str, specs: SpecBySite) -> Write
     if index.storages and STOCK_TRACES_BUFFER_WRITES:
         edges.skipped = destinations_from_buffers(index.model)
     for storage in index.storages:
-        if not _needs_care(storage, writes, specs):
+        if not _must_be_protected(storage, writes, specs):
             continue
         edges.direct |= dict.fromkeys(storage.writes)
         # What is written, or read after a write, must be the memory itself all the way back.

@@ -31,13 +31,13 @@ _JOIN = "torchao_pt2e_fix_join"  # in `meta["custom"]`, which a quantizer's pass
 _MOST_VIEWS = 8
 
 # A view's new parent may have other strides than its old one.
-_LENIENT: dict[object, object] = {
+_RESHAPE_FOR_VIEW: dict[object, object] = {
     aten.view.default: aten.reshape.default,
     aten.view_as.default: aten.reshape_as.default,
 }
 
 
-def _is_due(storage: Storage) -> bool:
+def _needs_rewriting(storage: Storage) -> bool:
     return not storage.is_state and bool(storage.late_reads or is_copy_by_strides(storage))
 
 
@@ -50,7 +50,7 @@ def _root(storage: Storage) -> Node:
     return storage.common_ancestor(storage.views, stops=written_in_part | read_late)
 
 
-class _TensorWithViews:
+class _AliasSet:
     """A tensor and its views, with the values that they have as the writes go by."""
 
     def __init__(self, storage: Storage, rewriter: _Rewriter) -> None:
@@ -88,7 +88,7 @@ class _TensorWithViews:
             while view not in checked:
                 checked.add(view)
                 edge = self.edges[view]
-                if not views.span_of(view, edge) and not views.way_back(view, edge):
+                if not views.span_of(view, edge) and not views.view_inverse(view, edge):
                     return False
                 view = self._parent(view)
         return bool(self.writes)
@@ -101,11 +101,11 @@ class _TensorWithViews:
         """A node with the value that `tensor` has now."""
         assert self.value
         wanted = view = self.same[tensor]
-        due = []
+        stale_views = []
         while view is not self.root and view not in self.current:
-            due.append(view)
+            stale_views.append(view)
             view = self._parent(view)
-        for view in reversed(due):
+        for view in reversed(stale_views):
             self.current[view] = self._replay(view)
         return self.value.whole() if wanted is self.root else self.current[wanted]
 
@@ -115,7 +115,7 @@ class _TensorWithViews:
             return self._pieces(self._parent(view)).read(span)
         parent = self.read(old_parent)
         args, kwargs = map_arg((op.args, op.kwargs), lambda x: parent if x is old_parent else x)
-        return self.emit(_LENIENT.get(op.target, op.target), *args, **kwargs)
+        return self.emit(_RESHAPE_FOR_VIEW.get(op.target, op.target), *args, **kwargs)
 
     def start(self) -> None:
         if self.value is None:
@@ -128,9 +128,9 @@ class _TensorWithViews:
             if span := views.span_of(view, edge):
                 pieces = self._pieces(parent).write(span, pieces.whole())
             else:
-                put_back = views.way_back(view, edge)
-                assert put_back
-                joined = put_back(self.emit, partial(self.read, parent), pieces.whole())
+                invert = views.view_inverse(view, edge)
+                assert invert
+                joined = invert(self.emit, partial(self.read, parent), pieces.whole())
                 pieces = Pieces(joined, self.emit)
             view = parent
         self.value, self.current = pieces, {}
@@ -143,42 +143,44 @@ class _Rewriter:
         self.made: list[Node] = []
         self.computing: set[Node] = set()  # those of them that do what a write did
         self.storage_of = {x: storage for storage in storages for x in storage.tensors}
-        families = [_TensorWithViews(s, self) for s in storages if _is_due(s) and can_be_traced(s)]
-        self.families = [family for family in families if family.can_be_rewritten()]
-        self.family_of = {x: family for family in self.families for x in family.same}
-        self.last_write: dict[_TensorWithViews, Node] = {}
-        by_strides = [
+        alias_sets = [
+            _AliasSet(s, self) for s in storages if _needs_rewriting(s) and can_be_traced(s)
+        ]
+        self.alias_sets = [aliases for aliases in alias_sets if aliases.can_be_rewritten()]
+        self.alias_set_of = {x: aliases for aliases in self.alias_sets for x in aliases.same}
+        self.last_write: dict[_AliasSet, Node] = {}
+        strict_views = [
             x for x in self.graph.nodes if ops.name_of(x) in ("view", "view_as", "as_strided")
         ]
-        self.last_strict_view = by_strides[-1] if by_strides else None
+        self.last_strict_view = strict_views[-1] if strict_views else None
 
     def emit(self, target: object, *args: Argument, **kwargs: Argument) -> Node:
         self.made.append(add_op(self.origin, target, *args, **kwargs))
         return self.made[-1]
 
     def run(self) -> None:
-        writes = {op: family for family in self.families for op in family.writes}
-        parent_of = {op: x for family in self.families for x, op in family.edges.values()}
+        writes = {op: aliases for aliases in self.alias_sets for op in aliases.writes}
+        parent_of = {op: x for aliases in self.alias_sets for x, op in aliases.edges.values()}
         for node in list(self.graph.nodes):
             with self.graph.inserting_before(node):
                 if node in writes:
                     self._write(node, writes[node])
                 else:
                     self._rewire(node, skipping=parent_of.get(node))
-        old = {x for family in self.families for x in family.edges} | parent_of.keys()
-        old |= {family.root for family in self.families if counterparts.is_unset(family.root)}
+        old = {x for aliases in self.alias_sets for x in aliases.edges} | parent_of.keys()
+        old |= {aliases.root for aliases in self.alias_sets if counterparts.is_unset(aliases.root)}
         erase_unused(sorted(old | {*self.made}))
 
     def _read(self, tensor: Node) -> Node:
-        family = self.family_of.get(tensor)
-        return family.read(tensor) if family and family.value else tensor
+        aliases = self.alias_set_of.get(tensor)
+        return aliases.read(tensor) if aliases and aliases.value else tensor
 
     def _rewire(self, node: Node, skipping: Node | None) -> None:
         for tensor in node.all_input_nodes:
-            family = self.family_of.get(tensor)
-            if family and family.value and tensor is not skipping:
-                self.origin = self.last_write[family]
-                value = family.read(tensor)
+            aliases = self.alias_set_of.get(tensor)
+            if aliases and aliases.value and tensor is not skipping:
+                self.origin = self.last_write[aliases]
+                value = aliases.read(tensor)
                 if self.last_strict_view and node < self.last_strict_view:
                     value = self._laid_out_like(tensor, value)
                 if ops.may_copy(node) and node in self.storage_of:
@@ -199,14 +201,14 @@ class _Rewriter:
 
     def _will_change(self, tensor: Node, after: Node) -> bool:
         storage = self.storage_of.get(tensor)
-        if storage is None or tensor in self.family_of:
+        if storage is None or tensor in self.alias_set_of:
             return False
         return storage.is_state or after < storage.writes[-1][1]
 
-    def _write(self, op: Node, family: _TensorWithViews) -> None:
-        self.origin = self.last_write[family] = op
-        family.start()
-        tensor = family.writes[op]
+    def _write(self, op: Node, aliases: _AliasSet) -> None:
+        self.origin = self.last_write[aliases] = op
+        aliases.start()
+        tensor = aliases.writes[op]
         if op.target in counterparts.ASSIGNMENTS:
             source: Any = op.args[1]
             value = self._read(source)
@@ -219,21 +221,21 @@ class _Rewriter:
             if op.target not in counterparts.FILLS:
                 self.computing.add(value)
         value = counterparts.fitted(
-            value, tensor.meta["val"], lambda: family.read(tensor), self.emit
+            value, tensor.meta["val"], lambda: aliases.read(tensor), self.emit
         )
-        family.write(tensor, value)
+        aliases.write(tensor, value)
 
 
 def write_out_of_place(model: GraphModule, storages: list[Storage], joins_in_float: bool) -> None:
     """With `joins_in_float`, the ops that only cut and join the pieces are marked for that."""
-    if not any(map(_is_due, storages)):
+    if not any(map(_needs_rewriting, storages)):
         return
     rewriter = _Rewriter(model, storages)
     rewriter.run()
     if joins_in_float:
         for node in set(rewriter.made) - rewriter.computing:
             node.meta["custom"] = {**node.meta.get("custom", {}), _JOIN: True}
-        assign_results(filter(_is_due, find_storages(model)))
+        assign_results(filter(_needs_rewriting, find_storages(model)))
     model.recompile()
 
 

@@ -73,7 +73,8 @@ class Pieces:
         if self.pieces and span.axis == self.axis:
             if not span.drops_axis:
                 return self._join(span.start, span.stop)
-            piece = self.pieces[self._overlap(span.start, span.stop).start].part(*span[1:3])
+            piece = self.pieces[self._overlap(span.start, span.stop).start]
+            piece = piece.part(span.start, span.stop)
             return self.emit(aten.select.int, piece.source, span.axis, piece.offset)
         if span.drops_axis:
             return self.emit(aten.select.int, self.whole(), span.axis, span.start)

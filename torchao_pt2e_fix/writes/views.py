@@ -14,7 +14,7 @@ from ..sites import Edge
 aten = torch.ops.aten
 
 Emit = Callable[..., Node]  # adds a call of an op, with these arguments, to the graph
-PutBack = Callable[[Emit, Callable[[], Node], Node], Node]  # (emit, get parent, view) -> parent
+ViewInverse = Callable[[Emit, Callable[[], Node], Node], Node]  # (emit, get parent, view) -> parent
 
 _SAME = {"alias", "type_as", "contiguous", "to", "resolve_conj", "resolve_neg", "positive"}
 _RESHAPES = {
@@ -75,15 +75,14 @@ def is_whole(view: Node, edge: Edge) -> bool:
     name = ops.name_of(op)
     if name == "slice":
         given = ops.arguments(op)
-        to_the_end = given["end"] is None or (
-            isinstance(given["end"], int) and given["end"] >= 2**62
-        )
+        end = given["end"]  # Export writes an open end as the greatest int64.
+        to_the_end = end is None or (isinstance(end, int) and end >= 2**62)
         if given["start"] in (0, None) and to_the_end and given["step"] == 1:
             return True
     return name in _SAME or parent in ops.written_operands(op)
 
 
-def way_back(view: Node, edge: Edge) -> PutBack | None:
+def view_inverse(view: Node, edge: Edge) -> ViewInverse | None:
     """How to get the parent's new value from that of a view that is no span, if we know."""
     parent, op = edge
     name, shape = ops.name_of(op), _shape(parent)

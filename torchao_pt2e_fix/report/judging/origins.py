@@ -48,13 +48,13 @@ class OutputOps:
 
     def _walk_back(self) -> None:
         storage_of = {x: storage for storage in self.index.storages for x in storage.tensors}
-        due, seen = list(self.index.model.graph.output_node().all_input_nodes), set[Node]()
-        while due:
-            if (node := due.pop()) in seen or not self._is_float(node):
+        worklist, seen = list(self.index.model.graph.output_node().all_input_nodes), set[Node]()
+        while worklist:
+            if (node := worklist.pop()) in seen or not self._is_float(node):
                 continue
             seen.add(node)
             if (storage := storage_of.get(node)) and storage.late_reads and node is storage.base:
-                due += storage.tensors
+                worklist += storage.tensors
             operands = node.all_input_nodes
             is_write = bool(ops.written_operands(node)) and bool(storage and storage.late_reads)
             if node in self.constants or ops.name_of(node) in _CONSTRUCTORS:
@@ -63,15 +63,15 @@ class OutputOps:
                 self.sources[node] = len(self.sources) + 1
             elif node in self.index.observer_at or self._is_scaling(node):
                 self.steps.add(node)
-                due += operands[:1]
+                worklist += operands[:1]
             elif ops.moves_entries(node) and self.index.not_tensors.isdisjoint(operands[:1]):
                 self.steps.add(node)
-                due += operands
+                worklist += operands
             else:
                 self.sources[node] = len(self.sources) + 1
                 if is_write:
                     self.relabelled[node] = ops.written_operands(node)[0]
-                    due.append(self.relabelled[node])
+                    worklist.append(self.relabelled[node])
 
 
 class OriginTracer(Run):
