@@ -104,7 +104,8 @@ class MixedQuantizer(Quantizer):
     def _annotate_twice(self, model: GraphModule) -> tuple[Resolution, Metadata, Resolution]:
         """Leaves the narrow metadata on the graph. If one removes dead code, both start again."""
         while True:
-            before, runs = _snapshot(model), []
+            before = _snapshot(model)
+            runs: list[tuple[Resolution, Metadata]] = []
             for quantizer in (self.wide, self.narrow):
                 quantizer.annotate(model)
                 if not (after := _snapshot(model)).keys() <= before.keys():
@@ -116,7 +117,8 @@ class MixedQuantizer(Quantizer):
                 if len(after) == len(before):
                     runs.append((resolve(checked_specs(model)), after))
                 if len(runs) == 2:
-                    return *runs[0], runs[1][0]
+                    (of_wide, wide_meta), (of_narrow, _) = runs
+                    return of_wide, wide_meta, of_narrow
                 for node in after:
                     node.meta = copy_metadata(before[node])
 

@@ -4,7 +4,7 @@ import math
 
 from torchao_pt2e_fix.tuning import Cost, Trial
 from torchao_pt2e_fix.tuning.ranking import Cure, Ranking
-from torchao_pt2e_fix.tuning.search import LITTLE, Search
+from torchao_pt2e_fix.tuning.search import LEAST_SAVING, Search
 
 NOISE = {op: 8 - at for at, op in enumerate("abcdefgh")}
 
@@ -60,7 +60,9 @@ def test_a_dear_entry_is_swapped_for_cheaper_ones():
 
 
 def test_no_trial_is_spent_on_a_small_saving():
-    search, best = searched(lambda ops: float("b" in ops), **dict.fromkeys(NOISE, LITTLE / 10))
+    search, best = searched(
+        lambda ops: float("b" in ops), **dict.fromkeys(NOISE, LEAST_SAVING / 10)
+    )
     assert search.is_success(best)
     assert len(search.trials) == 2
 

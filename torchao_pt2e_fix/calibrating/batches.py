@@ -32,20 +32,17 @@ def _has_structure(value: object, example: object) -> bool:
     return not takes_tensor or not isinstance(value, Mapping | list | tuple)
 
 
-def _conformed(value: Any, example: Any) -> Any:
+def _structured_like(value: Any, example: Any) -> Any:
     if isinstance(example, Mapping):
-        items = {key: _conformed(value[key], item) for key, item in example.items()}
-        return (
-            collections.OrderedDict(items)
-            if isinstance(example, collections.OrderedDict)
-            else items
-        )
+        items = {key: _structured_like(value[key], item) for key, item in example.items()}
+        is_ordered = isinstance(example, collections.OrderedDict)
+        return collections.OrderedDict(items) if is_ordered else items
     if type(example) in (list, tuple):
-        return type(example)(map(_conformed, value, example))
+        return type(example)(map(_structured_like, value, example))
     return value
 
 
-def _misfit(value: object, placeholder: Node) -> str | None:
+def _mismatch(value: object, placeholder: Node) -> str | None:
     """How a tensor differs from what the model was exported for, if it does."""
     example = placeholder.meta.get("val") if isinstance(placeholder, Node) else None
     if not isinstance(value, torch.Tensor) or not isinstance(example, torch.Tensor):
@@ -127,7 +124,7 @@ class Batches:
     def _read(self) -> Iterator[Arguments]:
         count = samples = 0
         for count, batch in enumerate(self.inputs, start=1):
-            arguments = tuple(map(_conformed, self._arguments(batch, count), self.examples))
+            arguments = tuple(map(_structured_like, self._arguments(batch, count), self.examples))
             tensors = [x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor)]
             samples += len(tensors[0]) if tensors and tensors[0].ndim > 1 else 1
             yield arguments
@@ -139,7 +136,7 @@ class Batches:
         """Raise a `ValueError` if the batch does not fit the model, or else name it in `error`."""
         failed = f"The model failed on batch {number} of {self.name}"
         values, placeholders = map(tree_leaves, (arguments, self.examples))
-        if cause := next(filter(None, map(_misfit, values, placeholders)), None):
+        if cause := next(filter(None, map(_mismatch, values, placeholders)), None):
             raise ValueError(f"{failed}: {cause}") from error
         if hasattr(error, "add_note"):
             error.add_note(f"{failed}.")
@@ -151,7 +148,7 @@ class Batches:
             return arguments if _has_structure(arguments, self.examples) else None
         return None
 
-    def _whole(self, batch: object) -> object:
+    def _without_label(self, batch: object) -> object:
         """The arguments, if all of `batch` is meant for the model."""
         if isinstance(batch, Mapping) and (arguments := self._with_keywords((), batch)):
             return arguments
@@ -164,7 +161,7 @@ class Batches:
         return [batch] if is_argument and _has_structure([batch], self.examples) else None
 
     def _arguments(self, batch: object, number: int) -> Any:
-        if (arguments := self._whole(batch)) is not None:
+        if (arguments := self._without_label(batch)) is not None:
             return arguments
         takes = f"the model takes {', '.join(self.parameters)}"
         if isinstance(batch, Mapping):
@@ -175,13 +172,13 @@ class Batches:
         if not isinstance(batch, list | tuple):
             raise TypeError(f"Batch {number} of {self.name} is a {type(batch).__name__}. {_REMEDY}")
         # The last item may be a label.
-        arguments = self._whole(batch[0]) if len(batch) == 2 else None
+        arguments = self._without_label(batch[0]) if len(batch) == 2 else None
         if arguments is None and _has_structure(batch[:-1], self.examples):
             arguments = batch[:-1]
         is_like_an_input = isinstance(batch[-1] if batch else None, torch.Tensor) and (
             len(self.examples) == 1
             and isinstance(self.examples[0], Node)
-            and _misfit(batch[-1], self.examples[0]) is None
+            and _mismatch(batch[-1], self.examples[0]) is None
         )
         if arguments is None or is_like_an_input:
             raise TypeError(

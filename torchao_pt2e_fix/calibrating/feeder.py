@@ -112,7 +112,7 @@ class ObserverFeeder:
         with contextlib.ExitStack() as undo:
             outputs = Run(self.model, at_observer).run(*arguments)
             undo.pop_all()
-        self._hold(lows)
+        self._pin_moving_averages(lows)
         return outputs
 
     def _observe_if_finite(self, node: Node, value: torch.Tensor, is_checked: bool) -> torch.Tensor:
@@ -127,11 +127,11 @@ class ObserverFeeder:
         result = _observe(observer, shown)
         return value if result is shown else result
 
-    def _hold(self, lows: dict[Node, float]) -> None:
+    def _pin_moving_averages(self, lows: dict[Node, float]) -> None:
         """A moving average must not drift above a floor, as over batches with no padding."""
         for node, low in lows.items():
-            self.lowest[node], observer = min(self.lowest.get(node, 0), low), self.observers[node]
-            if isinstance(inner(observer), _AVERAGES) and getattr(
-                observer, "observer_enabled", True
-            ):
+            self.lowest[node] = min(self.lowest.get(node, 0), low)
+            observer = self.observers[node]
+            is_enabled = getattr(observer, "observer_enabled", True)
+            if isinstance(inner(observer), _AVERAGES) and is_enabled:
                 inner(observer).min_val.clamp_(max=self.lowest[node])

@@ -58,7 +58,8 @@ def lowest_needed(
     least, greatest = map(float, value.aminmax())
     if not greatest < math.inf:
         return None, kept
-    (low, high), limit = (kept[0], max(kept[1], greatest)), torch.finfo(value.dtype).min
+    low, high = kept[0], max(kept[1], greatest)
+    limit = torch.finfo(value.dtype).min
     tried = least_depth
     while True:
         # If the data decide how deep it must be, it gets one more step, to spare for other data.
@@ -177,13 +178,9 @@ class FloorFinder:
                 continue
             levels = levels_of(self.index.observer_at[node])
             is_sound = functools.partial(_is_sound_alone, test, node, levels)
-            depth, rounding_margin = (
-                test.depth / gain,
-                functools.partial(test.rounding_margin, gain, levels),
-            )
-            floor, self.kept[node] = lowest_needed(
-                value, self.kept[node], depth, rounding_margin, is_sound
-            )
+            margin = functools.partial(test.rounding_margin, gain, levels)
+            depth = test.depth / gain
+            floor, self.kept[node] = lowest_needed(value, self.kept[node], depth, margin, is_sound)
             if floor is not None:
                 floors[node], finest = floor, max(finest, levels)
         return floors if len(floors) < 2 or test.is_sound(floors, finest) else {}
@@ -202,13 +199,13 @@ class _FloorPass(Run):
         self.operands: dict[Node, dict[Node, torch.Tensor]] = {}
         self.floors: Floors = {}
 
-    def _as_it_is_now(self, node: Node) -> torch.Tensor:
+    def _value_before_writes(self, node: Node) -> torch.Tensor:
         is_written = self.finder.index.tensor(node) in self.finder.written
         return self.env[node].clone() if is_written else self.env[node]
 
     def run_node(self, node: Node) -> object:
         if node in self.finder.last_region:
-            self.operands[node] = {x: self._as_it_is_now(x) for x in node.all_input_nodes}
+            self.operands[node] = {x: self._value_before_writes(x) for x in node.all_input_nodes}
         if region := self.finder.regions.get(node):
             test = _ClippingTest(region, self.operands)
             floors = self.finder.decide(test) if test.operand.numel() else {}

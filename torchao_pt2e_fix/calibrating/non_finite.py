@@ -28,14 +28,17 @@ class _NonFiniteTracer(Run):
     """A float pass that notes each tensor that is not finite. One that `clamps` makes it finite."""
 
     def __init__(
-        self, index: GraphIndex, observers: Mapping[Node, torch.nn.Module], floors: Floors
+        self,
+        index: GraphIndex,
+        observers: Mapping[Node, torch.nn.Module],
+        floors: Floors,
+        clamps: bool,
     ) -> None:
         super().__init__(index.model, self._at_observer)
-        self.observers, self.floors, self.clamps = observers, floors, False
+        self.observers, self.floors, self.clamps = observers, floors, clamps
         self.non_finite: set[Node] = set()
-        self.is_tolerated: dict[
-            Node, bool
-        ] = {}  # for each call of an observer that gets such a tensor
+        # For each call of an observer that gets such a tensor.
+        self.is_tolerated: dict[Node, bool] = {}
 
     def _at_observer(self, node: Node, value: torch.Tensor) -> torch.Tensor:
         if node in self.floors:
@@ -68,16 +71,15 @@ def _are_same(first: list[torch.Tensor], second: list[torch.Tensor]) -> bool:
 
 
 def _describe_origin(tracer: _NonFiniteTracer, index: GraphIndex) -> str:
-    """Follow the non_finite operands back from an observer, best one that depends on the batch."""
+    """Follow the NaN or inf back from an observer, preferably one that depends on the batch."""
     constants = independent_of_inputs(index)
     origin = call = min(tracer.is_tolerated, key=lambda x: index.tensor(x) in constants)
-    # A buffer may be non_finite only because the batch has written to it.
+    # A buffer may hold one only because the batch has written to it.
     state = {x for s in index.storages if s.base.op == "get_attr" for x in s.tensors}
     while non_finite := [x for x in origin.all_input_nodes if x in tracer.non_finite]:
         origin = min(non_finite, key=state.__contains__)
-    origin, tensor = (
-        index.tensor(x.all_input_nodes[0] if x is call else x) for x in (origin, call)
-    )
+    tensor = index.tensor(call.all_input_nodes[0])
+    origin = tensor if origin is call else index.tensor(origin)
     return (
         f"gives a NaN or an inf, first at {describe(origin)}, and the observer of "
         f"{describe(tensor)} would get it. The observers are as they were before that batch. "
@@ -92,8 +94,8 @@ def find_harm(
     floors: Floors,
 ) -> str | None:
     """Why the batch must be refused, or None if it need not be."""
-    plain, clamped = (_NonFiniteTracer(restorer.index, observers, floors) for _ in range(2))
-    clamped.clamps = True
+    plain = _NonFiniteTracer(restorer.index, observers, floors, clamps=False)
+    clamped = _NonFiniteTracer(restorer.index, observers, floors, clamps=True)
     try:
         results = plain.results(restorer, arguments)
     except (IndexError, RuntimeError):  # as when a NaN has become an index

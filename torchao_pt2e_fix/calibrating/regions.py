@@ -105,7 +105,8 @@ class _RegionFinder:
         if softmax.is_log and softmax.result not in self._never_mixed:
             return None
         gains: dict[Node, float] = {}
-        worklist, may_be_masked = [(softmax.operand, 1.0)], softmax.is_attention
+        worklist = [(softmax.operand, 1.0)]
+        may_be_masked = softmax.is_attention
         while worklist:
             node, gain = worklist.pop()
             may_be_masked |= node.op == "placeholder"

@@ -76,7 +76,7 @@ class _SpecChecker:
         else:
             runs = site in self.index.observable
         observer = self.observers.get(site)
-        if runs and behaves_as_torchaos(observer):
+        if runs and observer is not None and behaves_as_torchaos(observer):
             return inner(observer)
         return None
 

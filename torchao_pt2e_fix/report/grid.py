@@ -28,10 +28,8 @@ class Grid:
         is_float = getattr(dtype, "is_floating_point", False)
         if is_float:  # Its steps shrink with the values, down to the least normal number.
             limits = torch.finfo(dtype)
-            self.bits, self.headroom = (
-                1 - math.log2(limits.eps),
-                math.log2(limits.max / limits.tiny),
-            )
+            self.bits = 1 - math.log2(limits.eps)
+            self.headroom = math.log2(limits.max / limits.tiny)
         scheme = getattr(observer, "mapping_type", getattr(observer, "qscheme", ""))
         self.symmetric = is_float or any(x in str(scheme) for x in ("symmetric", ".SYMMETRIC"))
         self.fixed: Range | None = None
@@ -46,7 +44,7 @@ class Grid:
 
     def width(self, span: Range | None) -> float:
         """What the steps must cover. Observers always include zero."""
-        low, high = min((span or (0, 0))[0], 0), max((span or (0, 0))[1], 0)
+        low, high = (min(span[0], 0), max(span[1], 0)) if span else (0, 0)
         return 2 * max(-low, high) if self.symmetric else high - low
 
     def lost(self, own: Range | None, shared: Range | None) -> float:

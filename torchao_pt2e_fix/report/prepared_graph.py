@@ -94,12 +94,12 @@ class PreparedGraph:
         if all(site in self.observers or spec is None for site, spec in specs.items()):
             return
         trees = {site: self.resolution.ends.get(site, site) for site in specs}
-        families: Mapping[EdgeOrNode, Hashable]
-        for families in (trees, group_sites(self.resolution, self.rule()).group_of):
-            known = {families[site]: o for site, o in reversed(self.observers.items())}
+        labels: Mapping[EdgeOrNode, Hashable]
+        for labels in (trees, group_sites(self.resolution, self.rule()).group_of):
+            known = {labels[site]: o for site, o in reversed(self.observers.items())}
             for site in specs:
-                if families[site] in known:
-                    self.observers.setdefault(site, known[families[site]])
+                if labels[site] in known:
+                    self.observers.setdefault(site, known[labels[site]])
 
     def _name_unannotated_observers(self) -> None:
         named = {(tensor_of(site), id(o)) for site, o in self.observers.items()}

@@ -177,9 +177,8 @@ class Weights:
             ", ".join(f"{name} {show_bytes(size)}" for name, size in table.items())
             for table in (self.by_dtype, dict(list(self.largest_in_float.items())[:3]))
         )
-        return f"Weights: {sizes or 'none'}." + (
-            f" Largest in float: {largest}." if largest else ""
-        )
+        text = f"Weights: {sizes or 'none'}."
+        return f"{text} Largest in float: {largest}." if largest else text
 
 
 @dataclass(frozen=True)
@@ -200,9 +199,10 @@ class Contents:
 
     @property
     def headline(self) -> str:
+        if self.sqnr is None and self.batches:
+            return "Precision was not measured at the output."
         if self.sqnr is None:
-            remedy = "" if self.batches else " Give explain inputs that calibration has not seen."
-            return f"Precision was not measured{' at the output' * bool(self.batches)}.{remedy}"
+            return "Precision was not measured. Give explain inputs that calibration has not seen."
         count, sentences = show_count(self.samples, self.batches), []
         outputs = {"": self.sqnr} if self.outputs is None else self.outputs
         if outputs:

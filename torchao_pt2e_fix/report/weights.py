@@ -35,9 +35,8 @@ def weigh(index: GraphIndex) -> Weights:
     constants, sizes = Constants(index.model, index.storages), {}
     for node in index.model.graph.find_nodes(op="get_attr"):
         if isinstance(tensor := ops.attribute(node), torch.Tensor):
-            for dtype in (
-                _stored_as(node, index, constants) if node in constants else [tensor.dtype]
-            ):
+            dtypes = _stored_as(node, index, constants) if node in constants else {tensor.dtype}
+            for dtype in dtypes:
                 sizes[str(node.target), dtype] = tensor.numel() * dtype.itemsize
     by_dtype = Counter[str]()
     for (_, dtype), size in sizes.items():

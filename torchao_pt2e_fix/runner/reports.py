@@ -17,12 +17,13 @@ from ..compat.tensors import tree_map_only
 from ..pipeline import Call, Watcher
 from ..report.report import explain
 
-_BATCHES, _WAITING = 3, 8  # to keep for each model; models to keep for a report at exit
+_BATCHES = 3  # to keep for each model
+_WAITING = 8  # So many models are kept for a report at exit.
 _PATH = "torchao_pt2e_fix_report"
 
 
 @dataclass
-class _Feed:
+class _Recording:
     """A model that the program has run, and copies of its first batches."""
 
     model: GraphModule
@@ -31,7 +32,7 @@ class _Feed:
 
 # By the report's path, which a model and its deep copies know. A hook that held this table would
 # keep the program from saving or copying its model.
-_feeds: dict[str, _Feed] = {}
+_recordings: dict[str, _Recording] = {}
 
 
 def _path_of(model: GraphModule) -> str | None:
@@ -41,20 +42,20 @@ def _path_of(model: GraphModule) -> str | None:
 def _keep_batch(model: GraphModule, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
     if torch.compiler.is_compiling() or not (path := _path_of(model)):
         return
-    feed = _feeds.setdefault(path, _Feed(model))
-    feed.model = model
-    if len(feed.batches) < _BATCHES:
+    recording = _recordings.setdefault(path, _Recording(model))
+    recording.model = model
+    if len(recording.batches) < _BATCHES:
         try:
             arguments = inspect.signature(model.forward).bind(*args, **kwargs).args
         except TypeError:
             return  # The call itself is about to say so.
         copies = tree_map_only(torch.Tensor, lambda x: x.detach().clone(), arguments)
-        feed.batches.append(copies)
+        recording.batches.append(copies)
 
 
-def _listen(model: GraphModule) -> None:
+def _record_batches(model: GraphModule) -> None:
     model.register_forward_pre_hook(_keep_batch, with_kwargs=True)
-    add_deepcopy_hook(model, _listen)
+    add_deepcopy_hook(model, _record_batches)
 
 
 def _write(path: str, model: GraphModule, batches: list[tuple[object, ...]] | None) -> None:
@@ -82,19 +83,19 @@ class Reporter(Watcher):
         paths.append(str(self.path.with_stem(f"{stem}-{len(paths) + 1}" if paths else stem)))
         setattr(prepare_record(model), _PATH, paths[-1])
         _write(paths[-1], model, None)  # This one survives a later failure.
-        _listen(model)
-        self._complete(list(_feeds)[:-_WAITING])
+        _record_batches(model)
+        self._complete(list(_recordings)[:-_WAITING])
 
     def converting(self, call: Call) -> None:
-        if (path := _path_of(call.model)) in _feeds:
-            _feeds[path].model = call.model
+        if (path := _path_of(call.model)) in _recordings:
+            _recordings[path].model = call.model
             self._complete([path])
 
     def complete_all(self) -> None:
-        self._complete(list(_feeds))
+        self._complete(list(_recordings))
 
     def _complete(self, paths: list[str]) -> None:
         for path in paths:
-            feed = _feeds.pop(path)
-            if feed.batches and path in self.paths.get(os.getpid(), ()):
-                _write(path, feed.model, feed.batches)
+            recording = _recordings.pop(path)
+            if recording.batches and path in self.paths.get(os.getpid(), ()):
+                _write(path, recording.model, recording.batches)

@@ -82,7 +82,9 @@ def _run(search: Search, evaluator: Evaluator, finals: Finals) -> str:
         return f"All {search.max_trials} trials are spent. More, with max_trials, may do better."
     if finals.is_reached(finals.winner().trial):
         return "Little is left to win."
-    return f"{_NO_RECIPE} {search.ranking.obstacle}".strip()
+    if obstacle := search.ranking.obstacle:
+        return f"{_NO_RECIPE} The noise was not measured, because {obstacle}."
+    return _NO_RECIPE
 
 
 def _failures(trials: Iterable[Trial]) -> str:
@@ -157,6 +159,7 @@ def tune(
         Problem("tune-stopped", f"{reason} The result is the best of those.").warn(UserWarning)
         stopped_by = error
     trial, model, lowered = finals.winner()
+    remarks = [reason, _failures(search.trials.values()), evaluator.remark]
     return Tuned(
         model=model,
         reached=finals.is_reached(trial),
@@ -166,9 +169,7 @@ def tune(
         parameter="keep_float" if wide is None else "widen",
         cost=trial.cost,
         trials=list(search.trials.values()),
-        reason=" ".join(
-            filter(None, [reason, _failures(search.trials.values()), evaluator.remark])
-        ),
+        reason=" ".join(filter(None, remarks)),
         error=stopped_by,
         lowered=lowered,
         measured_cost=trial.measured_cost,

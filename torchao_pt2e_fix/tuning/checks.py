@@ -136,9 +136,8 @@ def check_something_is_quantized(prepared: GraphModule, layers: Iterable[Node]) 
         constants = independent_of_inputs(index)
         for call in index.observer_at:
             is_weight = any(call in ops.weights_of(user) for user in call.users)
-            is_matrix = (
-                call in constants and getattr(index.tensor(call).meta.get("val"), "ndim", 0) > 1
-            )
+            rank = getattr(index.tensor(call).meta.get("val"), "ndim", 0)
+            is_matrix = call in constants and rank > 1
             if not layers or is_weight or is_matrix:
                 return
     raise SetupError(

@@ -67,9 +67,8 @@ class Evaluator:
 
     def _examine_plain(self, prepared: GraphModule, layers: dict[Node, Layer]) -> None:
         check_something_is_quantized(prepared, layers)
-        if hidden := [
-            k for k, x in layers.items() if k.graph is not prepared.graph and not x.is_narrow
-        ]:
+        in_float = [node for node, layer in layers.items() if not layer.is_narrow]
+        if hidden := [node for node in in_float if node.graph is not prepared.graph]:
             self.remark = why_never_quantized(prepared, hidden)
         with torch.inference_mode(False):
             inputs = self.scorer.sample.calls or self.batches

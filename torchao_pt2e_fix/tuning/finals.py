@@ -16,7 +16,7 @@ from torch.fx import GraphModule
 from .evaluating import Evaluator, describe_model
 from .records import ALL, Trial
 from .scoring import CallbackError, call, number_from
-from .search import LITTLE, Search
+from .search import LEAST_SAVING, Search
 
 _TO_COMPARE = 3  # With `cost`, so many of the cheapest recipes that pass in Python are finalists.
 
@@ -103,9 +103,9 @@ class Finals:
             at_least = min(in_python / 2, in_float - search.target)
             search.target = in_float - max(in_python * self.scorer.max_drop / lowered, at_least)
         if failed.recipe:
-            dearest = sum(map(search.ranking.price, search.ranking.steps()))
-            price = search.ranking.price(failed.recipe) * 4**self.failures + LITTLE / 2
-            search.least_price = min(price, dearest - LITTLE / 2)
+            full_price = sum(map(search.ranking.price, search.ranking.steps()))
+            price = search.ranking.price(failed.recipe) * 4**self.failures + LEAST_SAVING / 2
+            search.least_price = min(price, full_price - LEAST_SAVING / 2)
             self.failures += 1
 
     def waiting(self) -> list[Trial]:
@@ -113,12 +113,14 @@ class Finals:
         return [x for x in self.search.candidates() if frozenset(x.recipe) not in self.judged]
 
     def compare_by_cost(self) -> None:
-        passing = [x for x in self.waiting() if self.search.is_success(x)][: _TO_COMPARE - 1]
-        for trial in passing if self.cost else ():
+        if not self.cost:
+            return
+        passing = [trial for trial in self.waiting() if self.search.is_success(trial)]
+        for trial in passing[: _TO_COMPARE - 1]:
             self.judge(trial)
-        whole = self.search.trials.get(frozenset(ALL))
-        if whole and not whole.error and self.cost:
-            self.judge(whole)
+        all_wide = self.search.trials.get(frozenset(ALL))
+        if all_wide and not all_wide.error:
+            self.judge(all_wide)
 
     def winner(self) -> Finalist:
         if self.best and (self.lower or self.is_reached(self.best.trial)):

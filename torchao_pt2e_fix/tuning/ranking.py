@@ -25,6 +25,7 @@ from .records import Recipe
 
 # Moving one entry of a tensor takes a CPU or an NPU about as long as so many int8 multiply-adds.
 _WORK_OF_AN_ENTRY = 32
+_FLOAT_BITS = torch.finfo(torch.float32).bits
 
 
 class Cure(NamedTuple):
@@ -39,7 +40,7 @@ class Ranking:
     prices: dict[Recipe, float]  # of each pattern, in graph order
     cures: list[Cure]
     layers: set[Recipe] = field(default_factory=set)  # the patterns with a narrow conv or linear
-    obstacle: str = ""  # why the noise is not known
+    obstacle: str | None = None  # why the noise is not known
 
     def patterns_in(self, recipe: Iterable[str]) -> list[Recipe]:
         names = set(recipe)
@@ -56,9 +57,8 @@ class Ranking:
         """The ops to add in turn, but for these patterns. Curing everything is no success, so the
         layer whose turn comes last is left out too."""
         without = set(without)
-        order = _greedy_order(
-            [x for x in self.cures if without.isdisjoint(x.patterns)], self.prices
-        )
+        cures = [cure for cure in self.cures if without.isdisjoint(cure.patterns)]
+        order = _greedy_order(cures, self.prices)
         patterns = [pattern for step in order for pattern in step]
         if patterns and self.layers <= set(patterns):
             spared = [x for x in patterns if x in self.layers or not self.layers][-1]
@@ -107,9 +107,7 @@ def _prices(
     for op in ops:
         work[op] = _WORK_OF_AN_ENTRY * entries_of(op)
         if (layer := layers.get(op)) and layer.is_narrow:
-            bits = (
-                torch.finfo(torch.float32).bits if wide is None else wide.get(op.name, layer).bits
-            )
+            bits = _FLOAT_BITS if wide is None else wide.get(op.name, layer).bits
             added_bytes[op] = layer.weights * max(bits - layer.bits, 0) / 8
             work[op] += layer.multiply_adds
     total_work = sum(work.values())
@@ -139,6 +137,5 @@ def rank(replica: Replica, wide: Mapping[str, Layer] | None, size: int) -> Ranki
             for group, ops in ops_of.items()
         ],
         layers={pattern_of[op] for op in whole if op in layers and layers[op].is_narrow},
-        obstacle=f"The noise was not measured, because {replica.obstacle}."
-        * bool(replica.obstacle),
+        obstacle=replica.obstacle,
     )

@@ -48,7 +48,7 @@ def copy_of(model: GraphModule, shares_weights: bool = False) -> GraphModule:
 def can_replay(model: GraphModule, quantizer: Quantizer) -> bool:
     """Not if `prepare` goes back to the quantizer: for a subgraph, a write or the observers."""
     callback = getattr(type(quantizer), "prepare_obs_or_fq_callback", None)
-    if callback is not Quantizer.prepare_obs_or_fq_callback or graphs_of(model)[1:]:
+    if callback is not Quantizer.prepare_obs_or_fq_callback or len(graphs_of(model)) > 1:
         return False
     return not any(storage.matters for storage in find_storages(model))
 
@@ -80,7 +80,8 @@ class ReplayingQuantizer(Quantizer):
             _transfer_metadata(self.annotated, twins, {id(self.annotated.graph): model.graph})
             return model
         self._metadata_before = {node.name: copy_metadata(node.meta) for node in model.graph.nodes}
-        self._to_validate, self._to_annotate = self._to_annotate or copy.deepcopy(self.unused), None
+        self._to_validate = self._to_annotate or copy.deepcopy(self.unused)
+        self._to_annotate = None
         self._to_validate.annotate(model)
         self.annotated = copy_of(model, shares_weights=True)
         return model

@@ -2,10 +2,10 @@
 
 1. Bisect for how many steps of the ranking it takes.
 2. If no number does, a cure may harm. Then add the steps one by one, and keep those that help.
-3. Swap the dearest pattern for cheaper ones.
+3. Swap the costliest pattern for cheaper ones.
 4. Take back what is not needed, starting with what removes the least noise for its price.
 
-No trial is spent on a saving below `LITTLE`.
+No trial is spent on a saving below `LEAST_SAVING`.
 """
 
 from __future__ import annotations
@@ -21,8 +21,8 @@ from ..report.advising.search import fewest_steps, joined
 from .ranking import Ranking
 from .records import ALL, Recipe, Trial
 
-LITTLE = 0.02  # as a price: so much of the plain model's size, or of its work
-_RUNG = 1.15  # Bisection tries prices this far apart.
+LEAST_SAVING = 0.02  # as a price: so much of the plain model's size, or of its work
+_PRICE_STEP = 1.15  # Bisection tries prices this far apart.
 _MOST_MISSES = 3  # Taking back ends after so many failures in a row. What follows is less likely.
 _PIECES = 8  # It takes back about so large a part of the price at a time.
 
@@ -90,13 +90,13 @@ class Search:
         return list(itertools.accumulate(map(self.ranking.price, steps)))
 
     def _bisected(self, steps: list[Recipe]) -> Recipe | None:
-        """The fewest of the `steps` that pass, to within a rung of the price."""
+        """The fewest of the `steps` that pass, to within `_PRICE_STEP` of the price."""
         counts: list[int] = []
         limit = math.inf
         for count, price in reversed(list(enumerate(self._running_prices(steps), start=1))):
             if price <= limit:
                 counts.insert(0, count)
-                limit = min(price / _RUNG, price - LITTLE)
+                limit = min(price / _PRICE_STEP, price - LEAST_SAVING)
         fewest = fewest_steps(steps, counts, self._passes)
         return None if fewest is None else joined(steps[:fewest])
 
@@ -110,15 +110,17 @@ class Search:
         return None
 
     def _swapped(self, recipe: Recipe) -> Recipe:
-        """A dear pattern may come up just when several cheap ones would have been enough."""
+        """A costly pattern may come up just when several cheap ones would have been enough."""
         ranking, banned = self.ranking, list[Recipe]()
         while patterns := ranking.patterns_in(recipe):
             banned.append(max(patterns, key=ranking.prices.__getitem__))
             steps = ranking.steps(without=banned)
-            del steps[bisect.bisect(self._running_prices(steps), ranking.price(recipe) - LITTLE) :]
+            budget = ranking.price(recipe) - LEAST_SAVING
+            del steps[bisect.bisect(self._running_prices(steps), budget) :]
             failed = [x for x in self.candidates() if not x.score >= self.target]
-            hopeless = min((ranking.noise_left(x.recipe) for x in failed), default=math.inf)
-            if ranking.noise_left(joined(steps)) >= hopeless or not self._passes(joined(steps)):
+            # As much noise as a recipe that has failed is not worth a trial.
+            too_noisy = min((ranking.noise_left(x.recipe) for x in failed), default=math.inf)
+            if ranking.noise_left(joined(steps)) >= too_noisy or not self._passes(joined(steps)):
                 break
             recipe = self._bisected(steps) or ()
         return recipe
@@ -136,7 +138,7 @@ class Search:
         piece: Recipe = ()
         for pattern in sorted(ranking.patterns_in(recipe), key=gain_for_price):
             piece += pattern
-            if ranking.price(piece) >= max(LITTLE, ranking.price(recipe) / _PIECES):
+            if ranking.price(piece) >= max(LEAST_SAVING, ranking.price(recipe) / _PIECES):
                 if self._passes(without(piece)):
                     recipe, misses = without(piece), 0
                 elif (misses := misses + 1) == _MOST_MISSES:

@@ -53,13 +53,9 @@ class _Planner:
         ranges: dict[str, Range | None],
         isolated: dict[str, Cut],
     ) -> None:
-        self.group, self.implicit_links, self.ranges, self.isolated = (
-            group,
-            implicit_links,
-            ranges,
-            isolated,
-        )
-        self.grid, units = group.grid, nx.utils.UnionFind(group.sites)
+        self.group, self.grid, self.implicit_links = group, group.grid, implicit_links
+        self.ranges, self.isolated = ranges, isolated
+        units = nx.utils.UnionFind(group.sites)
         for link in group.links:
             if link.kind in ("explicit", "callback"):
                 units.union(link.a, link.b)
@@ -73,9 +69,10 @@ class _Planner:
         """The units whose observers the value goes through: its producer's comes first."""
         return [self.unit[s] for s in (Site(site.tensor), site) if s in self.unit]
 
-    def _update(self) -> None:
-        self.graph = nx.Graph()
-        self.graph.add_nodes_from(self.spans)
+    def _link_graph(self) -> nx.Graph:
+        """Each unit is joined to its sites, and those to a hub for each set of implicit links."""
+        graph = nx.Graph()
+        graph.add_nodes_from(self.spans)
         for hub, implicit in enumerate(self.implicit_links):
             askers, others = (
                 [s for s in sites if s.consumer not in self.isolated] for sites in implicit
@@ -83,11 +80,15 @@ class _Planner:
             if not askers or not others:
                 continue
             for site in dict.fromkeys(askers + others):
-                self.graph.add_edge(self.unit[site], ("site", site))
+                graph.add_edge(self.unit[site], ("site", site))
                 # An edge without a capacity cannot be cut, and only input edges can be isolated.
-                self.graph.add_edge(
-                    ("site", site), hub, **({"capacity": 1} if site.consumer else {})
-                )
+                capacity = {"capacity": 1} if site.consumer else {}
+                graph.add_edge(("site", site), hub, **capacity)
+        return graph
+
+    def _update(self) -> None:
+        """Find the groups that the cuts so far leave, and the bits that each site then loses."""
+        self.graph = self._link_graph()
         self.part: dict[object, int] = {}  # the connected part of each unit, site and hub
         self.units: list[list[Site]] = []  # of each part, widest first
         shared: dict[Site, Range | None] = {}
@@ -99,38 +100,37 @@ class _Planner:
             self.part |= dict.fromkeys(part, number)
             self.units.append(units)
             shared |= dict.fromkeys(units, hull(self.spans[unit] for unit in units))
-        self.bits = {
-            site: max(
-                self.grid.lost(self.ranges.get(site.tensor), shared[u]) for u in self._path(site)
-            )
-            for site in self.group.sites
-        }
+        self.bits: dict[Site, float] = {}
+        for site in self.group.sites:
+            own = self.ranges.get(site.tensor)
+            self.bits[site] = max(self.grid.lost(own, shared[unit]) for unit in self._path(site))
 
     def _width(self, unit: Site) -> float:
         return self.grid.width(self.spans[unit])
 
-    def _limit(self, victim: Site, threshold: float) -> float:
-        """The widest unit that `victim` may share with."""
-        own = self.ranges.get(victim.tensor)
-        forced = hull(self.spans[unit] for unit in self._path(victim))
+    def _limit(self, lossy_site: Site, threshold: float) -> float:
+        """The widest unit that `lossy_site` may share with."""
+        own = self.ranges.get(lossy_site.tensor)
+        forced = hull(self.spans[unit] for unit in self._path(lossy_site))
         base = own if self.grid.lost(own, forced) <= threshold else forced
         return self.grid.width(base) * 2 ** (threshold + self.grid.headroom)
 
-    def _sides(self, victims: list[Site], threshold: float) -> tuple[set[Site], list[Site]]:
-        """The narrow and the wide units of one round. Takes the victims served out of the list."""
-        limits: dict[int, float] = {}  # by part: that of its worst victim
+    def _sides(self, lossy_sites: list[Site], threshold: float) -> tuple[set[Site], list[Site]]:
+        """The narrow and the wide units of one round. The sites that it serves leave the list."""
+        limits: dict[int, float] = {}  # by part: that of its worst site
         narrow, later = set[Site](), []
-        for victim in victims:
-            limit = self._limit(victim, threshold)
-            for unit in self._path(victim):
+        for lossy_site in lossy_sites:
+            limit = self._limit(lossy_site, threshold)
+            for unit in self._path(lossy_site):
                 if self._width(self.units[self.part[unit]][0]) <= limit:
                     continue
                 worst = limits.setdefault(self.part[unit], limit)
-                if worst <= limit < 2 * worst and self._width(unit) <= worst or limit == worst:
+                needs_about_the_same = worst <= limit < 2 * worst and self._width(unit) <= worst
+                if limit == worst or needs_about_the_same:
                     narrow.add(unit)
                 if limit != worst:
-                    later.append(victim)
-        victims[:] = dict.fromkeys(later)
+                    later.append(lossy_site)
+        lossy_sites[:] = dict.fromkeys(later)
         wide = [
             u for part, limit in limits.items() for u in self.units[part] if self._width(u) > limit
         ]
@@ -156,16 +156,14 @@ class _Planner:
         gains = {}
         for part, changes in by_part.items():
             best = min(changes)[0]
-            gains[part] = (
-                -best,
-                tuple(dict.fromkeys(t for x, t in sorted(changes) if x <= best / 4)),
-            )
+            gainers = [tensor for change, tensor in sorted(changes) if change <= best / 4]
+            gains[part] = -best, tuple(dict.fromkeys(gainers))
         return gains
 
     def cut(self, threshold: float) -> Iterator[Cut]:
-        victims = sorted(self.group.sites, key=lambda site: -self.bits[site])
-        while victims := [site for site in victims if self.bits[site] > threshold]:
-            narrow, wide = self._sides(victims, threshold)
+        lossy_sites = sorted(self.group.sites, key=lambda site: -self.bits[site])
+        while lossy_sites := [site for site in lossy_sites if self.bits[site] > threshold]:
+            narrow, wide = self._sides(lossy_sites, threshold)
             if not wide:
                 continue
             boundary, before = self._boundary(narrow, wide), self.bits
@@ -198,11 +196,9 @@ def suggest(losses: list[Loss], links: Links, threshold: float) -> Suggestion:
     notes = [] if bad else [f"No tensor loses more than {threshold:g} bits. Nothing to isolate."]
     if left:
         bits, name = max(left)
-        start = (
-            "What remains comes from explicit links"
-            if suggestion
-            else "Only explicit links are to blame"
-        )
+        start = "Only explicit links are to blame"
+        if suggestion:
+            start = "What remains comes from explicit links"
         notes.append(
             f"{start}: {len(left)} site{'s' * (len(left) > 1)}, at worst {bits:.1f} bits at "
             f"{name}. The backend requires those links, so isolate never cuts them."

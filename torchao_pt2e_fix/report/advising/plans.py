@@ -87,9 +87,8 @@ def plan_with(
 ) -> Plan:
     """With these options on top of the model's own."""
     prepared = simulation.prepared
-    kept = floating.with_their_weights(
-        prepared.patterns.whole(prepared.names.ops(keep_float)), prepared.edges
-    )
+    ops = prepared.patterns.whole(prepared.names.ops(keep_float))
+    kept = floating.with_their_weights(ops, prepared.edges)
     return _plan_without(simulation, kept, isolate)
 
 
@@ -112,10 +111,11 @@ class Widening:
     def plan(self, names: Collection[str]) -> Plan:
         prepared, everything = self.prepared, self.simulation.everything
         wide = ops_to_widen(prepared.names.ops(names), prepared.edges, self._patterns)
-        plan, biases = _plan_without(self.simulation, wide), []
-        for sites, spec in (
-            _parts(self.simulation, set(prepared.index.nodes) - wide) if wide else ()
-        ):
+        plan = _plan_without(self.simulation, wide)
+        if not wide:
+            return plan
+        biases = []
+        for sites, spec in _parts(self.simulation, without=set(prepared.index.nodes) - wide):
             old = everything[sites[0]]
             if old.group in self.activations:
                 plan |= dict.fromkeys(sites, self._widened(old, sites))
@@ -148,9 +148,8 @@ class Widening:
 
     def _widened(self, old: Rounder, sites: list[EdgeOrNode]) -> Rounder:
         grid, simulation = Grid(old.observer), self.simulation
-        own, whole = (
-            simulation.range_of(old.group, x) for x in (sites, simulation.sites[old.group])
-        )
+        own = simulation.range_of(old.group, sites)
+        whole = simulation.range_of(old.group, simulation.sites[old.group])
         span = grid.fixed or calibrated_range(old.observer)
         if not span or grid.bits >= 16:
             return old
@@ -173,9 +172,7 @@ def plan_by_rows(simulation: Simulation) -> Plan:
     """The linears' dynamic inputs with a scale for each row, or no plan if there are none."""
     plan: Plan = {}
     for site, rounder in simulation.everything.items():
-        if (
-            getattr(inner(rounder.observer), "is_dynamic", False)
-            and name_of(op_of(site)) == "linear"
-        ):
+        is_dynamic = getattr(inner(rounder.observer), "is_dynamic", False)
+        if is_dynamic and name_of(op_of(site)) == "linear":
             plan[site] = RowRounder(rounder.observer, rounder.tensor, rounder.group)
-    return plan and simulation.everything | plan
+    return simulation.everything | plan if plan else {}

@@ -35,11 +35,10 @@ def _losses_in(group: Group, ranges: dict[str, RangeRecorder], links: Links) -> 
         setter = max(ranges, key=lambda tensor: grid.width(ranges[tensor].range))
     for tensor, recorder in ranges.items():
         bits, clipped = grid.lost(recorder.range, shared), False
-        if grid.fixed and recorder.range:
-            # The owner asked for the fixed range, so sharing costs it nothing.
-            bits, clipped = (
-                (0, False) if tensor == setter else _against_fixed(grid, recorder.range, grid.fixed)
-            )
+        if grid.fixed and recorder.range and tensor == setter:
+            bits = 0  # The owner asked for the fixed range, so sharing costs it nothing.
+        elif grid.fixed and recorder.range:
+            bits, clipped = _against_fixed(grid, recorder.range, grid.fixed)
         chain = partial(links.chain, sites[tensor], sites[setter] if setter else ())
         yield Loss(
             tensor, group, recorder.range, shared, bits, setter, clipped, recorder.non_finite, chain
@@ -72,12 +71,15 @@ def range_findings(losses: list[Loss], links: Links, ranges: Ranges) -> Iterator
             f"This tensor loses more than {THRESHOLD:g} bits to its group's range. "
             "report.suggest_isolation() tells what can be cut."
         )
-        yield Finding(
-            "precision-loss", message, tuple(first[x.group.index, x.tensor] for x in lossy)
-        )
-    if non_finite := [
-        first[g, t] for g in ranges for t, recorder in ranges[g].items() if recorder.non_finite
-    ]:
+        sites = tuple(first[loss.group.index, loss.tensor] for loss in lossy)
+        yield Finding("precision-loss", message, sites)
+    non_finite = [
+        first[group, tensor]
+        for group, recorders in ranges.items()
+        for tensor, recorder in recorders.items()
+        if recorder.non_finite
+    ]
+    if non_finite:
         message = (
             "This tensor holds inf or NaN. The ranges here leave those out, but its observer does "
             "not, which spoils the scale of the whole group. For an attention mask, "

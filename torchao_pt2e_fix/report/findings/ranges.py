@@ -79,9 +79,8 @@ def find_masks(prepared: PreparedGraph, ranges: Ranges, floors: Floors | None) -
     for group, owner in prepared.grouping.owners.items():
         ends = calibrated_range(prepared.original(prepared.observers[owner])) or ()
         is_at_the_limit = any(torch.finfo().max <= abs(end) < math.inf for end in ends)
-        if is_at_the_limit or any(
-            recorder.has_huge_value for recorder in ranges.get(group, {}).values()
-        ):
+        recorders = ranges.get(group, {}).values()
+        if is_at_the_limit or any(recorder.has_huge_value for recorder in recorders):
             messages.setdefault(group, _FILL)
         if group in messages:
             yield Problem.at("mask-range", messages[group], owner)
@@ -89,7 +88,8 @@ def find_masks(prepared: PreparedGraph, ranges: Ranges, floors: Floors | None) -
 
 def find_floored_scales(prepared: PreparedGraph, noise: list[Noise] | None) -> list[Problem]:
     """None, if they are known to cost the output next to nothing."""
-    floored, shares = dict(_floored_scales(prepared)), {x.group.index: x.share for x in noise or ()}
+    floored = dict(_floored_scales(prepared))
+    shares = {entry.group.index: entry.share for entry in noise or ()}
     return list(floored.values()) if are_worth_a_cure(map(shares.get, floored)) else []
 
 
@@ -119,7 +119,8 @@ def overflowing_channels(bias: torch.Tensor, observer: torch.nn.Module) -> list[
     scale, zero = (x.detach().double().flatten().to(bias.device) for x in qparams_of(observer))
     if bias.ndim != 1 or len(scale) not in (1, len(bias)):
         return []
-    steps, (low, high) = (bias.detach().double() / scale).round() + zero, limits_of(observer)
+    steps = (bias.detach().double() / scale).round() + zero
+    low, high = limits_of(observer)
     return ((steps < low) | (steps > high)).nonzero().flatten().tolist()
 
 
@@ -129,11 +130,10 @@ def _biases(prepared: PreparedGraph, constants: Constants) -> Mapping[EdgeOrNode
     for site in prepared.grouping.owners.values():
         observer = prepared.observers[site]
         if isinstance(observer, DerivedObserverOrFakeQuantize) and tensor_of(site) in constants:
-            if all(
-                x is not None and not is_waiting_for_calibration(x) for x in observer.obs_or_fqs
-            ):
+            sources = observer.obs_or_fqs
+            if all(x is not None and not is_waiting_for_calibration(x) for x in sources):
                 found[site] = copy.copy(observer)
-                found[site].obs_or_fqs = [cache_qparams(copy.copy(x)) for x in observer.obs_or_fqs]
+                found[site].obs_or_fqs = [cache_qparams(copy.copy(x)) for x in sources]
     return found
 
 
@@ -142,7 +142,7 @@ def find_overflows(prepared: PreparedGraph) -> Iterator[Problem]:
     for site, observer in _biases(prepared, constants).items():
         bias = constants.value(tensor_of(site))
         if not bias.is_meta and (channels := overflowing_channels(bias, observer)):
-            shown = ", ".join(map(str, channels[:8])) + ", ..." * (len(channels) > 8)
+            shown = ", ".join(map(str, channels[:8])) + (", ..." if len(channels) > 8 else "")
             message = (
                 f"The bias of {op_of(site).name} does not fit "
                 f"{str(observer.dtype).removeprefix('torch.')} in the channels {shown}, since its "

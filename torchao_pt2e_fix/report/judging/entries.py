@@ -35,7 +35,9 @@ class Expected(NamedTuple):
 
 
 def both(first: torch.Tensor | None, second: torch.Tensor | None) -> torch.Tensor | None:
-    return second if first is None else first if second is None else first & second
+    if first is None or second is None:
+        return second if first is None else first
+    return first & second
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,8 @@ _MOST_OPS = 6  # to spell out in a message
 
 def _is_erased(part: Part, score: Score) -> bool:
     whole = Part(part.output)
-    (low, high), (least, greatest) = score.signal.ranges[part], score.signal.ranges[whole]
+    low, high = score.signal.ranges[part]
+    least, greatest = score.signal.ranges[whole]
     is_narrow = (max(high, 0) - min(low, 0)) * 2**THRESHOLD < max(greatest, 0) - min(least, 0)
     # An output that is ruined as a whole says so by its own figure.
     return low < high and is_narrow and score.sqnr_of(part) <= 0 < score.sqnr_of(whole)

@@ -8,19 +8,25 @@ output counted on its own scale, so that a large output hides no small one.
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 from ...sites import Site
 from ..judging.scoring import Score, decibels
 from ..records import Group, Noise
 from ..running.simulation import Simulation
-from .first_order import estimate
+from .first_order import BOTH, estimate
 
-_CONFIRMED, _TOP = 12, 10  # so many are measured at first, and so many must be in the end
-_SEARCH_PASSES, _ROUNDS = 48, 4  # for the halving; of measuring whatever has come to the top
-_NOISIER_BY_CHANCE = (
-    4  # A group may be so many times noisier alone than all are together, by chance.
-)
+_CONFIRMED = 12  # So many groups are measured at first.
+_TOP = 10  # So many of the noisiest must be measured in the end.
+_ROUNDS = 4  # of measuring whatever has come to the top
+_SEARCH_PASSES = 48  # for halving the rest
+_NOISIER_BY_CHANCE = 4  # A group alone may be so many times noisier than all are together.
 _ONE_BY_ONE = 64  # So many groups with no estimate are measured singly. More are halved.
+
+
+class _GroupSet(NamedTuple):
+    noise: float  # with all these groups rounded, and no other
+    groups: list[int]
 
 
 class Ranking:
@@ -30,8 +36,8 @@ class Ranking:
         self.total = score.relative_noise
         self.simulation, self.estimates = simulation, estimate(simulation, score)
         self.alone: dict[int, Score] = {}  # of the groups that were run so
-        output, local = self.estimates.output, self.estimates.local[:, 2].tolist()
-        guesses = [math.nan] * len(local) if output is None else output[:, 2].tolist()
+        output, local = self.estimates.output, self.estimates.local[:, BOTH].tolist()
+        guesses = [math.nan] * len(local) if output is None else output[:, BOTH].tolist()
         groups = sorted({rounder.group for rounder in simulation.everything.values()})
         self.noise = {group: guesses[group] if local[group] else 0.0 for group in groups}
         self.measured = {group for group in groups if not local[group]}
@@ -42,15 +48,14 @@ class Ranking:
             self.noise, key=lambda g: -math.inf if math.isnan(self.noise[g]) else -self.noise[g]
         )
 
+    def _is_plausible(self, noise: float) -> bool:
+        return math.isfinite(noise) and noise <= _NOISIER_BY_CHANCE * self.total
+
     def shares(self) -> dict[int, float]:
         """Each group's part in the noise. One that gives inf or NaN, or is far noisier alone than
         all are together, counts as much as they do or as the noisiest other, and so hides none."""
-        finite = [
-            x
-            for x in self.noise.values()
-            if math.isfinite(x) and x <= _NOISIER_BY_CHANCE * self.total
-        ]
-        most = max([self.total if self.total < math.inf else 1, *finite])
+        plausible = filter(self._is_plausible, self.noise.values())
+        most = max([self.total if self.total < math.inf else 1, *plausible])
         capped = {group: min(noise, most) for group, noise in self.noise.items()}
         whole = sum(capped.values()) or 1
         return {group: noise / whole for group, noise in capped.items()}
@@ -64,26 +69,24 @@ class Ranking:
         return [score.relative_noise for score in scores]
 
     def _is_unexplained(self, groups: list[int], noise: float) -> bool:
-        plausible = (
-            x
-            for g in self.measured
-            if (x := self.noise[g]) < math.inf and x <= _NOISIER_BY_CHANCE * self.total
-        )
+        """Whether these groups together have noise that matters, and far more than estimated."""
+        measured = filter(self._is_plausible, (self.noise[group] for group in self.measured))
+        matters = noise > max(measured, default=0) / 10
         expected = sum(self.noise[group] for group in groups)  # NaN if one has no estimate
-        return (
-            len(groups) > 1 and noise > max(plausible, default=0) / 10 and not noise <= 4 * expected
-        )
+        return len(groups) > 1 and matters and not noise <= 4 * expected
 
     def _search(self, groups: list[int], noise: float) -> None:
         """Halve the noisiest set that is noisier than its estimates, until the budget is spent."""
-        sets = [(noise, groups)]
+        sets = [_GroupSet(noise, groups)]
         for _ in range(_SEARCH_PASSES // 2):
-            if not (suspects := [x for x in sets if self._is_unexplained(x[1], x[0])]):
+            if not (suspects := [x for x in sets if self._is_unexplained(x.groups, x.noise)]):
                 break
             # Of two that are about as noisy, the smaller is nearer to an answer.
-            sets.remove(chosen := max(suspects, key=lambda x: x[0] / math.sqrt(len(x[1]))))
-            halves = [chosen[1][: len(chosen[1]) // 2], chosen[1][len(chosen[1]) // 2 :]]
-            sets += zip(self.measure(halves), halves, strict=True)
+            chosen = max(suspects, key=lambda x: x.noise / math.sqrt(len(x.groups)))
+            sets.remove(chosen)
+            middle = len(chosen.groups) // 2
+            halves = [chosen.groups[:middle], chosen.groups[middle:]]
+            sets += map(_GroupSet, self.measure(halves), halves)
         for noise, groups in sets:
             for group in (group for group in groups if math.isnan(self.noise[group])):
                 self.noise[group] = noise / len(groups)
@@ -91,12 +94,8 @@ class Ranking:
     def estimates_add_up(self) -> bool:
         """Whether the first order explains the noise of all groups together."""
         estimated = sum(self.noise.values())  # NaN if one has no estimate
-        return (
-            self.total / _NOISIER_BY_CHANCE
-            <= estimated
-            <= self.total * _NOISIER_BY_CHANCE
-            < math.inf
-        )
+        low, high = self.total / _NOISIER_BY_CHANCE, self.total * _NOISIER_BY_CHANCE
+        return low <= estimated <= high < math.inf
 
     def confirm(self) -> None:
         """Measure the top, and look for a group that the first order misses."""
@@ -108,8 +107,10 @@ class Ranking:
         if rest:
             self._search(rest, measured[-1])
         for _ in range(_ROUNDS):
-            if due := [[group] for group in self.order()[:_TOP] if group not in self.measured]:
-                self.measure(due)
+            if unmeasured := [
+                [group] for group in self.order()[:_TOP] if group not in self.measured
+            ]:
+                self.measure(unmeasured)
 
 
 def widest_site(simulation: Simulation, group: Group) -> Site:

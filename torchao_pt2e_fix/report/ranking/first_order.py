@@ -31,6 +31,9 @@ _MANY_BATCHES = 4  # From so many on, each gets half the projections: their erro
 _BLOCK = 65521  # So many signs are drawn. A larger output repeats them, each time with a new sign.
 
 
+ROUNDING, CLIPPING, BOTH = range(3)  # the columns of `Estimates`
+
+
 class _Tap(torch.autograd.Function):
     """The identity. On the way back it tells `note` the slope along each of the `errors`."""
 
@@ -68,7 +71,7 @@ class Estimates:
         table = self.output
         if table is None or not 0 < table[group].sum() < torch.inf:
             table = self.local
-        return "clipping" if table[group, 1] > table[group, 0] else "rounding"
+        return "clipping" if table[group, CLIPPING] > table[group, ROUNDING] else "rounding"
 
 
 def _projections(
@@ -185,9 +188,8 @@ class _Estimator:
         weights: dict[str, torch.Tensor | float] = {}
         for part in self.score.parts:
             mask, weight = part.entries(expected[part.output]), self.score.weight_of(part)
-            weights[part.output] = (
-                weights.get(part.output, 0) + (1 if mask is None else mask) * weight
-            )
+            on_entries = weight if mask is None else mask * weight
+            weights[part.output] = weights.get(part.output, 0) + on_entries
         return {path: weight**0.5 for path, weight in weights.items()}
 
     def add_slopes(self, batch: Arguments) -> bool:

@@ -29,7 +29,8 @@ def _label(*lines: str) -> str:
 
 def _box(site: Site, is_owner: bool) -> str:
     line = f"{os.path.basename(site.source.file)}:{site.source.line}" if site.source else ""
-    label = _label(site.name + " (owner)" * is_owner, site.op, site.module, line)
+    name = f"{site.name} (owner)" if is_owner else site.name
+    label = _label(name, site.op, site.module, line)
     style = "filled" if site.consumer else "filled,rounded"
     look = 'fillcolor="#fde68a", penwidth=2' if is_owner else 'fillcolor="#f3f4f6"'
     return f'label={label}, style="{style}", {look}'

@@ -30,9 +30,8 @@ def _pictures(groups: list[Group]) -> tuple[dict[int, str], str]:
     except (graphviz.ExecutableNotFound, graphviz.CalledProcessError, OSError):
         return {}, f"There are no pictures, because Graphviz's dot did not run. {remedy}"
     drawings = re.findall(rb"<svg.*?</svg>", text, re.DOTALL)
-    return {
-        g.index: base64.b64encode(d).decode() for g, d in zip(groups, drawings, strict=True)
-    }, ""
+    encoded = (base64.b64encode(drawing).decode() for drawing in drawings)
+    return {group.index: svg for group, svg in zip(groups, encoded, strict=True)}, ""
 
 
 def _bar(loss: Loss) -> dict[str, float] | None:

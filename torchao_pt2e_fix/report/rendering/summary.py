@@ -12,7 +12,7 @@ _WIDTH, _FINDINGS, _ROWS, _SUMS = 100, 4, 4, 3
 
 
 def _line(text: str) -> str:
-    """One printable line that fits. A long one loses its middle, since paths end in the news."""
+    """One printable line that fits. A long one loses its middle, to keep the end of a path."""
     text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
     return text if len(text) <= _WIDTH else f"{text[: _WIDTH - 33]}...{text[-30:]}"
 

@@ -26,8 +26,9 @@ class SharedStarts:
         self._of_site: dict[EdgeOrNode, int] = {}
         before_a_write, start = replica.before_a_write(), 0
         for count, node in enumerate(self.nodes, start=1):
-            for site in gate.sites if (gate := replica.gates.get(node)) else ():
-                self._of_site.setdefault(site, start)
+            if gate := replica.gates.get(node):
+                for site in gate.sites:
+                    self._of_site.setdefault(site, start)
             if node not in before_a_write:
                 start = count
 

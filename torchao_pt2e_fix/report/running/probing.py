@@ -86,7 +86,8 @@ def record_ranges(replica: Replica, calibrate: bool) -> Ranges:
         if gate.call in floors and (span := calibrated_range(gate.observer)):
             value = seen = value.clamp(min=min(span[0], floors[gate.call]))  # as its range would
         elif gate.tensor in constants and not is_finite(value):
-            if math.isfinite(sum(calibrated_range(gate.observer) or [math.nan])):
+            span = calibrated_range(gate.observer)
+            if span and all(map(math.isfinite, span)):
                 seen = clamp_to_finite(value)  # Calibration has met the same, and left it out.
         if gate.is_first:
             ranges[gate.group][gate.tensor.name].see(seen, levels_of(gate.observer))

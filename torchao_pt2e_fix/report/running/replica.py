@@ -87,9 +87,8 @@ def copy_with_observers(model: GraphModule, copy_observer: CopyObserver) -> Grap
     graph = copy_graph(model.graph, nodes)
     written = {tensor for storage in index.storages for tensor in storage.tensors}
     # An observer that holds nodes of the graph, as one of Qualcomm's does, gets the copy's.
-    memo: dict[int, object] = {id(model.graph): graph} | {
-        id(old): new for old, new in nodes.items()
-    }
+    memo: dict[int, object] = {id(old): new for old, new in nodes.items()}
+    memo[id(model.graph)] = graph
     parts: dict[str, object] = {}
     for node in index.nodes:
         if node.op not in ("get_attr", "call_module") or node.target in parts:
@@ -170,9 +169,8 @@ class Replica:
             for user in old.users:
                 sites: list[EdgeOrNode] = [tensor] if node.args[0] is tensor else []
                 sites += [(tensor, before[user])] if user in before else []
-                readers[tuple(x for x in sites if prepared.observers.get(x) is observer)].append(
-                    user
-                )
+                own = tuple(site for site in sites if prepared.observers.get(site) is observer)
+                readers[own].append(user)
             for at, (own, users) in enumerate(readers.items() or [((), [])]):
                 name = f"{node.name}_gate_{at}"
                 parts[name] = Gate(self, node, [*own] or [any_site[tensor, id(observer)]], at == 0)
@@ -217,7 +215,8 @@ class Replica:
         opens.subtract(self._nodes[storage.writes[-1][1]] for storage in storages)
         still_open = 0
         for node in self.model.graph.nodes:
-            if still_open := still_open + opens[node]:
+            still_open += opens[node]
+            if still_open:
                 nodes.add(node)
         return nodes
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import torch
 from torch.fx import Graph, GraphModule, Interpreter, Node
@@ -79,6 +79,7 @@ def run_in_segments(runner: Interpreter, segments: Sequence[list[Node]], *inputs
     values = bind_inputs(graph, inputs)
     # The last is recomputed too. Or else it would be held beside each other, for the next pass.
     recomputed = functools.partial(checkpoint, run_segment, use_reentrant=False)
+    run: Callable[..., dict[Node, object]] = recomputed if len(segments) > 1 else run_segment
     for nodes in segments:
-        values = (recomputed if segments[1:] else run_segment)(runner, nodes, values)
+        values = run(runner, nodes, values)
     return graph.process_outputs(values[graph.output_node()])

@@ -125,7 +125,7 @@ class Simulation:
     ) -> list[Score]:
         """The outputs' errors under each plan. Each goes through the batches with its own state."""
         replica, scores = self.replica, [Score(self.signal, parts or self.parts) for _ in plans]
-        starts = list(map(self.starts.of, plans)) if plans[1:] else [0]
+        starts = list(map(self.starts.of, plans)) if len(plans) > 1 else [0]
         states = [replica.restorer.save() for _ in plans]
         for batch in replica.each_batch("Measuring noise", passes=len(plans) + 1):
             expected, prefix = self.expected(batch), Prefix(self.starts)

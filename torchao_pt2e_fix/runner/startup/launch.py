@@ -47,13 +47,15 @@ def _run(command: list[str]) -> None:
         _run_module_as_main("__main__", False)
     else:
         start(command, os.path.dirname(os.path.realpath(path)))
-        loaders = importlib.machinery.SourceFileLoader, importlib.machinery.SourcelessFileLoader
-        loader: Any = loaders[path.endswith(".pyc")]("__main__", path)
-        vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+        vars(main).update(__file__=path, __cached__=None)
         if path.endswith(".pyc"):
-            exec(loader.get_code("__main__"), vars(main))
+            loader: Any = importlib.machinery.SourcelessFileLoader("__main__", path)
+            code = loader.get_code("__main__")
         else:
-            exec(loader.source_to_code(loader.get_data(path), path), vars(main))
+            loader = importlib.machinery.SourceFileLoader("__main__", path)
+            code = loader.source_to_code(loader.get_data(path), path)
+        main.__loader__ = loader
+        exec(code, vars(main))
 
 
 def _hide_our_frames() -> None:
@@ -114,7 +116,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    launcher = sys.modules[
-        "__main__"
-    ]  # This keeps our globals alive once the program has the name.
+    # This keeps our globals alive once the program has the name.
+    launcher = sys.modules["__main__"]
     main()
