@@ -90,19 +90,12 @@ def test_low_entries_that_are_no_mask_are_signal(step):
 
 @pytest.mark.parametrize("rows", [[64], [1] * 64, [40, 24], [1]], ids=len)
 def test_the_signal_does_not_depend_on_how_the_inputs_are_batched(rows):
-    net, x = (
-        with_fc(lambda m, x: m.fc(x) + m.offset, offset=torch.arange(4.0)),
-        sample(1, sum(rows)),
-    )
-    model = calibrate(
-        prepare_pt2e(
-            torch.export.export(net, (sample(0),)).module(check_guards=False), every_op(INT8)
-        ),
-        [sample(0)],
-    )
-    model._forward_pre_hooks.clear()  # It would hold each batch to the size of the export.
+    net = with_fc(lambda m, x: m.fc(x) + m.offset, offset=torch.arange(4.0))
+    exported = export(net, sample(0), dynamic_shapes=(({0: torch.export.Dim("batch")},),))
+    model = calibrate(prepare_pt2e(exported, every_op(INT8)), [sample(0)])
+    x = sample(1, sum(rows))
     report = explain(model, inputs=x.split(rows))
-    expected, given = net(x), convert_pt2e(model).forward(x)
+    expected, given = net(x), convert_pt2e(model)(x)
     pair = (expected, given) if len(x) > 1 else (expected[0], given[0])
     assert report.outputs["output"] == pytest.approx(centred_snr(*pair), abs=0.01)
 
