@@ -98,12 +98,12 @@ def _next_ops(nodes: int, most_sites: int) -> Iterator[list[_Op]]:
 
 def layouts(most_sites: int) -> Iterator[list[_Op]]:
     """Every graph with 1 to `most_sites` sites, each once."""
-    due: list[list[_Op]] = [[]]
-    while due:
-        layout = due.pop()
+    worklist: list[list[_Op]] = [[]]
+    while worklist:
+        layout = worklist.pop()
         for ops in _next_ops(len(layout), most_sites - sum(op.size for op in layout)):
-            due.append(layout + ops)
-            yield due[-1]
+            worklist.append(layout + ops)
+            yield worklist[-1]
 
 
 def small_graphs(most_sites: int) -> Iterator[GraphModule]:

@@ -39,7 +39,7 @@ FILES = ["forest.py", "resolution.py", "implicit.py", "specs.py", "groups.py", "
 TESTS = ["torchao_pt2e_fix/sharing", "test/sharing/test_grouping.py"]
 PATCHED = "prepare.py"
 # Faults in statements and arguments, which cosmic-ray has no operator for. Each changes a result.
-BY_HAND = [
+REWRITES = [
     (r"input_edge_root_qspec = resolved\[input_edge\]", "input_edge_root_qspec = qspec"),
     (r"arg_to_user_edge,(\s+)resolved,", r"arg_to_user_edge,\1edge_or_node_to_qspec,"),
     (r"arg,(\s+)resolved,", r"arg,\1edge_or_node_to_qspec,"),
@@ -129,8 +129,8 @@ def mutants_of_the_patch(stock: str, patched: str) -> Iterator[str]:
                 yield with_lines(node, textwrap.indent("pass\n", " " * node.col_offset))
 
 
-def mutants_by_hand(patched: str) -> Iterator[str]:
-    for old, new in BY_HAND:
+def rewritten_mutants(patched: str) -> Iterator[str]:
+    for old, new in REWRITES:
         mutant, count = re.subn(old, new, patched)
         assert count == 1, old
         yield mutant
@@ -189,7 +189,7 @@ def main() -> None:
         if name == PATCHED:
             stock = inspect.getsource(sys.modules["torchao.quantization.pt2e.prepare"])
             patched = new_prepare(stock)
-            judge(f"{name}, by hand", patched, mutants_by_hand(patched), _test_the_patch)
+            judge(f"{name}, rewritten", patched, rewritten_mutants(patched), _test_the_patch)
             judge(name, patched, mutants_of_the_patch(stock, patched), _test_the_patch)
             continue
         with tempfile.TemporaryDirectory() as scratch:

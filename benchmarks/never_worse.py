@@ -38,15 +38,8 @@ from harness.table import table
 from .machine import machine
 
 HEADER = ["Quantizer", "Flow", "Programs", "Stock ran", "Right parts", "Lowered", "Paid", "Faults"]
-LOOP_HEADER = [
-    "Quantizer",
-    "Models",
-    "Stock ran",
-    "Ours ran",
-    "Over 1 dB better",
-    "Least gain (dB)",
-]
-LOOP_HEADER += ["Median gain (dB)", "Faults"]
+LOOP_HEADER = ["Quantizer", "Models", "Stock ran", "Ours ran", "Over 1 dB better"]
+LOOP_HEADER += ["Least gain (dB)", "Median gain (dB)", "Faults"]
 PARTS = ["programs", "softmaxes", "architectures", "convnets"]
 ARM_QUANTIZERS = ["ethos-u", "ethos-u-legacy"]
 # By seed, how the fault begins. docs/benchmarks.md explains each.

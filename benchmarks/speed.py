@@ -20,10 +20,11 @@ from harness.models import architecture
 from harness.quantizers import BACKENDS
 from harness.sides import pipeline
 from harness.table import table
+from torchao_pt2e_fix.tuning.replay import copy_of
 
 from .machine import machine
 from .measure import ONCE, Contest, Schedule, exponent, huge, peak_megabytes
-from .workloads import SHAPES, copy_annotated, fan_out, in_place_blocks
+from .workloads import SHAPES, fan_out, in_place_blocks
 
 Row = dict[str, Any]
 ALL = ["stock", "ours", "floor"]
@@ -44,7 +45,7 @@ def _model(name: str, title: str, layers: int, wanted: float, schedule: Schedule
         return model
 
     pipeline(keep)(backend.export(net, inputs), backend.quantizer())
-    return _versus(title, partial(copy_annotated, annotated[0]), wanted, schedule)
+    return _versus(title, partial(copy_of, annotated[0], shares_weights=True), wanted, schedule)
 
 
 def _growth(shape: str, sizes: list[int], stock_sizes: list[int], schedule: Schedule) -> Row:

@@ -130,15 +130,9 @@ def missed_targets(name: str, result: Result) -> Iterator[str]:
 
 def _cells(name: str, result: Result) -> Iterator[list[object]]:
     for variant, row in result.rows.items():
-        search = f"{len(result.tuned.trials)} in {result.seconds:.0f} s" * (variant == "tuned")
-        yield [
-            name,
-            variant,
-            f"{abs(row.score):.4g}",
-            f"{row.size / 1e6:.1f}",
-            f"{row.time:.2f}",
-            search,
-        ]
+        search = f"{len(result.tuned.trials)} in {result.seconds:.0f} s"
+        figures = f"{abs(row.score):.4g}", f"{row.size / 1e6:.1f}", f"{row.time:.2f}"
+        yield [name, variant, *figures, search if variant == "tuned" else ""]
 
 
 @torch.no_grad()

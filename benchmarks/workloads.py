@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch._subclasses import FakeTensorMode
-from torch.fx import Graph, GraphModule, Node, map_arg
-from torchao.quantization.pt2e.quantizer import DerivedQuantizationSpec
+from torch.fx import GraphModule
 
 from harness.graphs import (
     INT8,
-    KEY,
     Builder,
     Shared,
     annotate,
@@ -128,25 +123,3 @@ SHAPES: dict[str, Callable[[int], GraphModule]] = {
     "one tensor, many consumers": fan_out,
     "in-place blocks": lambda ops: in_place_blocks(ops // 3),
 }
-
-
-def copy_annotated(model: GraphModule) -> GraphModule:
-    """A copy whose annotations name the copy's own nodes. It shares the weights."""
-    graph, twins = Graph(), dict[Node, Node]()
-    for node in model.graph.nodes:
-        twins[node] = graph.node_copy(node, twins.__getitem__)
-
-    def moved(spec: Any) -> Any:
-        if isinstance(spec, Shared):
-            return Shared(map_arg(spec.edge_or_node, twins.__getitem__))
-        if isinstance(spec, DerivedQuantizationSpec):
-            sources = list(map_arg(spec.derived_from, twins.__getitem__))
-            return dataclasses.replace(spec, derived_from=sources)
-        return spec
-
-    for node in graph.nodes:
-        if KEY in node.meta:
-            note = node.meta[KEY] = copy.copy(node.meta[KEY])
-            note.input_qspec_map = {twins[x]: moved(s) for x, s in note.input_qspec_map.items()}
-            note.output_qspec = moved(note.output_qspec)
-    return GraphModule(model, graph)

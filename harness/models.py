@@ -16,9 +16,10 @@ class Net(nn.Module):
         super().__init__()
         self.function = function
         for name, part in parts.items():
-            (self.register_buffer if isinstance(part, torch.Tensor) else self.add_module)(
-                name, part
-            )
+            if isinstance(part, torch.Tensor):
+                self.register_buffer(name, part)
+            else:
+                self.add_module(name, part)
 
     def forward(self, *inputs: Any) -> Any:
         return self.function(self, *inputs)

@@ -76,8 +76,8 @@ class Recorder:
             chosen.sort(key=lambda test: hashlib.sha256(f"{seed}{test}".encode()).digest())
             del chosen[size:]
         self.journal.add(chosen=chosen)
-        due = set(chosen) - set(self.journal.results())
-        items[:] = [item for item in items if item.nodeid in due]
+        to_run = set(chosen) - set(self.journal.results())
+        items[:] = [item for item in items if item.nodeid in to_run]
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self.outcomes.append(report.outcome)

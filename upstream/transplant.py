@@ -159,10 +159,10 @@ def _with_rings(text: str) -> str:
 def new_prepare(text: str, changes: Collection[str] = CHANGES) -> str:
     """torchao's prepare.py with those of the `changes` that it lacks. It still needs formatting."""
     defined = _Source(text, "prepare.py").defined()
-    if not (due := [name for name in changes if _MARKS[name] not in defined]):
+    if not (missing := [name for name in changes if _MARKS[name] not in defined]):
         raise Refusal("This checkout has the change already.")
-    text = _with_ordering(text) if "ordering" in due else text
-    return _with_rings(text) if "rings" in due else text
+    text = _with_ordering(text) if "ordering" in missing else text
+    return _with_rings(text) if "rings" in missing else text
 
 
 def _needs(test: str) -> set[str]:
@@ -182,7 +182,7 @@ def new_tests(text: str, changes: Collection[str] = CHANGES) -> str:
     )
     on_sharing = [x for name, x in theirs.items() if re.match("test_.*shar", name)]
     after = (on_sharing or list(theirs.values()))[-1].end_lineno or 0
-    due = [x for name, x in ours.items() if name not in theirs and _needs(name) <= {*changes}]
-    lines = "".join("\n" + added.lines(x.lineno, x.end_lineno) for x in due)
+    missing = [x for name, x in ours.items() if name not in theirs and _needs(name) <= {*changes}]
+    lines = "".join("\n" + added.lines(x.lineno, x.end_lineno) for x in missing)
     tests.replace_lines(after + 1, after, lines)
     return tests.edited()
