@@ -1,7 +1,5 @@
 """`calibrate` is never worse than stock with a plain loop. `benchmarks.never_worse` has more."""
 
-import copy
-
 import pytest
 import torch
 from torch import nn
@@ -89,7 +87,10 @@ def test_what_counts_as_a_fault(loop, ours, is_fault):
     assert bool(Outcome(loop, ours).fault) == is_fault
 
 
-@pytest.mark.parametrize("name", [x for x in BACKENDS if BACKENDS[x].is_available])
+# Core ML's quantizer takes minutes to annotate. `benchmarks.robustness` runs it.
+@pytest.mark.parametrize(
+    "name", [x for x in BACKENDS if x != "coreml" and BACKENDS[x].is_available]
+)
 def test_each_shipped_observer_ends_up_as_after_a_loop(name):
     def step(m, x, y):
         return m.c(torch.cat([m.a(x), m.b(y), m.token], 2))
@@ -101,8 +102,7 @@ def test_each_shipped_observer_ends_up_as_after_a_loop(name):
     def prepared():
         return OURS.prepare(backend.export(net, batches[0]), backend.quantizer(), backend.is_qat)
 
-    looped = prepared()
-    ours = copy.deepcopy(looped) if name == "coreml" else prepared()  # It annotates very slowly.
+    looped, ours = prepared(), prepared()
     with torch.no_grad():
         for batch in batches:
             looped(*batch)

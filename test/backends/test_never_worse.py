@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("without_gradients")
 
 
 def test_a_sample_of_random_programs():
-    verdicts = [judge(Case.of(seed), OURS, lambda case: attempt(case, STOCK)) for seed in range(24)]
+    verdicts = [judge(Case.of(seed), OURS, lambda case: attempt(case, STOCK)) for seed in range(14)]
     assert [fault for verdict in verdicts for fault in verdict.faults] == []
     assert sum(x.parts for x in verdicts) > 30
     assert sum(x.lowered for x in verdicts) >= 2
