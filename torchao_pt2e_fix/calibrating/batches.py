@@ -148,7 +148,7 @@ class Batches:
             return arguments if _has_structure(arguments, self.examples) else None
         return None
 
-    def _without_label(self, batch: object) -> object:
+    def _as_arguments(self, batch: object) -> object:
         """The arguments, if all of `batch` is meant for the model."""
         if isinstance(batch, Mapping) and (arguments := self._with_keywords((), batch)):
             return arguments
@@ -161,7 +161,7 @@ class Batches:
         return [batch] if is_argument and _has_structure([batch], self.examples) else None
 
     def _arguments(self, batch: object, number: int) -> Any:
-        if (arguments := self._without_label(batch)) is not None:
+        if (arguments := self._as_arguments(batch)) is not None:
             return arguments
         takes = f"the model takes {', '.join(self.parameters)}"
         if isinstance(batch, Mapping):
@@ -172,7 +172,7 @@ class Batches:
         if not isinstance(batch, list | tuple):
             raise TypeError(f"Batch {number} of {self.name} is a {type(batch).__name__}. {_REMEDY}")
         # The last item may be a label.
-        arguments = self._without_label(batch[0]) if len(batch) == 2 else None
+        arguments = self._as_arguments(batch[0]) if len(batch) == 2 else None
         if arguments is None and _has_structure(batch[:-1], self.examples):
             arguments = batch[:-1]
         is_like_an_input = isinstance(batch[-1] if batch else None, torch.Tensor) and (

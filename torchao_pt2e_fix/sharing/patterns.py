@@ -33,12 +33,10 @@ class OpIndex:
     def __init__(self, model: GraphModule) -> None:
         self._model = model
 
-    def _graphs(self) -> list[GraphModule]:
-        return graphs_of(self._model)
-
     @functools.cached_property
     def _addresses(self) -> dict[Node, str]:
-        return {k: x for g in self._graphs() for k, x in find_addresses(GraphIndex(g)).items()}
+        indices = map(GraphIndex, graphs_of(self._model))
+        return {node: at for index in indices for node, at in find_addresses(index).items()}
 
     @functools.cached_property
     def _at_address(self) -> dict[str, list[Node]]:
@@ -55,7 +53,7 @@ class OpIndex:
     @functools.cached_property
     def _named(self) -> dict[str, list[Node]]:
         named = defaultdict(list)
-        for graph in self._graphs():
+        for graph in graphs_of(self._model):
             for node in graph.graph.nodes:
                 for name in (node.name, *module_paths(node)):
                     named[name].append(node)

@@ -86,7 +86,7 @@ class Ranking:
             sets.remove(chosen)
             middle = len(chosen.groups) // 2
             halves = [chosen.groups[:middle], chosen.groups[middle:]]
-            sets += map(_GroupSet, self.measure(halves), halves)
+            sets += map(_GroupSet._make, zip(self.measure(halves), halves, strict=True))
         for noise, groups in sets:
             for group in (group for group in groups if math.isnan(self.noise[group])):
                 self.noise[group] = noise / len(groups)
