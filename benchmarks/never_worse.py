@@ -1,10 +1,11 @@
-"""Hold ours to stock with shipped quantizers at int8, and `calibrate` to a plain loop.
+"""Hold ours to stock and to the last release with shipped quantizers, and `calibrate` to a plain loop.
 
 python -m benchmarks.never_worse [--parts PART ...] [--programs N] [--first SEED] [--keep DIR]
 
-`programs` are random ones with writes and norms, taken down to the .pte. `softmaxes` have data at
+`programs` are random ones with writes and norms, taken down to the .pte or through Vela.
+`ordinary` are the kinds of model in harness/ordinary.py. `softmaxes` have data at
 any offset and scale, and `architectures` are tiny models from transformers. `convnets` are random
-ones, whose figure in Arm's reference model is held to their figure in Python.
+ones, whose figure after lowering is held to their figure in Python.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ import logging
 import statistics
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -28,8 +29,10 @@ from tqdm import tqdm
 
 from harness import against_a_loop, random_convnets
 from harness.against_a_loop import Subject
-from harness.against_stock import Case, Result, Verdict, attempt, judge
+from harness.against_stock import Case, Result, Verdict, attempt, faults_against, judge
 from harness.architectures import ARCHITECTURES
+from harness.last_release import LAST_RELEASE, release_at
+from harness.ordinary import KINDS, attempt_ordinary
 from harness.pattern_cache import patterns_cached
 from harness.quantizers import BACKENDS
 from harness.sides import FLOWS, OURS, STOCK
@@ -40,10 +43,10 @@ from .machine import machine
 HEADER = ["Quantizer", "Flow", "Programs", "Stock ran", "Right parts", "Lowered", "Paid", "Faults"]
 LOOP_HEADER = ["Quantizer", "Models", "Stock ran", "Ours ran", "Over 1 dB better"]
 LOOP_HEADER += ["Least gain (dB)", "Median gain (dB)", "Faults"]
-PARTS = ["programs", "softmaxes", "architectures", "convnets"]
-ARM_QUANTIZERS = ["ethos-u", "ethos-u-legacy"]
+PARTS = ["ordinary", "programs", "softmaxes", "architectures", "convnets"]
+SATURATING = ["ethos-u", "ethos-u-legacy", "cortex-m", "cadence-fused"]  # They delete clips.
 # By seed, how the fault begins. docs/benchmarks.md explains each.
-KNOWN_FAULTS = {1189: "its .pte fails with RuntimeError"}
+KNOWN_FAULTS = {1189: "its lowering fails with RuntimeError"}
 
 
 def _stock(folder: Path | None, seed: int, case: Case) -> Result:
@@ -67,13 +70,13 @@ def is_known(seed: int, fault: str) -> bool:
     return seed in KNOWN_FAULTS and fault.startswith(KNOWN_FAULTS[seed])
 
 
-def check_programs(seeds: range, keep: Path | None) -> int:
+def check_programs(seeds: range, keep: Path | None, release: Callable[..., Result]) -> int:
     """Prints a table, and returns the number of faults that are not known."""
     verdicts, new_faults = defaultdict(list), 0
     for seed in tqdm(seeds, disable=None):
         case = Case.of(seed)
         with contextlib.redirect_stdout(io.StringIO()):  # Qualcomm's quantizer prints.
-            verdict = judge(case, OURS, partial(_stock, keep, seed))
+            verdict = judge(case, OURS, partial(_stock, keep, seed), partial(release, attempt))
         verdicts[case.backend, "QAT" if case.is_qat else "PTQ"].append(verdict)
         for fault in verdict.faults:
             new_faults += not is_known(seed, fault)
@@ -84,11 +87,32 @@ def check_programs(seeds: range, keep: Path | None) -> int:
     return new_faults
 
 
+def check_ordinary(most: int | None, release: Callable[..., Result]) -> int:
+    """Likewise. `most` limits the variants of each kind."""
+    rows = []
+    for kind, (_, names, variants) in KINDS.items():
+        names, faulty, stock_ran = [x for x in names if BACKENDS[x].is_available], 0, 0
+        cases = list(itertools.product(range(variants)[:most], names))
+        for seed, name in tqdm(cases, kind, disable=None):
+            with contextlib.redirect_stdout(io.StringIO()):
+                stock, ours = (attempt_ordinary(kind, seed, name, x) for x in (STOCK, OURS))
+            faults = faults_against("stock", stock, ours)
+            faults += faults_against(
+                "the last release", release(attempt_ordinary, kind, seed, name), ours
+            )
+            for fault in faults:
+                print(f"{kind} {seed}, with {name}: {fault}", flush=True)
+            faulty, stock_ran = faulty + bool(faults), stock_ran + (not stock.error)
+        rows.append((kind, len(cases), stock_ran, faulty))
+    print(table(["Kind", "Models", "Stock ran", "Faults"], rows), end="\n\n", flush=True)
+    return sum(row[-1] for row in rows)
+
+
 def check_convnets(seeds: range) -> int:
     """Likewise. The seeds take turns between the quantizers."""
     losses = defaultdict(list)
     for seed in tqdm(seeds, disable=None):
-        name, net = ARM_QUANTIZERS[seed % 2], random_convnets.random_convnet(seed)
+        name, net = SATURATING[seed % len(SATURATING)], random_convnets.random_convnet(seed)
         for side, flow in FLOWS.items():
             in_python, in_integers = random_convnets.in_python_and_in_integers(net, name, flow)
             losses[name, side].append(in_python - in_integers)
@@ -136,6 +160,8 @@ def main() -> int:
         default=against_a_loop.QUANTIZERS,
         help="to calibrate with",
     )
+    parser.add_argument("--variants", type=int, help="at most so many of each ordinary kind")
+    parser.add_argument("--release", default=LAST_RELEASE, help="the commit to compare with")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--keep", type=Path, help="keeps stock's results on the programs")
     args = parser.parse_args()
@@ -143,9 +169,13 @@ def main() -> int:
     logging.disable(logging.CRITICAL)
     print(machine(), end="\n\n")
     faults = 0
-    with patterns_cached():
+    with patterns_cached(), release_at(args.release) as release:
+        if "ordinary" in args.parts:
+            faults += check_ordinary(args.variants, release)
         if "programs" in args.parts:
-            faults += check_programs(range(args.first, args.first + args.programs), args.keep)
+            faults += check_programs(
+                range(args.first, args.first + args.programs), args.keep, release
+            )
         if "softmaxes" in args.parts:
             seeds = range(args.first, args.first + args.softmaxes)
             faults += check_calibration(map(against_a_loop.random_softmax, seeds), args.quantizers)

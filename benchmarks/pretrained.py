@@ -114,6 +114,16 @@ def minilm_layers(layers: int = 2) -> Subject:
     return Subject(net.eval(), batches[:4], batches[4:8], batches[8:], partial(cosine_to, net))
 
 
+def sentiment_classifier() -> Subject:
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
+    body = transformers.AutoModelForSequenceClassification.from_pretrained(name)
+    encoded = tokenizer(REVIEWS, padding=True, return_tensors="pt")
+    batches = list(zip(encoded.input_ids.split(4), encoded.attention_mask.split(4), strict=True))
+    net = Net(lambda m, tokens, mask: m.body(tokens, mask).logits, body=body).eval()
+    return Subject(net, batches[:4], batches[4:8], batches[8:], partial(_closeness_to, net))
+
+
 def _negated_perplexity(text: Sequence[Batch], model: Model) -> float:
     losses = [nn.functional.cross_entropy(model(x)[0, :-1], x[0, 1:]) for (x,) in text]
     return -float(torch.stack(losses).mean().exp())
@@ -130,6 +140,7 @@ SUBJECTS: dict[str, Callable[[], Subject]] = {
     **{f"resnet{d}-{draw}": partial(resnet, d, draw) for d in (18, 50) for draw in range(3)},
     "minilm": minilm,
     "minilm-2-layers": minilm_layers,
+    "distilbert-sst2": sentiment_classifier,
     "distilgpt2": partial(language_model, DISTILGPT2),
     "smollm2": partial(language_model, SMOL),
 }

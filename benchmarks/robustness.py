@@ -22,11 +22,12 @@ from tqdm import tqdm
 
 from harness import random_norms, random_writes
 from harness.fingerprint import describe
+from harness.lowering import lowering_for
 from harness.models import image
 from harness.pattern_cache import patterns_cached
 from harness.quantizers import BACKENDS
 from harness.random_models import Step, build, random_steps, shrink
-from harness.sides import FLOWS, MIXED, OURS, STOCK, Flow, warning_kinds
+from harness.sides import FLOWS, MIXED, OURS, STOCK, Flow, snr, warning_kinds
 from harness.table import table
 from torchao_pt2e_fix import AnnotationError
 
@@ -53,6 +54,7 @@ class Attempt(NamedTuple):
     detail: str = ""
     graph: dict[str, Any] | None = None
     outputs: list[bytes] | None = None
+    converted: Any = None
 
 
 def _attempt(flow: Flow, name: str, program: Any, inputs: tuple[Any, ...]) -> Attempt:
@@ -63,14 +65,25 @@ def _attempt(flow: Flow, name: str, program: Any, inputs: tuple[Any, ...]) -> At
         )
         graph = describe(model)
         model(*inputs)
-        outputs = flow.convert(model)(*inputs)
+        outputs = (model := flow.convert(model))(*inputs)
     except Exception as error:
         files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
         in_prepare = any(Path(file).name == "prepare.py" for file in files)
         outcome = "clear error" if isinstance(error, AnnotationError) else "crash"
         detail = f"{type(error).__name__}: {error}"[:300]
         return Attempt(outcome if in_prepare else "failed elsewhere", detail, graph)
-    return Attempt("ran", "", graph, [output.detach().numpy().tobytes() for output in outputs])
+    return Attempt(
+        "ran", "", graph, [output.detach().numpy().tobytes() for output in outputs], model
+    )
+
+
+def _works_on_its_backend(name: str, converted: Any, inputs: tuple[Any, ...]) -> bool:
+    """Whether the backend's own passes leave its results about as they are in Python."""
+    if not (lower := lowering_for(name)):
+        return True
+    sides = converted, lower(converted, inputs)
+    expected, given = (torch.cat([x.flatten() for x in side(*inputs)]) for side in sides)
+    return not snr(expected, given) < 20
 
 
 def trial(name: str, steps: list[Step]) -> dict[str, Any]:
@@ -83,6 +96,10 @@ def trial(name: str, steps: list[Step]) -> dict[str, Any]:
     other_bits = stock.outputs is not None and stock.outputs != ours.outputs
     worse = stock.outcome == "ran" and ours.outcome != "ran"
     unlisted = (unlike or other_bits) and not CORRECTIONS & set(kinds)
+    is_mended = stock.outcome == "crash" and ours.outcome == "ran"
+    worse |= stock.outcome == "crash" and not (
+        is_mended and _works_on_its_backend(name, ours.converted, inputs)
+    )
     return {
         "stock": stock.outcome,
         "ours": ours.outcome,

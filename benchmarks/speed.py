@@ -20,7 +20,7 @@ from harness.models import architecture
 from harness.quantizers import BACKENDS
 from harness.sides import pipeline
 from harness.table import table
-from torchao_pt2e_fix.tuning.replay import copy_of
+from torchao_pt2e_fix.observing.copying import copy_model
 
 from .machine import machine
 from .measure import ONCE, Contest, Schedule, exponent, huge, peak_megabytes
@@ -45,7 +45,7 @@ def _model(name: str, title: str, layers: int, wanted: float, schedule: Schedule
         return model
 
     pipeline(keep)(backend.export(net, inputs), backend.quantizer())
-    return _versus(title, partial(copy_of, annotated[0], shares_weights=True), wanted, schedule)
+    return _versus(title, partial(copy_model, annotated[0], shares_weights=True), wanted, schedule)
 
 
 def _growth(shape: str, sizes: list[int], stock_sizes: list[int], schedule: Schedule) -> Row:

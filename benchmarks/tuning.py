@@ -1,4 +1,4 @@
-"""What `tune` ships, beside what one line with no search gives.
+"""What `fit_weights` and `tune` ship, beside what one line with no search gives.
 
 python -m benchmarks.tuning [--models NAME ...]
 
@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import copy
 import logging
 import math
 import sys
@@ -21,6 +22,7 @@ from typing import Any, NamedTuple
 import torch
 from executorch.extension.pybindings import portable_lib
 from torch import nn
+from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup, quantize_
 
 from examples.tune import Pte, to_pte
 from harness.encoders import Batch
@@ -35,8 +37,10 @@ from .pretrained import SUBJECTS, Subject
 
 XNNPACK = BACKENDS["xnnpack"]
 OF_INT8S_ERROR, OF_PERPLEXITY, OF_COSINE = 0.7, 0.03, 0.01  # how far each score may fall
+FITTED, FITTED_WITH_ONE_SCALE, FITTED_AND_TUNED = 0.72, 0.45, 0.55  # of the plain error, at most
+MOST_FITTED_SIZE = 1.15  # times int8's, for a fitted and tuned ResNet
 MOST_SIZE, MOST_TIME = 1.3, 0.8  # for a tuned ResNet: times int8's size, and float's time
-_TURNS = 15
+_TURNS = 7
 
 
 class Row(NamedTuple):
@@ -55,9 +59,10 @@ class Result(NamedTuple):
     seconds: float  # of CPU time, for all of `tune`
 
 
-def _converted(subject: Subject, quantizer: Any) -> nn.Module:
+def _converted(subject: Subject, quantizer: Any, fits: bool = False) -> nn.Module:
     prepared = prepare_pt2e(XNNPACK.export(subject.net, subject.calibration[0]), quantizer)
-    return convert_pt2e(calibrate(prepared, subject.calibration))
+    batches = subject.calibration
+    return convert_pt2e(calibrate(prepared, batches), fit_weights=batches if fits else None)
 
 
 def _tuned(subject: Subject, quantizer: Any, **settings: Any) -> tuple[float, Tuned]:
@@ -78,6 +83,11 @@ def _least_seconds(files: Mapping[str, Pte], batch: Batch) -> dict[str, float]:
     return seconds
 
 
+def _rows(subject: Subject, files: Mapping[str, Pte]) -> dict[str, Row]:
+    times, score = _least_seconds(files, subject.unseen[0]), subject.score_on(subject.unseen)
+    return {k: Row(score(x), len(x.buffer), times[k] / times["float"]) for k, x in files.items()}
+
+
 def on_xnnpack(name: str, subject: Subject) -> Result:
     """A convnet starts from static int8, and a transformer from dynamic."""
     lower = partial(to_pte, example_inputs=subject.calibration[0])
@@ -85,17 +95,35 @@ def on_xnnpack(name: str, subject: Subject) -> Result:
     files = {"float": lower(subject.net), "int8": lower(_converted(subject, quantizer))}
     if name.startswith("resnet"):
         max_drop = -OF_INT8S_ERROR * score(files["int8"])
+        fitted_drop = -0.9 * FITTED_AND_TUNED * score(files["int8"])  # with room for other data
+        files["fitted"] = lower(_converted(subject, quantizer, fits=True))
+        settings = {"max_drop": fitted_drop, "lower": lower, "fit_weights": True}
+        files["fitted and tuned"] = _tuned(subject, quantizer, **settings)[1].lowered
+        for variant in ("one scale", "one scale, fitted") if name.startswith("resnet18") else ():
+            files[variant] = lower(_converted(subject, XNNPACK.quantizer(), "fitted" in variant))
     else:
         quantizer = XNNPACK.quantizer(is_per_channel=True, is_dynamic=True)
         files["dynamic"] = lower(_converted(subject, quantizer))
         max_drop = OF_COSINE if name == "minilm" else -OF_PERPLEXITY * score(subject.net)
     seconds, tuned = _tuned(subject, quantizer, max_drop=max_drop, lower=lower)
     files["tuned"] = tuned.lowered
-    times, last_score = _least_seconds(files, subject.unseen[0]), subject.score_on(subject.unseen)
-    rows = {
-        k: Row(last_score(x), len(x.buffer), times[k] / times["float"]) for k, x in files.items()
-    }
-    return Result(rows, tuned, seconds)
+    return Result(_rows(subject, files), tuned, seconds)
+
+
+def in_4_bits(subject: Subject) -> Result:
+    """Dynamic int8 inputs with 4-bit weights: by channel, or in groups of 32 with `quantize_`."""
+    lower = partial(to_pte, example_inputs=subject.calibration[0])
+    four = XNNPACK.quantizer(is_per_channel=True, is_dynamic=True, weight_qmin=-8, weight_qmax=7)
+    eight = XNNPACK.quantizer(is_per_channel=True, is_dynamic=True)
+    grouped = copy.deepcopy(subject.net)
+    quantize_(grouped, Int8DynamicActivationIntxWeightConfig(torch.int4, PerGroup(32)))
+    files = {"float": lower(subject.net), "groups of 32": lower(grouped)}
+    files["4 bits"] = lower(_converted(subject, four))
+    files["fitted"] = lower(_converted(subject, four, fits=True))
+    max_drop = -subject.score_on(subject.tuning)(files["groups of 32"])
+    settings = {"wide": eight, "lower": lower, "fit_weights": True, "max_trials": 8}
+    seconds, tuned = _tuned(subject, four, max_drop=max_drop, **settings)
+    return Result(_rows(subject, files | {"fitted and tuned": tuned.lowered}), tuned, seconds)
 
 
 def on_ethos(subject: Subject) -> Result:
@@ -104,6 +132,7 @@ def on_ethos(subject: Subject) -> Result:
     lower = partial(as_tosa, inputs=example)
     seconds, tuned = _tuned(subject, narrow(), max_drop=OF_COSINE, wide=wide(), lower=lower)
     models = {"int8": _converted(subject, narrow()), "all 16 bits": _converted(subject, wide())}
+    models["all 16 bits, fitted"] = _converted(subject, wide(), fits=True)
     rows = {}
     for variant, model in (models | {"tuned": tuned.model}).items():
         compiled = on_ethos_u(model, example)
@@ -113,8 +142,26 @@ def on_ethos(subject: Subject) -> Result:
     return Result(rows, tuned, seconds)
 
 
+def _missed_by_fitting(name: str, rows: Mapping[str, Row]) -> Iterator[str]:
+    limits = [("fitted and tuned", "int8", FITTED_AND_TUNED, MOST_FITTED_SIZE)]
+    if name.startswith("resnet18"):
+        limits += [
+            ("fitted", "int8", FITTED, 1),
+            ("one scale, fitted", "one scale", FITTED_WITH_ONE_SCALE, 1),
+        ]
+    limits.append(("fitted", "groups of 32", 1, 1))
+    for variant, other, most_error, most_size in (x for x in limits if {x[0], x[1]} <= rows.keys()):
+        error, size = (rows[variant][at] / rows[other][at] for at in range(2))
+        if error > most_error or size > most_size:
+            yield f"{variant} has {error:.2f} of the error of {other}, at {size:.2f} times the size"
+
+
 def missed_targets(name: str, result: Result) -> Iterator[str]:
-    rows, tuned = result.rows, result.rows["tuned"]
+    yield from _missed_by_fitting(name, result.rows)
+    if "tuned" not in result.rows:
+        return
+    rows = {k: x for k, x in result.rows.items() if "fitted" not in k}
+    tuned = rows["tuned"]
     if not result.tuned.reached:
         yield "it does not reach its score"
     yield from (
@@ -132,7 +179,7 @@ def _cells(name: str, result: Result) -> Iterator[list[object]]:
     for variant, row in result.rows.items():
         search = f"{len(result.tuned.trials)} in {result.seconds:.0f} s"
         figures = f"{abs(row.score):.4g}", f"{row.size / 1e6:.1f}", f"{row.time:.2f}"
-        yield [name, variant, *figures, search if variant == "tuned" else ""]
+        yield [name, variant, *figures, search if variant == [*result.rows][-1] else ""]
 
 
 @torch.no_grad()
@@ -146,10 +193,11 @@ def main() -> int:
     for name in names:
         with contextlib.redirect_stdout(sys.stderr):  # Vela prints.
             subject = SUBJECTS[name]()
-            result = on_ethos(subject) if name == "minilm-2-layers" else on_xnnpack(name, subject)
+            others = {"minilm-2-layers": on_ethos, "distilbert-sst2": in_4_bits}
+            result = others.get(name, partial(on_xnnpack, name))(subject)
             print(*_cells(name, result), sep="\n", flush=True)
         cells += _cells(name, result)
-        misses += (f"{name}, tuned: {miss}" for miss in missed_targets(name, result))
+        misses += (f"{name}: {miss}" for miss in missed_targets(name, result))
         del result
     header = ["Model", "Variant", "Score", "MB", "Time ÷ float's, or M cycles", "Trials"]
     print(machine(), table(header, cells), *misses, sep="\n\n")

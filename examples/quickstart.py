@@ -40,16 +40,16 @@ model, calibration, unseen = FillHoles().eval(), batch(), batch()
 program = torch.export.export(model, calibration)
 
 try:
-    prepare_pt2e(program.module(check_guards=False), quantizer())
+    prepare_pt2e(program.module(), quantizer())
     print("torchao's prepare_pt2e: succeeded")
 except RecursionError:
     print("torchao's prepare_pt2e: RecursionError")
 
-prepared = torchao_pt2e_fix.prepare_pt2e(program.module(check_guards=False), quantizer())
+prepared = torchao_pt2e_fix.prepare_pt2e(program.module(), quantizer())
 prepared(*calibration)
 report = torchao_pt2e_fix.explain(prepared, inputs=[unseen])
 converted = torchao_pt2e_fix.convert_pt2e(prepared)
 decibels = compute_error(model(*unseen), converted(*unseen))
-print(f"torchao_pt2e_fix:       {decibels:.1f} dB of signal to noise\n")
+print(f"torchao_pt2e_fix:       {decibels:.1f} dB of signal to noise, offsets included\n")
 print(report, "\nWhy the pool and the where share a scale:", sep="\n")
 print(report.why("max_pool2d", "where"))

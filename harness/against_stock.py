@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .lowering import lowered, run_apart
+from .lowering import lowered, on_ethos_u, run_apart
 from .quantizers import BACKENDS
 from .random_programs import SHAPE, Program, build, parts_of, random_program
 from .sides import Flow
 
 SETTINGS = list(itertools.product(["xnnpack", "ethos-u", "qualcomm-8a8w"], [False, True]))
+_LOWERED_EVERY = {"xnnpack": 2, "ethos-u": 4}
 RIGHT = 20.0  # Stock gets a part right if it has so many dB.
 MARGIN = 3.0
 EXACT = 60.0  # More dB than this count as this, since int8 gives them only by luck.
@@ -32,10 +33,12 @@ class Case(NamedTuple):
 
     @classmethod
     def of(cls, seed: int) -> Case:
-        """The seeds take turns among the settings. Half of XNNPACK's are lowered."""
+        """The seeds take turns among the settings. Half of XNNPACK's are lowered, and a quarter
+        of Ethos-U's."""
         turn, at = divmod(seed, len(SETTINGS))
         backend, is_qat = SETTINGS[at]
-        return cls(random_program(seed), backend, is_qat, backend == "xnnpack" and turn % 2 == 0)
+        lowers = backend in _LOWERED_EVERY and turn % _LOWERED_EVERY[backend] == 0
+        return cls(random_program(seed), backend, is_qat, lowers)
 
 
 @dataclass
@@ -91,13 +94,22 @@ def _quantized(case: Case, flow: Flow) -> tuple[nn.Module, dict[str, float]]:
     return converted, _scores(program, expected, given)
 
 
-def _lowering_error(model: nn.Module, case: Case) -> str:
-    x = _batch(0, case.program.dtype)
+def lowering_error(model: nn.Module, x: Tensor, backend: str) -> str | None:
+    """XNNPACK's .pte must load and run, and Vela must compile. Other backends are not tried."""
     try:
-        run_apart(lowered(copy.deepcopy(model), (x,)), (x,))
+        if backend == "xnnpack":
+            run_apart(lowered(copy.deepcopy(model), (x.clone(),)), (x,))
+        elif backend == "ethos-u":
+            on_ethos_u(copy.deepcopy(model), (x.clone(),))
+        else:
+            return None
     except Exception as error:
         return repr(error)[:300]
     return ""
+
+
+def _lowering_error(model: nn.Module, case: Case) -> str | None:
+    return lowering_error(model, _batch(0, case.program.dtype), case.backend)
 
 
 def attempt(case: Case, flow: Flow) -> Result:
@@ -118,6 +130,19 @@ def lower_parts(stock: Result, ours: Result) -> list[str]:
     return [part for part, theirs in right.items() if ours.decibels[part] < theirs - MARGIN]
 
 
+def faults_against(other: str, theirs: Result, ours: Result) -> list[str]:
+    """All in which ours is worse than a side that has run."""
+    if theirs.error or ours.error:
+        return [] if theirs.error else [f"fails with {ours.error}, unlike {other}"]
+    faults = [
+        f"part {x} has {ours.decibels[x]:.0f} dB, and {theirs.decibels[x]:.0f} with {other}"
+        for x in lower_parts(theirs, ours)
+    ]
+    if ours.lowering_error and theirs.lowering_error == "":
+        faults.append(f"its lowering fails with {ours.lowering_error}, unlike {other}")
+    return faults
+
+
 @dataclass
 class Verdict:
     stock_ran: bool
@@ -127,7 +152,12 @@ class Verdict:
     faults: list[str] = field(default_factory=list)
 
 
-def judge(case: Case, ours: Flow, run_stock: Callable[[Case], Result]) -> Verdict:
+def judge(
+    case: Case,
+    ours: Flow,
+    run_stock: Callable[[Case], Result],
+    run_release: Callable[[Case], Result] | None = None,
+) -> Verdict:
     """Stock can be too good on one part because it lost a write to another, and so needed less
     range for the ops that follow. No right result can match that. Such a part is held to what stock
     makes of the same program with its writes out of place, and the case `pays_for_a_write`. So does
@@ -152,5 +182,8 @@ def judge(case: Case, ours: Flow, run_stock: Callable[[Case], Result]) -> Verdic
         if right < len(theirs.decibels) and _lowering_error(build(case.program).eval(), case):
             verdict.pays_for_a_write = True
         else:
-            verdict.faults.append(f"its .pte fails with {result.lowering_error}")
+            verdict.faults.append(f"its lowering fails with {result.lowering_error}")
+    if run_release:
+        released = run_release(case._replace(lowers=bool(result.lowering_error)))
+        verdict.faults += faults_against("the last release", released, result)
     return verdict

@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from packaging.version import Version
 
+from .quantizers import BACKENDS
+
 
 def is_old_executorch() -> bool:
     """Whether it may have the faults that docs/releases.md lists for ExecuTorch 1.4.1."""
@@ -138,3 +140,36 @@ def as_tosa(converted: torch.nn.Module, inputs: tuple[Any, ...]) -> Callable[...
             return module(*arguments)
 
     return run
+
+
+def after_cortex_m(converted: torch.nn.Module, inputs: tuple[Any, ...]) -> Callable[..., Any]:
+    """Run Cortex-M's passes. Their ops have Python versions that work in integers."""
+    from executorch.backends.cortex_m.edge_compile_config import cortex_m_edge_compile_config
+    from executorch.backends.cortex_m.passes.cortex_m_pass_manager import CortexMPassManager
+    from executorch.exir import to_edge
+
+    program = torch.export.export(converted, inputs)
+    edge = to_edge(program, compile_config=cortex_m_edge_compile_config())
+    return edge.transform(CortexMPassManager()).exported_program().module()
+
+
+def after_cadence(
+    converted: torch.nn.Module, inputs: tuple[Any, ...], quantizer: Any
+) -> Callable[..., Any]:
+    """Fuse the quantizer's patterns into Cadence's ops, which run as its reference versions."""
+    import executorch.backends.cadence.aot.ref_implementations  # noqa: F401
+    from executorch.backends.cadence.aot.compiler_funcs import QuantFusionPass
+
+    program = torch.export.export(converted, inputs, strict=True)
+    QuantFusionPass([x.pattern for x in quantizer.quantizers], program)(program.graph_module)
+    program.graph_module.graph.eliminate_dead_code()
+    return program.module()
+
+
+def lowering_for(name: str) -> Callable[..., Callable[..., Any]] | None:
+    """How far this machine can take a model for the quantizer `name`, if beyond its conversion."""
+    if name.startswith("cadence"):
+        return functools.partial(after_cadence, quantizer=BACKENDS[name].quantizer())
+    if name.startswith(("ethos-u", "tosa")):
+        return as_tosa
+    return as_pte if name.startswith("xnnpack") else {"cortex-m": after_cortex_m}.get(name)

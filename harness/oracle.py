@@ -8,6 +8,7 @@ from typing import Any
 import networkx as nx
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantizer import DerivedQuantizationSpec as Derived
+from torchao.quantization.pt2e.quantizer import QuantizationSpec as Plain
 
 from .graphs import KEY, Shared
 
@@ -15,7 +16,7 @@ _COMPARED = "dtype is_dynamic quant_min quant_max qscheme ch_axis scale zero_poi
 
 
 class Unresolvable(Exception):
-    """A ring has nothing to adopt, or a derived spec depends on itself."""
+    """A derived spec depends on itself."""
 
 
 def _ends(site: Any) -> tuple[Node, Node]:
@@ -75,10 +76,23 @@ class Oracle:
                 if fits
             ]
             if not offers:
-                raise Unresolvable
+                first = min(rings, key=lambda ring: min(map(self.sites.index, ring)))
+                rings.remove(first)
+                specs.update(dict.fromkeys(first, self._usual_spec()))
+                continue
             _, donor, ring = min(offers)
             specs.update(dict.fromkeys(rings.pop(ring), specs[self.sites[donor]]))
         return specs
+
+    def _usual_spec(self) -> Any:
+        """Of the plain specs on tensors that an input leads to, the first of the commonest kind."""
+        nodes = _ends(self.sites[0])[0].graph.nodes
+        flow = nx.DiGraph((x, node) for node in nodes for x in node.all_input_nodes)
+        flow.add_edges_from(("inputs", node) for node in nodes if node.op == "placeholder")
+        varying = nx.descendants(flow, "inputs")
+        specs = [x for s, x in self.written.items() if type(x) is Plain and _ends(s)[0] in varying]
+        kinds = [[getattr(x, name, "") for name in _COMPARED] for x in specs]
+        return specs[kinds.index(max(kinds, key=kinds.count))] if specs else None
 
     def _links(self, a: Any, b: Any, links: nx.Graph) -> bool:
         """`a` is an edge, and `b` is another site on its tensor."""

@@ -53,17 +53,17 @@ def _cortex_m() -> Any:
     return CortexMQuantizer()
 
 
-def _cadence(name: str) -> Any:
+def _cadence(name: str, **settings: bool) -> Any:
     from executorch.backends.cadence.aot.quantizer import quantizer as cadence
 
-    return getattr(cadence, name)()
+    return getattr(cadence, f"Cadence{name}Quantizer")(**settings)
 
 
-def _samsung() -> Any:
+def _samsung(is_qat: bool = False) -> Any:
     from executorch.backends.samsung.quantizer import EnnQuantizer, Precision
 
     quantizer = EnnQuantizer()
-    quantizer.setup_quant_params(Precision.A8W8)
+    quantizer.setup_quant_params(Precision.A8W8, is_qat=is_qat)
     return quantizer
 
 
@@ -99,10 +99,10 @@ def _qualcomm(dtype: str = "use_8a8w", is_qat: bool = False) -> Any:
     return quantizer
 
 
-def _vulkan() -> Any:
+def _vulkan(**settings: int) -> Any:
     from executorch.backends.vulkan.quantizer import vulkan_quantizer as vulkan
 
-    config = vulkan.get_symmetric_quantization_config(is_dynamic=True)
+    config = vulkan.get_symmetric_quantization_config(**settings)
     return vulkan.VulkanQuantizer().set_global(config)
 
 
@@ -118,16 +118,16 @@ def _composable() -> Any:
     return ComposableQuantizer([_embedding(), _x86_inductor()])
 
 
-def _openvino() -> Any:
-    from executorch.backends.openvino.quantizer import OpenVINOQuantizer
+def _openvino(mode: str = "INT8_SYM", **settings: int) -> Any:
+    from executorch.backends.openvino.quantizer import OpenVINOQuantizer, QuantizationMode
 
-    return OpenVINOQuantizer()
+    return OpenVINOQuantizer(mode=QuantizationMode[mode], **settings)
 
 
-def _litert() -> Any:
+def _litert(**config: bool) -> Any:
     from litert_torch.quantize import pt2e_quantizer as litert
 
-    return litert.PT2EQuantizer().set_global(litert.get_symmetric_quantization_config())
+    return litert.PT2EQuantizer().set_global(litert.get_symmetric_quantization_config(**config))
 
 
 @dataclass(frozen=True)
@@ -135,12 +135,19 @@ class Backend:
     quantizer: Callable[..., Any]
     strict: bool = False
     is_qat: bool = False
+    trains: bool = False  # Its quantizer takes `is_qat=True`.
     embeds: bool = False  # Its random models start with an embedding.
+    channels_last: bool = False  # Its quantizer leaves a conv on any other input in float.
     needs: tuple[str, ...] = ()  # packages that the project does not install
 
     @property
     def is_available(self) -> bool:
         return all(map(importlib.util.find_spec, self.needs))
+
+    def laid_out(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The inputs as this backend's users pass them."""
+        layout = torch.channels_last if self.channels_last else torch.contiguous_format
+        return tuple(x.clone(memory_format=layout) if x.ndim == 4 else x.clone() for x in inputs)
 
     def export(self, model: torch.nn.Module, inputs: tuple[Any, ...]) -> GraphModule:
         """A graph with tensors of its own, since running it may write to them."""
@@ -149,24 +156,33 @@ class Backend:
 
 
 BACKENDS = {
-    "xnnpack": Backend(_xnnpack),
-    "ethos-u": Backend(_ethos_u),
-    "ethos-u-16a8w": Backend(_ethos_u_16),
-    "ethos-u-legacy": Backend(lambda: _ethos_u(use_composable_quantizer=False)),
+    "xnnpack": Backend(_xnnpack, trains=True),
+    "xnnpack-dynamic": Backend(partial(_xnnpack, is_per_channel=True, is_dynamic=True)),
+    "ethos-u": Backend(_ethos_u, trains=True),
+    "ethos-u-16a8w": Backend(_ethos_u_16, trains=True),
+    "ethos-u-legacy": Backend(partial(_ethos_u, use_composable_quantizer=False), trains=True),
     "tosa": Backend(_tosa),
-    "cortex-m": Backend(_cortex_m),
-    "cadence": Backend(lambda: _cadence("CadenceDefaultQuantizer"), strict=True),
-    "cadence-wakeword": Backend(lambda: _cadence("CadenceWakeWordQuantizer"), strict=True),
-    "samsung": Backend(_samsung),
-    "x86-inductor": Backend(_x86_inductor),
+    "cortex-m": Backend(_cortex_m, channels_last=True),
+    "cadence": Backend(partial(_cadence, "Default"), strict=True, trains=True),
+    "cadence-wakeword": Backend(partial(_cadence, "WakeWord"), strict=True, trains=True),
+    "cadence-fused": Backend(partial(_cadence, "FusedConvRelu"), strict=True, trains=True),
+    "samsung": Backend(_samsung, trains=True),
+    "x86-inductor": Backend(_x86_inductor, trains=True),
     "coreml": Backend(_coreml),
-    "qualcomm-8a8w": Backend(_qualcomm),
-    "qualcomm-16a8w": Backend(partial(_qualcomm, "use_16a8w")),
+    "qualcomm-8a8w": Backend(_qualcomm, trains=True),
+    "qualcomm-16a8w": Backend(partial(_qualcomm, "use_16a8w"), trains=True),
     "qualcomm-16a4w-block": Backend(lambda: _qualcomm("use_16a4w_block")),
     "qualcomm-qat": Backend(lambda: _qualcomm(is_qat=True), is_qat=True),
-    "vulkan": Backend(_vulkan),
+    "vulkan": Backend(partial(_vulkan, is_dynamic=True)),
+    "vulkan-weights": Backend(_vulkan),
+    "vulkan-4-bits": Backend(partial(_vulkan, weight_bits=4)),
     "embedding": Backend(_embedding, embeds=True),
     "composable": Backend(_composable, embeds=True),
     "nncf-openvino": Backend(_openvino, needs=("nncf", "openvino")),
+    "openvino-weights": Backend(partial(_openvino, "INT8WO_ASYM"), needs=("nncf", "openvino")),
+    "openvino-4-bits": Backend(
+        partial(_openvino, "INT4WO_SYM", group_size=4, all_layers=True), needs=("nncf", "openvino")
+    ),
     "litert": Backend(_litert, needs=("litert_torch",)),
+    "litert-dynamic": Backend(partial(_litert, is_dynamic=True), needs=("litert_torch",)),
 }

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .lowering import as_tosa
+from .lowering import lowering_for
 from .models import Net, image
 from .quantizers import BACKENDS
 from .random_norms import with_statistics
@@ -66,11 +66,16 @@ def images() -> list[Tensor]:
 
 
 @torch.no_grad()
-def in_python_and_in_integers(net: nn.Module, name: str, flow: Flow) -> tuple[float, float]:
-    """The dB of the model for one of Arm's quantizers: converted, and in the reference model."""
-    backend, (x, *others) = BACKENDS[name], images()
-    model = flow.prepare(backend.export(net, (x,)), backend.quantizer())
-    for batch in (x, *others):
-        model(batch)
-    converted = flow.convert(model)
-    return snr(net(x), converted(x)), snr(net(x), as_tosa(converted, (x,))(x))
+def in_python_and_in_integers(
+    net: nn.Module, name: str, flow: Flow, quantizer: Any = None
+) -> tuple[float, float]:
+    """The dB of the model when it is converted, and after its backend's lowering."""
+    backend, lower = BACKENDS[name], lowering_for(name)
+    assert lower
+    batches = [backend.laid_out((x,)) for x in images()]
+    model = flow.prepare(backend.export(net, batches[0]), quantizer or backend.quantizer())
+    for batch in batches:
+        model(*batch)
+    sides = (converted := flow.convert(model)), lower(converted, batches[0])
+    in_python, in_integers = (snr(net(*batches[0]), side(*batches[0])) for side in sides)
+    return in_python, in_integers

@@ -22,7 +22,11 @@ _OPS: dict[str, tuple[int, Callable[..., torch.Tensor]]] = {
     "avg_pool": (1, lambda _, a: nn.functional.avg_pool2d(a, 3, 1, 1)),
     "permute": (1, lambda _, a: a.permute(0, 1, 3, 2)),
     "reshape": (1, lambda _, a: a.reshape(1, 16, 4).reshape(1, 4, 4, 4)),
-    "cat": (2, lambda layer, a, b: layer(torch.cat([a, b], 1))),
+    "cat": (2, lambda _, a, b: (torch.cat([a, b], 1) / 2)[:, 2:6]),
+    "cat3": (3, lambda _, a, b, c: torch.cat([a, b, c]).mean(0, keepdim=True)),
+    "sub": (2, lambda _, a, b: torch.sub(a, b, alpha=0.5)),
+    "matmul": (2, lambda _, a, b: a @ b),
+    "maximum": (2, lambda _, a, b: torch.maximum(a, b)),
     "stack": (2, lambda _, a, b: torch.stack([a, b]).mean(0)),
     "add": (2, lambda _, a, b: a + b),
     "mul": (2, lambda _, a, b: a * b),
@@ -32,7 +36,6 @@ _OPS: dict[str, tuple[int, Callable[..., torch.Tensor]]] = {
 _LAYERS: dict[str, Callable[[], nn.Module]] = {
     "conv": lambda: nn.Conv2d(4, 4, 3, padding=1),
     "linear": lambda: nn.Linear(4, 4),
-    "cat": lambda: nn.Conv2d(8, 4, 1),
 }
 
 

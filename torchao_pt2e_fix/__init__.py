@@ -1,5 +1,8 @@
 """torchao's PT2E quantization, with rounding as the only thing that it changes."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from . import _affinity  # noqa: F401  (It must come before torch.)
 from .api import (
     convert_pt2e,
@@ -8,15 +11,36 @@ from .api import (
     prepare_pt2e,
     prepare_qat_pt2e,
 )
-from .calibrating import calibrate
 from .hosting.install import install, is_installed, uninstall
-from .mixing import MixedQuantizer
 from .options import Options
 from .problems import AnnotationError, AnnotationWarning
-from .report import explain
-from .tuning import tune
 
-__version__ = "0.5.0"
+# These are loaded on first use, so that `install()`, prepare and convert need none of them.
+_MODULE_OF = {
+    "calibrate": "calibrating",
+    "MixedQuantizer": "mixing",
+    "explain": "report",
+    "tune": "tuning",
+}
+if TYPE_CHECKING:
+    from .calibrating import calibrate
+    from .mixing import MixedQuantizer
+    from .report import explain
+    from .tuning import tune
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in _MODULE_OF.values():
+            return importlib.import_module(f".{name}", __name__)
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(__getattr__(_MODULE_OF[name]), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_MODULE_OF})
+
+
+__version__ = "0.6.0"
 __all__ = [
     "AnnotationError",
     "AnnotationWarning",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Iterable
 from typing import Any
 
 from torch.fx import GraphModule
@@ -29,12 +30,31 @@ def prepare_qat_pt2e(
     return run_flow("prepare_qat_pt2e", model, quantizer, options=options, **others)
 
 
-def convert_pt2e(model: GraphModule, *args: Any, **kwargs: Any) -> GraphModule:
-    """torchao's `convert_pt2e` with our steps, and with its arguments. It patches nothing."""
-    return run_flow("convert_pt2e", model, *args, **kwargs)
+def convert_pt2e(
+    model: GraphModule, *args: Any, fit_weights: Iterable[object] | None = None, **kwargs: Any
+) -> GraphModule:
+    """torchao's `convert_pt2e` with our steps, and with its arguments. It patches nothing.
+
+    With `fit_weights`, batches as `calibrate` takes them, the weights get the integers that keep
+    each layer's results closest on such data. The graph and the scales stay the same.
+    """
+
+    def convert(prepared: GraphModule) -> GraphModule:
+        return run_flow("convert_pt2e", prepared, *args, **kwargs)
+
+    if fit_weights is None:
+        return convert(model)
+    from .fitting import convert_fitted, fit
+
+    _STOCKS.bind(model, *args, **kwargs)  # A wrong argument must not cost minutes.
+    return convert_fitted(model, fit(model, fit_weights), convert)
 
 
-vars(convert_pt2e)["__signature__"] = inspect.signature(torchaos_flow.convert_pt2e)
+_STOCKS = inspect.signature(torchaos_flow.convert_pt2e)
+_OURS = inspect.signature(convert_pt2e).parameters["fit_weights"]
+vars(convert_pt2e)["__signature__"] = _STOCKS.replace(
+    parameters=[*_STOCKS.parameters.values(), _OURS]
+)
 
 
 def move_exported_model_to_eval(model: GraphModule) -> GraphModule:

@@ -1,215 +1,150 @@
-"""Load a prepared model's `state_dict` that was saved with its observers in other places.
+"""Refuse a `state_dict` that was saved with its observers in other places, and say what it needs.
 
-That happens with another `Options.writes`, and where we have since mended a wrong result. Observers
-are numbered in graph order, so such a state does not fit, or fits the wrong observers. The model
-then prepares itself again in the way that the state was saved, and goes on as that did. For that it
-keeps the float graph, but not its weights: the state brings those.
+That happens with another `Options.writes`, and where a release has mended a wrong result. Observers
+are numbered in graph order, so such a state can have the right keys and fit the wrong tensors. So
+while a model is prepared, we note which other layouts would give it the same observers. A model
+for which that matters also saves its layout with its state.
 """
 
 from __future__ import annotations
 
-import copy
 import dataclasses
-import warnings
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+import re
+from collections.abc import Hashable, Mapping
+from typing import Any, TypeAlias
 
 import torch
 from torch.fx import GraphModule
 
-from .compat.flow import switched_to_train
-from .compat.fx import add_state_hooks, copy_graph, take_over
-from .compat.names import Quantizer
+from .compat.backends import Backend, backend_by_marks
+from .compat.flow import prepare_record
+from .compat.fx import add_state_hooks
 from .compat.tensors import memory_of
-from .graph.devices import device_of
-from .graph.editing import Attributes, as_parameter_like, tensors_of
-from .options import WRITES, EarlierOptions, Options
-from .problems import Problem
-from .writes.lost import is_refusal
+from .converting.saved_scales import lacks_scales
+from .graph.index import GraphIndex
+from .observing.records import record_alike
+from .observing.write_edges import find_write_edges
+from .options import LAYOUTS, WRITES, Options
+from .sharing.annotations import checked_specs
+from .sharing.groups import group_sites
+from .sharing.planning import make_plan
+from .sharing.resolution import resolve
 
-# In the metadata that torch keeps beside a state_dict.
-_WRITES_KEY, _EARLIER_KEY = "torchao_pt2e_fix_writes", "torchao_pt2e_fix_is_earlier"
+# In the metadata that torch keeps beside a state_dict. Only release 0.5 wrote `_IS_EARLIER`.
+_LAYOUT, _ALIKE = "torchao_pt2e_fix_layout", "torchao_pt2e_fix_alike"
+_IS_EARLIER, _WRITES = "torchao_pt2e_fix_is_earlier", "torchao_pt2e_fix_writes"
+_NUMBERED = re.compile(r"activation_post_process_\d+|_frozen_param\d+")
 
-State: TypeAlias = Mapping[str, torch.Tensor]
-
-
-class Layout(NamedTuple):
-    """What decides where the observers of a model go, beside its quantizer and its patterns."""
-
-    writes: str
-    is_earlier: bool  # see `EarlierOptions`
-
-
-def skeleton_of(model: GraphModule) -> GraphModule:
-    """Its graph, with tensors that hold no memory. Scalars stay: a pass may read their values."""
-    skeleton = GraphModule(model, copy_graph(model.graph, {}))
-    for name, tensor in tensors_of(skeleton).items():
-        if tensor.numel() > 1:
-            Attributes(skeleton).set(
-                name, as_parameter_like(tensor, torch.empty_like(tensor, device="meta"))
-            )
-    return skeleton
-
-
-def _with_weights(skeleton: GraphModule, like: GraphModule) -> GraphModule:
-    """A model with copies of the tensors of `like`. Ones stand for those that were folded away."""
-    model, device = GraphModule(skeleton, copy_graph(skeleton.graph, {})), device_of(like) or "cpu"
-    own = tensors_of(like)
-    for name, empty in tensors_of(model).items():
-        value = own.get(name, empty)
-        if value is empty and empty.is_meta or value.shape != empty.shape:
-            value = torch.ones_like(empty, device=device)
-        Attributes(model).set(name, as_parameter_like(empty, value.detach().to(device)))
-    return copy.deepcopy(model)
+State: TypeAlias = Mapping[str, Any]
+# The values of `Options.layout` and of `Options.writes` that give a model the same observers.
+Alike: TypeAlias = set[str | None]
 
 
 def _aliases(state: State) -> dict[str, str]:
-    """For each key, the first one that has the same tensor. A shared observer has several keys."""
+    """For each observer's key, the first with the same tensor. A shared observer has several."""
     first: dict[Hashable, str] = {}
     return {
         key: first.setdefault((memory_of(x), x.storage_offset()), key)
         for key, x in sorted(state.items(), key=lambda item: item[0])
-        if isinstance(x, torch.Tensor)
+        if key.startswith("activation_post_process") and isinstance(x, torch.Tensor) and x.numel()
     }
 
 
-def _fits(model: GraphModule, state: State) -> bool:
-    """Whether the keys are the model's, with equal values wherever it has one observer twice."""
-    own = model.state_dict()
-    return state.keys() == own.keys() and all(
-        torch.equal(state[key], state[first])
-        for key, first in _aliases(own).items()
-        if key != first and not state[key].isnan().any()
+def _numbered(state: State) -> set[str]:
+    return {match[0] for match in map(_NUMBERED.match, state) if match}
+
+
+def _looks_alike(own: State, state: State) -> bool:
+    """Whether it has the model's observers, with equal values wherever the model has one twice."""
+    twins = [(state.get(key), state.get(first)) for key, first in _aliases(own).items()]
+    return _numbered(state) == _numbered(own) and all(
+        a is b or a is None or b is None or torch.equal(a.nan_to_num(), b.nan_to_num())
+        for a, b in twins
     )
 
 
-def _is_same_graph(first: GraphModule, second: GraphModule) -> bool:
-    """The names of the nodes do not count, since each switch of mode changes some."""
-
-    def outline(model: GraphModule) -> object:
-        return [node.target for node in model.graph.nodes], _aliases(model.state_dict())
-
-    return outline(first) == outline(second)
-
-
-def _distinct_layouts(
-    fitting: dict[Layout, GraphModule], state: State
-) -> dict[Layout, GraphModule]:
-    """One layout for each graph. If the state shows which observers were one, those that agree."""
-    distinct: dict[Layout, GraphModule] = {}
-    for layout, model in fitting.items():
-        if not any(_is_same_graph(model, other) for other in distinct.values()):
-            distinct[layout] = model
-    aliases = _aliases(state)
-    if all(key == first for key, first in aliases.items()):  # Its format may have copied them.
-        return distinct
-    return {k: x for k, x in distinct.items() if _aliases(x.state_dict()) == aliases} or distinct
-
-
-def _warn_of_layout(layout: Layout, own: Layout) -> None:
-    cause = f"treat in-place writes as writes={layout.writes!r} does"
-    if layout.writes == own.writes:
-        cause = "are where stock and earlier releases put them"
-    message = (
-        f"The observers in this state {cause}. So that it fits, the model now has that graph, "
-        "with any fault that it had. To get the present graph, prepare and calibrate again."
-    )
-    Problem("older-layout", message).warn()
-
-
-def _ambiguity_error(layouts: list[Layout]) -> ValueError:
-    choices = " or ".join(f"Options(writes={layout.writes!r})" for layout in layouts)
-    return ValueError(
-        "This state does not say how its model treated in-place writes, and it fits more than one "
-        f"graph. Nothing was loaded. Prepare the model with {choices}, and load it again. Stock "
-        "torchao needs 'buffers', and CHANGELOG.md says what each of our releases needs."
-    )
-
-
-@dataclasses.dataclass(frozen=True)
-class Preparation:
-    """How a model was prepared. `run_flow` runs one of torchao's entry points with our steps."""
-
-    run_flow: Callable[..., GraphModule]
-    skeleton: GraphModule
-    quantizer: Quantizer
-    options: Options
-    is_qat: bool
-    writes_matter: bool  # whether `Options.writes` can change this graph
-
-    def possible_layouts(self, metadata: Mapping[str, Any]) -> list[Layout]:
-        """Those that a state with this metadata can have."""
-        if _WRITES_KEY in metadata:
-            return [Layout(metadata[_WRITES_KEY], metadata.get(_EARLIER_KEY, True))]
-        if not self.writes_matter:
-            return [Layout(self.options.writes, is_earlier=True)]
-        # Each release that has the default, "in-place", also records it.
-        return [Layout(writes, is_earlier=True) for writes in (WRITES[1:] if metadata else WRITES)]
-
-    def prepare_again(self, like: GraphModule, layout: Layout) -> GraphModule | None:
-        """None if the quantizer fails with that layout. No state can have it then."""
-        kind = EarlierOptions if layout.is_earlier else Options
-        options = dataclasses.replace(kind(**vars(self.options)), writes=layout.writes)
-        name = "prepare_qat_pt2e" if self.is_qat else "prepare_pt2e"
-        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
-            warnings.simplefilter("ignore")
-            try:
-                model = _with_weights(self.skeleton, like)
-                model = self.run_flow(name, model, self.quantizer, options=options)
-            except Exception as error:
-                if not is_refusal(error):
-                    raise
-                return None
-            if (is_training := switched_to_train(like)) is not None:
-                mode = "train" if is_training else "eval"
-                self.run_flow(f"_move_exported_model_to_{mode}", model)
-        return model
+def alike_in_grouping(
+    index: GraphIndex, options: Options, backend: Backend | None, alike: Alike
+) -> Alike:
+    """`alike`, without the values with which this annotated graph would get other observers."""
+    backend, has_writes = backend or backend_by_marks(index.model), not alike.issuperset(WRITES)
+    if not (options.keep_float or backend.deleted_clips or has_writes):
+        return alike
+    resolution, groups = resolve(checked_specs(index.model), options.fallback_spec), {}
+    for layout in LAYOUTS if options.keep_float or backend.deleted_clips else ():
+        plan = make_plan(index, resolution, dataclasses.replace(options, layout=layout), backend)
+        groups[layout] = group_sites(plan.resolution, plan.rule).group_of
+    unlike = {layout for layout in groups if groups[layout] != groups[options.layout]}
+    if has_writes and options.writes == "in-place":
+        ours, stocks = (
+            find_write_edges(index, x, resolution.specs) for x in ("in-place", "buffers")
+        )
+        if set(ours.blocked) != set(stocks.blocked):
+            unlike.add("buffers")
+    return alike - unlike
 
 
 @dataclasses.dataclass
 class _Hooks:
-    """Those of one prepared model."""
+    """Those of one prepared or converted model."""
 
-    layout: Layout
-    preparation: Preparation | None
+    layout: str | None
+    writes: str
+    alike: Alike
+    is_converted: bool
 
-    def __deepcopy__(self, memo: dict[int, object]) -> _Hooks:
-        return _Hooks(self.layout, self.preparation)
+    def _error(self, layouts: list[str | None], writes: list[str]) -> RuntimeError:
+        needs = [
+            f"{option}={' or '.join(map(repr, values))}"
+            for option, values in (("layout", layouts), ("writes", writes))
+            if values
+        ]
+        return RuntimeError(
+            "This state was saved with its observers in other places, so nothing was loaded. "
+            f"Prepare the model as it was prepared then, with Options({', '.join(needs)}), and "
+            "load it again. CHANGELOG.md says which values stock and each release need."
+        )
 
-    def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"preparation": None}  # Pickle may not take the quantizer.
+    def _unlike(self, metadata: Mapping[str, Any], lacks_scales: bool) -> RuntimeError | None:
+        """What the state's record says. One with no record is from stock or an early release."""
+        layouts: list[str | None] = ["0.4", "0.5"]
+        if _LAYOUT in metadata:
+            layouts = [metadata[_LAYOUT]]
+        elif _WRITES in metadata:
+            layouts = ["0.4" if metadata.get(_IS_EARLIER, True) else "0.5"]
+        writes = [metadata[_WRITES]] if _WRITES in metadata else ["buffers", "rewrite"]
+        theirs = metadata.get(_ALIKE, self.alike)
+        has_layout = layouts[0] in self.alike and self.layout in theirs
+        has_writes = not self.alike.isdisjoint(writes) or self.writes in metadata.get(_ALIKE, ())
+        if self.is_converted:  # Its scales tell more, and writes seldom change its integers.
+            has_layout, has_writes = has_layout or not lacks_scales, True
+        if has_layout and has_writes:
+            return None
+        return self._error([] if has_layout else layouts, [] if has_writes else writes)
 
     def saving(
         self, model: GraphModule, state: State, prefix: str, metadata: dict[str, object]
     ) -> None:
-        metadata[_WRITES_KEY], metadata[_EARLIER_KEY] = self.layout
+        metadata[_LAYOUT], metadata[_WRITES] = self.layout, self.writes
+        metadata[_ALIKE] = sorted(self.alike, key=str)
 
     def loading(
         self, model: GraphModule, state: State, prefix: str, metadata: Mapping[str, Any], *_: object
     ) -> None:
-        if (preparation := self.preparation) is None:
-            return
         state = {k.removeprefix(prefix): x for k, x in state.items() if k.startswith(prefix)}
-        layouts = preparation.possible_layouts(metadata)
-        if (layouts == [self.layout] or not metadata) and _fits(model, state):
+        if not _numbered(state):  # It brings other tensors, such as the float model's.
             return
-        candidates = {layout: preparation.prepare_again(model, layout) for layout in layouts}
-        fitting = {layout: x for layout, x in candidates.items() if x and _fits(x, state)}
-        named = Layout(self.layout.writes, is_earlier=True)
-        if named.writes != WRITES[0] and named in fitting:  # The user has said which it is.
-            fitting = {named: fitting[named]}
-        fitting = _distinct_layouts(fitting, state)
-        if not fitting or any(_is_same_graph(model, other) for other in fitting.values()):
-            return
-        if len(fitting) > 1:
-            raise _ambiguity_error(list(fitting))
-        ((layout, other),) = fitting.items()
-        _warn_of_layout(layout, self.layout)
-        take_over(model, other)
-        self.layout = layout
+        if metadata and (error := self._unlike(metadata, lacks_scales(model, state, metadata))):
+            raise error
+        if _LAYOUT not in metadata and not _looks_alike(model.state_dict(), state):
+            layouts = [x for x in LAYOUTS if x not in self.alike]
+            if (writes := [x for x in WRITES if x not in self.alike]) or layouts:
+                raise self._error(layouts, writes)
 
 
-def accept_other_layouts(model: GraphModule, preparation: Preparation) -> None:
-    layout = Layout(preparation.options.writes, isinstance(preparation.options, EarlierOptions))
-    hooks = _Hooks(layout, preparation)
-    add_state_hooks(model, hooks.saving, hooks.loading)
+def add_layout_hooks(model: GraphModule, options: Options, alike: Alike) -> None:
+    if options.layout or not alike.issuperset({*LAYOUTS, *WRITES}):
+        hooks = _Hooks(options.layout, options.writes, alike, prepare_record(model) is None)
+        add_state_hooks(model, hooks.saving, hooks.loading)
+        if not hooks.is_converted:
+            record_alike(model, alike)

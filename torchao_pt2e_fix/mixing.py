@@ -20,26 +20,35 @@ from typing import TypeAlias
 import torch
 from torch.fx import GraphModule, Node
 
-from .compat.names import Q_ANNOTATION_KEY, Quantizer
+from .compat.flow import running_call
+from .compat.names import (
+    Q_ANNOTATION_KEY,
+    FixedQParamsQuantizationSpec,
+    QuantizationAnnotation,
+    QuantizationSpec,
+    Quantizer,
+)
 from .graph.index import GraphIndex
 from .observing.keep_float import write_annotations
 from .observing.observers import ObserverBySite
-from .options import as_patterns
+from .options import LAYOUTS, as_patterns
 from .problems import AnnotationError
 from .sharing import floating
 from .sharing.annotations import SpecBySite, checked_specs, is_annotated
-from .sharing.fusion import FusedPatterns
+from .sharing.fusion import FusedKernels, fused_kernels
+from .sharing.older import older_kernels
 from .sharing.patterns import OpIndex
 from .sharing.resolution import Resolution, resolve
-from .sites import Edge, op_of
+from .sites import Edge, op_of, tensor_of
 
 WIDENED = "torchao_pt2e_fix_widened"  # in the metadata of each op that has the wide annotation
+NARROW_IO = "!io"  # Among `widen`, it keeps the narrow types of the inputs and the outputs.
 Metadata: TypeAlias = dict[Node, dict[str, object]]
 
 
-def ops_to_widen(chosen: set[Node], edges: Iterable[Edge], patterns: FusedPatterns) -> set[Node]:
-    """`chosen`, with the rest of each fused pattern, and the tensors that only all those read."""
-    ops = patterns.whole(chosen)
+def ops_to_widen(chosen: set[Node], edges: Iterable[Edge], kernels: FusedKernels) -> set[Node]:
+    """`chosen`, with the rest of each fused kernel, and the tensors that only all those read."""
+    ops = kernels.whole(chosen)
     # An input has the width of its readers, and the model's output that of what it returns.
     readers, returned = defaultdict(set), defaultdict(set)
     for tensor, user in edges:
@@ -51,6 +60,39 @@ def ops_to_widen(chosen: set[Node], edges: Iterable[Edge], patterns: FusedPatter
     return ops | {output for output, tensors in returned.items() if not ops.isdisjoint(tensors)}
 
 
+def _widened(chosen: set[Node], index: GraphIndex, *annotations: SpecBySite) -> set[Node]:
+    """The ops to widen in the layout of the running call, which learns if another would differ."""
+    edges = list(index.edges())
+    kernels = fused_kernels(index, *annotations), older_kernels(edges, *annotations)
+    present, older = (ops_to_widen(chosen, edges, x) for x in kernels)
+    if (call := running_call()) is None:
+        return present
+    if present != older:
+        call.alike -= {x for x in LAYOUTS if bool(x) != bool(call.options.layout)}
+    return older if call.options.layout else present
+
+
+def _narrow_borders(narrow: SpecBySite, wide: SpecBySite, widened: set[Node]) -> SpecBySite:
+    """The narrow specs for the model's inputs and outputs that widening would give another type."""
+    borders: SpecBySite = {}
+    for site, spec in narrow.items():
+        is_static = (
+            isinstance(spec, QuantizationSpec | FixedQParamsQuantizationSpec)
+            and not spec.is_dynamic
+        )
+        tensor, dtype = tensor_of(site), getattr(spec, "dtype", None)
+        if (
+            is_static
+            and op_of(site) in widened
+            and getattr(wide.get(site), "dtype", dtype) != dtype
+        ):
+            if tensor.op == "placeholder":
+                borders[tensor] = spec
+            elif site is tensor or op_of(site).op == "output":
+                borders |= {(tensor, user): spec for user in tensor.users if user.op == "output"}
+    return borders
+
+
 def _specs_on(resolution: Resolution, others: set[Node]) -> SpecBySite:
     """One run's specs on all but the `others`, with no shared spec naming a site of theirs."""
     specs = floating.without_ops(resolution, others)
@@ -59,19 +101,20 @@ def _specs_on(resolution: Resolution, others: set[Node]) -> SpecBySite:
     return {x: specs[x] for x in resolution.specs if x in specs and op_of(x) not in others}
 
 
-def copy_metadata(meta: dict[str, object]) -> dict[str, object]:
+def metadata_of(meta: dict[str, object]) -> dict[str, object]:
     """A quantizer may change an annotation, or a dict such as `meta["custom"]`, in place."""
     return {k: copy.copy(x) if k in (Q_ANNOTATION_KEY, "custom") else x for k, x in meta.items()}
 
 
 def _snapshot(model: GraphModule) -> Metadata:
-    return {node: copy_metadata(node.meta) for node in model.graph.nodes}
+    return {node: metadata_of(node.meta) for node in model.graph.nodes}
 
 
 class MixedQuantizer(Quantizer):
     """Quantizes the ops that match `widen` as `wide` does, and all others as `narrow` does.
 
     `widen` has node names or module paths, with globs, such as `report.suggest_widening` gives.
+    The entry "!io" keeps the model's inputs and outputs in the types that `narrow` gives them.
     Only the graph passes of `narrow` run, so the two should be for one backend.
     """
 
@@ -80,22 +123,30 @@ class MixedQuantizer(Quantizer):
         self.narrow, self.wide, self.widen = narrow, wide, as_patterns("widen", widen)
         self._bodies = weakref.WeakSet[torch.nn.Module]()  # of the last model, which has matched
         self._is_body = False
+        self.keeps_io = False  # whether "!io" has changed anything
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         self._is_body = model in self._bodies
         return self.narrow.transform_for_annotation(model)
 
     def annotate(self, model: GraphModule) -> GraphModule:
-        names = OpIndex(model)
+        names, patterns = OpIndex(model), [x for x in self.widen if x != NARROW_IO]
         if not self._is_body:
-            names.require("widen", self.widen)
+            names.require("widen", patterns)
             self._bodies = weakref.WeakSet(x for x in model.modules() if x is not model)
-        chosen = names.ops(self.widen)
+        chosen = names.ops(patterns)
         of_wide, wide_meta, of_narrow = self._annotate_twice(model)
         nodes = list(model.graph.nodes)
-        edges = GraphIndex(model).edges()
-        widened = ops_to_widen(chosen, edges, FusedPatterns(edges, of_narrow.specs, of_wide.specs))
+        widened = _widened(chosen, GraphIndex(model), of_narrow.specs, of_wide.specs)
+        borders: SpecBySite = {}
+        if NARROW_IO in self.widen and not self._is_body:
+            borders = _narrow_borders(of_narrow.specs, of_wide.specs, widened)
+            self.keeps_io |= bool(borders)
+        widened -= set(map(op_of, borders))
         specs = _specs_on(of_narrow, widened) | _specs_on(of_wide, set(nodes) - widened)
+        for site, spec in borders.items():
+            op_of(site).meta.setdefault(Q_ANNOTATION_KEY, QuantizationAnnotation(_annotated=True))
+            specs[site] = specs.get(site) or spec
         for node in widened.intersection(nodes):
             node.meta = wide_meta[node] | {WIDENED: True}
         write_annotations(nodes, specs, set())
@@ -120,7 +171,7 @@ class MixedQuantizer(Quantizer):
                     (of_wide, wide_meta), (of_narrow, _) = runs
                     return of_wide, wide_meta, of_narrow
                 for node in after:
-                    node.meta = copy_metadata(before[node])
+                    node.meta = metadata_of(before[node])
 
     def validate(self, model: GraphModule) -> None:
         """Each of the two checks the graph with only its own annotations on it."""

@@ -9,6 +9,7 @@ from .compat.names import FixedQParamsQuantizationSpec, QuantizationSpec
 
 PATTERN_OPTIONS = ("isolate", "keep_float")
 WRITES = ("in-place", "rewrite", "buffers")
+LAYOUTS = (None, "0.5", "0.4")
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Options:
     """How `prepare` departs from its defaults.
 
     Attributes:
-        fallback_spec: The spec for a ring of shared specs that has no other to adopt.
+        fallback_spec: The spec for a ring of shared specs that has none nearby to adopt.
         isolate: Node names or module paths, with globs. The input edges of these ops take
             part in no implicit link.
         exact: An implicit link also needs equal observer constructors, and no opt-out on
@@ -25,6 +26,8 @@ class Options:
         writes: What becomes of in-place writes. "in-place" clears observers out of their way.
             "rewrite" writes those to intermediates out of place, for the quantizer to annotate.
             "buffers" looks after buffers alone, and can lose the other writes as stock does.
+        layout: "0.5" or "0.4" puts the observers where that release did, faults included, so that
+            a state which it saved fits. "0.4" also serves for stock and all earlier releases.
     """
 
     fallback_spec: QuantizationSpec | FixedQParamsQuantizationSpec | None = None
@@ -32,6 +35,7 @@ class Options:
     exact: bool = False
     keep_float: Sequence[str] = ()
     writes: str = WRITES[0]
+    layout: str | None = None
 
     def __post_init__(self) -> None:
         allowed = (QuantizationSpec, FixedQParamsQuantizationSpec, type(None))
@@ -42,16 +46,10 @@ class Options:
             )
         if self.writes not in WRITES:
             raise ValueError(f"writes must be one of {WRITES}, not {self.writes!r}.")
+        if self.layout not in LAYOUTS:
+            raise ValueError(f"layout must be one of {LAYOUTS}, not {self.layout!r}.")
         for option in PATTERN_OPTIONS:
             object.__setattr__(self, option, as_patterns(option, getattr(self, option)))
-
-
-class EarlierOptions(Options):
-    """Prepares a model as the releases up to 0.4 did, so that a state which they saved fits.
-
-    `keep_float` may then split a fused pattern, Arm's relus share with anything, and a write to a
-    buffer or an input is left to the quantizer's passes. Only `layouts.py` makes one.
-    """
 
 
 def as_patterns(option: str, given: Sequence[str] | None) -> tuple[str, ...]:

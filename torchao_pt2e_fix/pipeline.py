@@ -15,24 +15,28 @@ from typing import NamedTuple, TypeAlias
 from torch.fx import GraphModule
 
 from . import guarding, norms
-from .compat.backends import is_arm_imported, is_for_cortex_m
+from .compat.backends import Backend, backend_of
 from .compat.names import Quantizer
 from .converting import Conversion
-from .converting.dropped import delete_unread_tensors, drop_state
+from .converting.biases import make_room_for_biases
+from .converting.dropped import delete_unread_tensors, drop_state, keep_a_parameter
 from .converting.fences import separate_float_readers
 from .converting.saved_scales import save_scales_with_the_state
 from .converting.trained_scales import keep_trained_scales
+from .graph.aside import SetAside
 from .graph.collector import collector_paused
-from .layouts import Preparation, accept_other_layouts, skeleton_of
+from .graph.index import GraphIndex
+from .graph.ops import GUARDS
+from .layouts import add_layout_hooks, alike_in_grouping
 from .norms.pairs import CONVS
-from .observing.records import has_new_layout, record_problems
+from .observing.planner import Planner
+from .observing.records import record_problems, recorded_alike, recorded_options
 from .observing.training import find_lack_of_rounding
-from .options import Options
+from .options import LAYOUTS, WRITES, Options
 from .prepare import Callback, prepare
 from .problems import Problem, warn_of
-from .sharing.arm_relu import clips_at_zero
 from .sharing.patterns import OpIndex
-from .writes import Writes, depend_on_the_option, is_rewritable_state
+from .writes import Writes
 
 
 class StockStep(NamedTuple):
@@ -59,7 +63,6 @@ class Host(NamedTuple):
     options: Options
     options_are_installed: bool  # They then serve every model of the program.
     watchers: Sequence[Watcher]
-    run_flow: Callable[..., GraphModule]  # runs an entry point of torchao's, with our steps
 
 
 @dataclass
@@ -80,9 +83,10 @@ class Call:
     problems: list[Problem] = field(default_factory=list)
     writes: Writes = field(default_factory=Writes)
     conversion: Conversion = field(default_factory=Conversion)
-    has_observers: bool = False
-    skeleton: GraphModule | None = None  # the float graph, without its weights
-    writes_matter: bool = False  # whether `Options.writes` can change this graph
+    backend: Backend | None = None
+    guards: SetAside | None = None
+    # The values of `Options.layout` and of `Options.writes` that give the same observers.
+    alike: set[str | None] = field(default_factory=lambda: {*LAYOUTS, *WRITES})
     unmatched_patterns: dict[tuple[str, str], str] = field(default_factory=dict)  # why, by option
 
 
@@ -91,15 +95,12 @@ Step: TypeAlias = Callable[[Call], None] | StockStep
 # ---- prepare_pt2e and prepare_qat_pt2e
 
 
-def keep_float_graph(call: Call) -> None:
-    """A state with its observers in other places needs the graph prepared again. Few models can
-    have such a state."""
-    storages = call.writes.storages.of(call.model)
-    call.writes_matter = depend_on_the_option(storages)
-    has_writes = call.writes_matter or any(map(is_rewritable_state, storages))
-    may_have_arms_relu = is_arm_imported() and any(map(clips_at_zero, call.model.graph.nodes))
-    if has_writes or call.options.keep_float or may_have_arms_relu:
-        call.skeleton = skeleton_of(call.model)
+def set_guards_aside(call: Call) -> None:
+    """Some backends' passes fail on the node with which export checks the inputs' shapes."""
+    call.backend = backend_of(call.quantizer)
+    if call.backend and call.backend.fails_on_guards:
+        if guards := call.model.graph.find_nodes(op="call_module", target=GUARDS):
+            call.guards = SetAside(call.model, guards)
 
 
 def protect_writes(call: Call) -> None:
@@ -135,6 +136,12 @@ def fuse_norms_with_convs(call: Call) -> None:
     call.problems += norms.fuse_norms(call.model)
 
 
+def put_guards_back(call: Call) -> None:
+    """The passes are over."""
+    if call.guards:
+        call.guards.put_back(call.model)
+
+
 def check_writes(call: Call) -> None:
     """If the quantizer's passes lost a write all the same, the user must know."""
     call.problems += call.writes.check(call.model, call.options)
@@ -164,17 +171,23 @@ def check_that_training_rounds(call: Call) -> None:
         call.problems += problems
 
 
+def compare_with_other_layouts(call: Call) -> None:
+    """A state that was saved with another layout may be loaded only if that has these observers."""
+    call.alike -= call.writes.unlike
+    index = GraphIndex(call.model, call.writes.storages)
+    call.alike = alike_in_grouping(index, call.options, call.backend, call.alike)
+
+
 def insert_observers(call: Call) -> None:
     """Each group of tensors that must share a scale gets one observer. See `prepare.py`."""
     arguments = call.node_name_to_scope, call.is_qat, call.obs_or_fq_callback
-    call.model = prepare(
-        call.model,
-        *arguments,
-        options=call.options,
-        _storages=call.writes.storages,
-        _is_cortex_m=is_for_cortex_m(call.quantizer),
-    )
-    call.has_observers = True
+    planner = Planner(call.model, call.options, call.backend, call.writes.storages)
+    call.model = prepare(call.model, *arguments, _planner=planner)
+
+
+def put_counters_back(call: Call) -> None:
+    """They were set aside from the quantizer's passes, and need no observer."""
+    call.writes.put_counters_back(call.model)
 
 
 def keep_problems_for_the_report(call: Call) -> None:
@@ -189,15 +202,14 @@ def guard_against_stocks_switch(call: Call) -> None:
 
 def guard_against_stocks_convert(call: Call) -> None:
     """Adds a hook. If torchao's own convert gets the model, it keeps norms and writes right."""
-    guarding.guard_against_stocks_convert(call.model, bool(call.writes.counts))
+    guarding.guard_against_stocks_convert(
+        call.model, bool(call.writes.counts or call.writes.counters)
+    )
 
 
-def accept_older_states(call: Call) -> None:
+def refuse_states_of_other_layouts(call: Call) -> None:
     """Adds hooks to the `state_dict`, if stock or an earlier release put other observers here."""
-    is_mended = call.writes.state_is_rewritten or has_new_layout(call.model)
-    if call.skeleton and (call.writes_matter or is_mended):
-        arguments = call.skeleton, call.quantizer, call.options, call.is_qat, call.writes_matter
-        accept_other_layouts(call.model, Preparation(call.host.run_flow, *arguments))
+    add_layout_hooks(call.model, call.options, call.alike)
 
 
 def announce_prepared(call: Call) -> None:
@@ -206,18 +218,21 @@ def announce_prepared(call: Call) -> None:
         watcher.prepared(call)
 
 
-START = (keep_float_graph, protect_writes, FIND_SCOPES)
+START = (set_guards_aside, protect_writes, FIND_SCOPES)
 OBSERVE = (
+    put_guards_back,
     check_writes,
     drop_patterns_that_do_not_fit,
     announce_preparing,
     clear_observers_from_writes,
     check_that_training_rounds,
+    compare_with_other_layouts,
     insert_observers,
+    put_counters_back,
     keep_problems_for_the_report,
     guard_against_stocks_switch,
     guard_against_stocks_convert,
-    accept_older_states,
+    refuse_states_of_other_layouts,
     announce_prepared,
 )
 LOOP_BODIES = StockStep("loop_bodies", "Each scan and while_loop body is a call of its own.")
@@ -240,6 +255,11 @@ def drop_guard_against_stocks_convert(call: Call) -> None:
     guarding.drop_guard_against_stocks_convert(call.model)
 
 
+def read_layout(call: Call) -> None:
+    """torchao's convert drops the prepared model's record."""
+    call.options, call.alike = recorded_options(call.model), recorded_alike(call.model)
+
+
 def announce_converting(call: Call) -> None:
     """This is the last chance to look at the observers."""
     for watcher in call.host.watchers:
@@ -248,7 +268,13 @@ def announce_converting(call: Call) -> None:
 
 def use_trained_scales(call: Call) -> None:
     """Convert would compute the scales anew, and not always as QAT did."""
-    warn_of(keep_trained_scales(call.model))
+    if call.options.layout != "0.4":
+        warn_of(keep_trained_scales(call.model))
+
+
+def keep_biases_from_overflowing(call: Call) -> None:
+    """A bias gets the scale of its input times that of its weight, which can be far too fine."""
+    warn_of(make_room_for_biases(call.model, may_raise_scales=not call.options.layout))
 
 
 def fence_float_ops_and_save_subgraphs(call: Call) -> None:
@@ -271,7 +297,7 @@ def give_float_ops_their_own_dequantize(call: Call) -> None:
 
 def save_scales_with_state(call: Call) -> None:
     """Adds hooks to the `state_dict`, since per-tensor scales are now arguments in the graph."""
-    save_scales_with_the_state(call.model)
+    save_scales_with_the_state(call.model, call.is_loop_body)
 
 
 @collector_paused()
@@ -304,17 +330,22 @@ def drop_unread_tensors(call: Call) -> None:
 
     Adds a hook, so that a `state_dict` with those tensors still loads.
     """
+    had = next(call.model.parameters(), None)
     drop_state(call.model, delete_unread_tensors)
+    keep_a_parameter(call.model, like=had)
 
 
 TO_OPS = (
     drop_guard_against_stocks_convert,
+    read_layout,
     announce_converting,
     use_trained_scales,
+    keep_biases_from_overflowing,
     fence_float_ops_and_save_subgraphs,
     REPLACE_OBSERVERS,
     restore_subgraphs,
     give_float_ops_their_own_dequantize,
+    refuse_states_of_other_layouts,
     save_scales_with_state,
     guard_against_stocks_switch,
 )

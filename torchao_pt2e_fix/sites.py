@@ -114,12 +114,6 @@ class Site:
         line = f" at {self.source.file}:{self.source.line}" if self.source else ""
         return f"{self.op}{module}{line}"
 
-    @property
-    def brief(self) -> str:
-        """The module path, or else the op, and the source line without its folders."""
-        line = f" at {os.path.basename(self.source.file)}:{self.source.line}" if self.source else ""
-        return (self.module or self.op) + line
-
     def __str__(self) -> str:
         return f"{self.name} [{self.where}]"
 

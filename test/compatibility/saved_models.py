@@ -8,6 +8,7 @@ import copy
 import pickle
 import re
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -93,20 +94,50 @@ PREPARED = {
 }
 
 
-def shipped(step, name, **options):
+def shipped(step, name, wide=None, layout=None, **options):
     torch.manual_seed(0)
-    net = Net(step, a=nn.Conv2d(2, 2, 1), b=nn.Conv2d(2, 2, 1), state=torch.zeros_like(X))
-    exported, quantizer = BACKENDS[name].export(net, (X,)), BACKENDS[name].quantizer()
+    parts = {x: nn.Linear(4, 4) if name.startswith("vulkan") else nn.Conv2d(2, 2, 1) for x in "ab"}
+    net, backend = Net(step, **parts, state=torch.zeros_like(X)), BACKENDS[name]
+    quantizer = backend.quantizer()
+    if wide:
+        quantizer = fix.MixedQuantizer(quantizer, BACKENDS[wide].quantizer(), widen=["b"])
+    options |= {"layout": layout} if layout else {}
+    exported = backend.export(net, backend.laid_out((X,)))
     return fix.prepare_pt2e(exported, quantizer, options=fix.Options(**options))
 
 
-# Commit a3f8aa6 gave these other observers than they have now. They need ExecuTorch.
-MENDED = {
-    "a split pattern": lambda: shipped(
-        lambda m, x: m.b(m.a(x).relu()), "xnnpack", keep_float=[":relu:0@a"]
+def relu_and_cat(m, x):
+    return torch.cat([m.a(x).relu(), m.b(x)], 1)
+
+
+# With shipped quantizers: how to prepare each, and the releases that gave it other observers than
+# it has now. They need ExecuTorch.
+SHIPPED = {
+    "a split pattern": (
+        partial(shipped, lambda m, x: m.b(m.a(x).relu()), "xnnpack", keep_float=[":relu:0@a"]),
+        ["0.4"],
     ),
-    "Arm's relu": lambda: shipped(lambda m, x: torch.cat([m.a(x).relu(), m.b(x)], 1), "ethos-u"),
-    "Arm's buffer": lambda: shipped(lambda m, x: m.b(m.state.add_(m.a(x))), "ethos-u"),
+    "Arm's relu": (partial(shipped, relu_and_cat, "ethos-u"), ["0.4"]),
+    "Arm's buffer": (
+        partial(shipped, lambda m, x: m.b(m.state.add_(m.a(x))), "ethos-u"),
+        ["0.4", "0.5"],
+    ),
+    "Arm's input": (partial(shipped, lambda m, x: m.a(x.div_(9)), "ethos-u"), ["0.4", "0.5"]),
+    "Arm's sound relu": (
+        partial(shipped, lambda m, x: m.b(m.a(x).relu().tile(1, 1, 2, 1)), "ethos-u"),
+        ["0.5"],
+    ),
+    "Cortex-M's relu": (partial(shipped, relu_and_cat, "cortex-m"), ["0.4", "0.5"]),
+    "Cadence's relu": (partial(shipped, relu_and_cat, "cadence-fused"), ["0.4", "0.5"]),
+    "only weights": (
+        partial(shipped, lambda m, x: m.b(m.a(x)), "vulkan-weights", keep_float=["b"]),
+        ["0.5"],
+    ),
+    "only weights, mixed": (
+        partial(shipped, lambda m, x: m.b(m.a(x)), "vulkan-4-bits", "vulkan-weights"),
+        ["0.4", "0.5"],
+    ),
+    "nothing mended": (partial(shipped, relu_and_cat, "xnnpack"), []),
 }
 
 
@@ -130,9 +161,10 @@ if __name__ == "__main__":
     for name, arguments in CONVERTED.items():
         model = converted(*arguments)
         saved[name] = model.state_dict(), model(X).detach()
-    for name, make in MENDED.items() if sys.argv[1] == "a3f8aa6" else ():
-        (model := make())(X)
-        saved[name] = copy.deepcopy(model.state_dict()), fix.convert_pt2e(model)(X).detach()
+    for name, (make, _) in SHIPPED.items() if sys.argv[1] in ("a3f8aa6", "1513612") else ():
+        (model := make())(X.clone())
+        state, model = copy.deepcopy(model.state_dict()), fix.convert_pt2e(model)
+        saved[name] = state, copy.deepcopy(model.state_dict()), model(X.clone()).detach()
     torch.save(saved, FOLDER / f"{sys.argv[1]}.pt")
     if sys.argv[1] != "45d909d":
         (model := prepared(with_norms(), choose=every_op))(X)

@@ -27,7 +27,7 @@ from harness.random_graphs import random_graph
 from harness.sides import export, observers_of, our_prepare
 from torchao_pt2e_fix import AnnotationError, Options, convert_pt2e, explain, prepare_pt2e
 from torchao_pt2e_fix.graph.index import GraphIndex
-from torchao_pt2e_fix.sharing.fusion import FusedPatterns
+from torchao_pt2e_fix.sharing.fusion import fused_kernels
 
 
 def siblings(first, second, implicit, exact):
@@ -139,7 +139,7 @@ def test_keep_float_on_random_graphs_leaves_valid_annotations_with_the_same_spec
         except Unresolvable:
             continue
         kept = random.Random(seed).sample(list(model.graph.nodes), 2)
-        observers, whole = {}, FusedPatterns(GraphIndex(model).edges(), before.specs).whole(kept)
+        observers, whole = {}, fused_kernels(GraphIndex(model), before.specs).whole(kept)
         try:
             options = Options(keep_float=[node.name for node in kept])
             our_prepare(model, {}, False, lambda _, m: observers.update(m), options=options)  # noqa: B023

@@ -20,7 +20,7 @@ from torch.fx import Node
 from ..graph import ops
 from ..graph.constants import Constants
 from ..graph.index import GraphIndex
-from ..graph.softmaxes import Softmax, find_softmaxes
+from .softmaxes import Softmax, find_softmaxes
 
 # These add their first operand to a product of the others.
 _ADD_TO_A_PRODUCT = {"baddbmm", "addbmm", "addmm", "addmv", "addr"}
@@ -31,12 +31,8 @@ _JOINS |= ops.FILLING | _ADD_TO_A_PRODUCT
 _IGNORE_LOW_ENTRIES = {"exp", "argmax", "amax", "max", "topk", "softmax", "logsumexp"}
 
 
-def _name(node: Node) -> str:
-    return ops.name_of(node).removesuffix("_")
-
-
 def _is_a_factor(tensor: Node, user: Node) -> bool:
-    return _name(user) in _ADD_TO_A_PRODUCT and tensor in user.args[1:]
+    return ops.plain_name(user) in _ADD_TO_A_PRODUCT and tensor in user.args[1:]
 
 
 @dataclass(eq=False)
@@ -59,7 +55,7 @@ class _RegionFinder:
         for node in reversed(index.nodes):
             readers = set(filter(ops.reads_values, node.users)) - taken_by[node]
             if readers <= self.private and not any(_is_a_factor(node, x) for x in readers):
-                is_cheap = self._is_entrywise(node) or _name(node) in _ADD_TO_A_PRODUCT
+                is_cheap = self._is_entrywise(node) or ops.plain_name(node) in _ADD_TO_A_PRODUCT
                 if is_cheap and node not in lasting_writes:
                     self.private.add(node)
 
@@ -73,7 +69,7 @@ class _RegionFinder:
         for node in reversed(self.index.nodes):
             if all(
                 user.op == "output"
-                or _name(user) in _IGNORE_LOW_ENTRIES
+                or ops.plain_name(user) in _IGNORE_LOW_ENTRIES
                 or (user in found and self._is_entrywise(user))
                 for user in filter(ops.reads_values, node.users)
             ):
@@ -89,7 +85,7 @@ class _RegionFinder:
         return operand if isinstance(operand, int | float) and operand > 0 else 1
 
     def _operands(self, node: Node) -> Iterator[tuple[Node, float]]:
-        name = _name(node)
+        name = ops.plain_name(node)
         for operand in node.all_input_nodes:
             if name in _ADD_TO_A_PRODUCT:
                 yield operand, self._factor(ops.arguments(node)["beta"])
@@ -112,7 +108,7 @@ class _RegionFinder:
             may_be_masked |= node.op == "placeholder"
             if node in self.private and node not in gains:
                 gains[node] = gain
-                may_be_masked |= _name(node) in _JOINS
+                may_be_masked |= ops.plain_name(node) in _JOINS
                 worklist += ((operand, gain * factor) for operand, factor in self._operands(node))
         steps: dict[Node, None] = {}  # Nothing before the first observer ever changes.
         for node in sorted(gains):

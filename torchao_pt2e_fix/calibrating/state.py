@@ -16,16 +16,11 @@ from .batches import Arguments
 State: TypeAlias = list[torch.Tensor]  # copies of the buffers that a model writes to
 
 
-def generators() -> tuple[torch.Generator, ...]:
-    """Those of the CPU and of the GPUs, if those are in use."""
-    return torch.default_generator, *torch.cuda.default_generators
-
-
 @contextlib.contextmanager
 def random_state_restored(seed: int | None = None) -> Iterator[None]:
     with torch.random.fork_rng(range(len(torch.cuda.default_generators))):
         if seed is not None:
-            for generator in generators():
+            for generator in (torch.default_generator, *torch.cuda.default_generators):
                 generator.manual_seed(seed)
         yield
 

@@ -1,30 +1,52 @@
-"""How to tell ExecuTorch's Arm backends, without importing them."""
+"""What we know of ExecuTorch's backends, and how to tell them without importing them.
+
+Lowering may delete a clip that is fused with the op before it, and leave the clipping to the
+integer result, which saturates. That works only if the range ends where the clip does.
+XNNPACK, Samsung and Vulkan keep the bounds with the fused op, and Qualcomm keeps the clip.
+"""
 
 from __future__ import annotations
 
-import sys
+from typing import NamedTuple
 
-from torch.fx import Node
+from torch.fx import GraphModule
 
 from .names import Quantizer
 
 
-def is_annotated_by_arm(node: Node) -> bool:
-    """The quantizers for Ethos-U, VGF and TOSA leave this mark. So does the one for Cortex-M."""
-    return "_arm_annotation_info" in node.meta.get("custom", ())
+class Backend(NamedTuple):
+    deleted_clips: tuple[str, ...] = ()
+    only_from_zero: bool = False  # It deletes only a clip from zero, and checks the upper bound.
+    keeps_clips_after: tuple[str, ...] = ()  # Behind these ops, a clip is safe with any range.
+    saturates_at_quant_min: bool = False  # and not only at the least integer of the dtype
+    fails_on_guards: bool = False  # Its passes raise on the node that checks the inputs' shapes.
 
 
-def is_arm_imported() -> bool:
-    return "executorch.backends.arm.quantizer" in sys.modules
+ARM = Backend(("relu", "hardtanh"), only_from_zero=True, fails_on_guards=True)
+CORTEX_M = Backend(
+    ("relu", "hardtanh", "hardsigmoid", "clamp"),
+    keeps_clips_after=("max_pool2d",),
+    saturates_at_quant_min=True,
+    fails_on_guards=True,
+)
+CADENCE = Backend(("relu",), keeps_clips_after=("add",))
+_BY_CLASS = {"TOSAQuantizer": ARM, "CortexMQuantizer": CORTEX_M, "CadenceAtenQuantizer": CADENCE}
 
 
-def is_for_cortex_m(quantizer: object) -> bool:
-    """Whether it is Cortex-M's quantizer, or holds that one, as a `MixedQuantizer` may."""
+def backend_of(quantizer: object) -> Backend | None:
+    """That of the quantizer, or of one that it holds, as a `MixedQuantizer` does."""
     found = [quantizer]
     for each in found:
-        if any(kind.__name__ == "CortexMQuantizer" for kind in type(each).mro()):
-            return True
+        for kind in type(each).mro():
+            if kind.__name__ in _BY_CLASS:
+                return _BY_CLASS[kind.__name__]
         for value in getattr(each, "__dict__", {}).values():
             parts = value if isinstance(value, list | tuple) else [value]
             found += [x for x in parts if isinstance(x, Quantizer) and x not in found]
-    return False
+    return None
+
+
+def backend_by_marks(model: GraphModule) -> Backend:
+    """Where the quantizer is not known. Only Arm's leave a mark on what they annotate."""
+    marks = (node.meta.get("custom", ()) for node in model.graph.nodes)
+    return ARM if any("_arm_annotation_info" in mark for mark in marks) else Backend()

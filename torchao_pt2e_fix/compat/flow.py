@@ -28,6 +28,7 @@ from .names import (
 from .releases import NEWEST, OLDEST, CompatibilityError, release_of, torchao_version
 from .tensors import higher_order_name
 
+CALL = "torchao_pt2e_fix_call"  # among the locals of an entry point. See `hosting/slots.py`.
 _PARAMETERS = ["model", "node_name_to_scope", "is_qat", "obs_or_fq_callback"]
 # From 0.18 on, stock follows the destination of an in-place op back to a buffer.
 STOCK_TRACES_BUFFER_WRITES = hasattr(ConstantFolder, "_is_mutable_buffer")
@@ -107,6 +108,12 @@ def running_frame(*names: str, outside: types.FrameType | None = None) -> types.
     return frame
 
 
+def running_call() -> Any:
+    """Our record of the `prepare_pt2e` or `prepare_qat_pt2e` that is running, if any."""
+    frame = running_frame("prepare_pt2e", "prepare_qat_pt2e")
+    return frame and frame.f_locals.get(CALL)
+
+
 def replaced_helpers() -> dict[str, Any]:
     """The helpers of stock's `prepare` that another library has replaced."""
     current = {
@@ -167,11 +174,6 @@ def prepare_record(model: GraphModule) -> Any:
 def prepared_for_qat(model: GraphModule) -> bool | None:
     """Whether the model was prepared for QAT, or None if it was never prepared."""
     return getattr(prepare_record(model), "is_qat", None)
-
-
-def switched_to_train(model: GraphModule) -> bool | None:
-    """The mode that the model was last switched to, or None if it never was."""
-    return getattr(model, "_exported_training", None)
 
 
 def forget_converted_models() -> None:

@@ -42,19 +42,6 @@ def copy_graph(graph: Graph, copies: dict[Node, Node]) -> Graph:
     return duplicate
 
 
-def take_over(model: GraphModule, other: GraphModule) -> None:
-    """Give `model` the graph and the parts of `other`. An optimizer keeps its parameters."""
-    own = dict(model.named_parameters(remove_duplicate=False))
-    for name, _ in list(other.named_parameters(remove_duplicate=False)):
-        path, _, leaf = name.rpartition(".")
-        if name in own:
-            setattr(other.get_submodule(path), leaf, own[name])
-    for table in ("_modules", "_parameters", "_buffers"):
-        vars(model)[table] = vars(other)[table]
-    model.meta.update(other.meta)
-    model.graph = other.graph
-
-
 def add_replace_hook(model: GraphModule, hook: Callable[..., None]) -> None:
     """Call `hook(old, new, user)` before `user` takes the node named `new` for `old`."""
     if hook not in model._replace_hooks:

@@ -37,6 +37,7 @@ try:
     from torchao.quantization.pt2e.quantizer import (
         DerivedQuantizationSpec,
         FixedQParamsQuantizationSpec,
+        QuantizationAnnotation,
         QuantizationSpec,
         QuantizationSpecBase,
         Quantizer,

@@ -5,12 +5,14 @@ from __future__ import annotations
 import array
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 from torch.overrides import TorchFunctionMode
 
 from .names import convert_observer, is_torchaos, pt2e, to_underlying_dtype
+from .tensors import schema_of
 
 
 def is_legacy_observer(module: torch.nn.Module) -> bool:
@@ -24,6 +26,13 @@ def integer_limits(dtype: object) -> tuple[int, int] | None:
     except (AssertionError, TypeError, KeyError):
         return None
     return limits.min, limits.max
+
+
+def quant_range_of(dequantize: Node) -> tuple[int | None, int | None]:
+    """Affine observers emit an op packet, whose schema is that of its only overload."""
+    schema = schema_of(getattr(dequantize.target, "default", dequantize.target))
+    given: Any = dict(zip((x.name for x in schema.arguments), dequantize.args, strict=False))
+    return given.get("quant_min"), given.get("quant_max")
 
 
 def behaves_as_torchaos(observer: object) -> bool:
@@ -89,6 +98,28 @@ class _SumsAsNumbers(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         is_sums = func is torch.cumsum and result.dtype == torch.float32
         return list(map(_Float32, result.tolist())) if is_sums else result
+
+
+def nncf_bits(observer: object) -> int | None:
+    """OpenVINO's weight compression keeps no statistics, and rounds the weight as it converts."""
+    parameters = getattr(observer, "_wc_param", None)
+    return parameters and parameters.compression_config.num_bits
+
+
+def override_nncf_integers(observer: Any, integers: torch.Tensor) -> None:
+    """Make such an observer pack these in the place of the nearest ones."""
+    own = observer.calculate_qparams
+
+    def calculate_qparams(weight: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        nearest, *qparams = own(weight)
+        return integers.reshape(nearest.shape).to(nearest), *qparams
+
+    vars(observer)["calculate_qparams"] = calculate_qparams
+
+
+def override_qparams(observer: object, scale: torch.Tensor, zero: torch.Tensor) -> None:
+    """Make convert use these. A derived observer asks its sources alike, so a bias follows."""
+    vars(observer)["calculate_qparams"] = lambda: (scale.clone(), zero.clone())
 
 
 def cache_qparams(observer: torch.nn.Module) -> torch.nn.Module:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeAlias, TypeGuard
 
 import torch
-from torch._subclasses import FakeTensor
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx import Node, map_arg
 from torch.fx.passes.shape_prop import _extract_tensor_metadata
 from torch.utils import _pytree
@@ -28,6 +29,13 @@ def higher_order_name(node: Node) -> str | None:
 
 def is_fake(value: object) -> TypeGuard[FakeTensor]:
     return isinstance(value, FakeTensor)
+
+
+@contextlib.contextmanager
+def fake_mode() -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
+    """In it, tensors take no memory. It gives the function that makes such a one of a real one."""
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        yield lambda tensor: mode.from_tensor(tensor).detach().clone()
 
 
 def schema_of(target: object) -> Any:

@@ -4,7 +4,8 @@ before observers become ops   dq -> pool (kept in float)    becomes   dq -> alia
 around that step              a subgraph inside another     is put back once it is deleted
 after `constant_fold`         a float weight that is unread is dropped (`dropped.py`)
 
-`trained_scales.py` keeps the scales of QAT, and `saved_scales.py` saves all with the state.
+`trained_scales.py` keeps the scales of QAT, `biases.py` raises those at which a bias overflows,
+and `saved_scales.py` saves all with the state.
 """
 
 from __future__ import annotations

@@ -6,10 +6,13 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch.fx import GraphModule
 
 from ..compat.fx import add_state_hooks
 from ..graph.editing import tensors_of
+
+_STAND_IN = "_empty_parameter"
 
 
 @dataclass
@@ -41,3 +44,20 @@ def delete_unread_tensors(model: GraphModule) -> None:
         if read.isdisjoint(prefixes):
             path, _, leaf = name.rpartition(".")
             delattr(model.get_submodule(path), leaf)
+
+
+def _hide_stand_in(model: GraphModule, state: dict[str, object], prefix: str, _: object) -> None:
+    state.pop(prefix + _STAND_IN, None)
+
+
+def _supply_stand_in(model: GraphModule, state: dict[str, object], prefix: str, *_: object) -> None:
+    if hasattr(model, _STAND_IN):  # A deep copy has only what the graph reads.
+        state[prefix + _STAND_IN] = getattr(model, _STAND_IN)
+
+
+def keep_a_parameter(model: GraphModule, like: torch.Tensor | None) -> None:
+    """Programs ask `next(model.parameters())` for the device. If the model has lost all its
+    parameters, it gets an empty one, which is no part of its `state_dict`."""
+    if like is not None and next(model.parameters(), None) is None:
+        model.register_parameter(_STAND_IN, torch.nn.Parameter(like.new_empty(0), False))
+        add_state_hooks(model, _hide_stand_in, _supply_stand_in)

@@ -1,78 +1,195 @@
 """Save a converted model's per-tensor scales with its `state_dict`, and load them with it.
 
 Convert writes those scales into the graph, as arguments. So a state alone would put one model's
-integers behind another's scales. They go into the metadata that torch keeps beside a state, which
-adds no key.
+integers behind another's scales. They go onto the saved weights as an attribute, which `torch.save`
+keeps, and so follow them into any other dict. They also go into the metadata that torch keeps
+beside a state, which serves if the tensors are cloned. Neither adds a key.
+
+A scale is saved under a digest of how its tensor is computed. Ops that only move entries, and all
+that work on sizes and indices, do not count. So it fits every export of the same model.
 """
 
 from __future__ import annotations
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.fx import GraphModule, Node
 
 from ..compat.fx import add_state_hooks
 from ..graph import ops
+from ..graph.index import GraphIndex
 from ..problems import Problem
 
-_KEY = "torchao_pt2e_fix_scales"
+_KEY, _KEY_OF_0_5 = "torchao_pt2e_fix_qparams", "torchao_pt2e_fix_scales"
 _quantized = torch.ops.quantized_decomposed
 _PER_TENSOR = (_quantized.quantize_per_tensor.default, _quantized.dequantize_per_tensor.default)
 _MISSING = (
     "This state has no per-tensor scales, so the model keeps its own. That is right only if both "
-    "were calibrated alike. Stock torchao and our earlier releases do not save them, nor does a "
-    "plain dict or safetensors, nor use_reference_representation. Load the prepared model's state "
-    "instead, and convert that."
+    "were calibrated alike. Stock torchao and our releases before 0.5 do not save them, nor does "
+    "safetensors, nor use_reference_representation. Load the prepared model's state instead, and "
+    "convert that."
+)
+_OTHER_GRAPH = (
+    "This state was saved from another converted graph, so its scales do not fit. Nothing was "
+    "loaded. Prepare and convert the same model, with the same quantizer and options{}."
+)
+_PART = (
+    "This state has the scales of another calibration, but not all the weights that they belong "
+    "to: {} is missing, has another shape, or comes from a third model. Nothing was loaded. Load "
+    "all of this module's rounded weights, or none."
 )
 
-
-def _with_scales(model: GraphModule) -> list[Node]:
-    return [node for node in model.graph.nodes if node.target in _PER_TENSOR]
-
-
-def _describe(node: Node) -> str:
-    """What all exports of one model have in common, whatever their batch size, names and scales."""
-    if node.op == "get_attr":
-        return str(tuple(getattr(ops.attribute(node), "shape", ())))
-    computes = ops.reads_values(node) and not ops.is_size(node.meta.get("val"))
-    return ops.name_of(node) if computes and "assert" not in ops.name_of(node) else ""
+State: TypeAlias = Mapping[str, Any]
+Scales: TypeAlias = dict[str, list[list[float]]]  # by digest: each op's scale and zero point
 
 
-def _digest(model: GraphModule) -> str:
-    """Only the quantize ops count in their order, since a switch of mode moves other ops."""
-    nodes = [node for module in ops.graphs_of(model) for node in module.graph.nodes]
-    in_order = [
-        (_describe(node.all_input_nodes[0]), _describe(node), node.args[3:])
-        for node in nodes
-        if node.target in _PER_TENSOR
-    ]
-    others = sorted(filter(None, map(_describe, nodes)))
-    return hashlib.sha256(repr([in_order, others]).encode()).hexdigest()
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()
 
 
-def _save(model: GraphModule, state: object, prefix: str, metadata: dict[str, object]) -> None:
-    if nodes := _with_scales(model):
-        metadata[_KEY] = {"graph": _digest(model), "qparams": [list(x.args[1:3]) for x in nodes]}
+def _ops_by_tensor(model: GraphModule) -> dict[str, list[Node]]:
+    """The ops with per-tensor scales, by a digest of the tensor that they round and of its type."""
+    found = defaultdict(list)
+    for number, graph in enumerate(ops.graphs_of(model)):
+        index, digests = GraphIndex(graph), dict[Node, str]()
+        for at, node in enumerate(index.nodes):
+            name, operands = ops.plain_name(node), node.all_input_nodes
+            floats = [digests[x] for x in operands if index.carries_floats(x)]
+            if node.op == "placeholder":
+                digests[node] = f"input {at} of graph {number}"
+            elif node.op == "get_attr":
+                digests[node] = str(tuple(getattr(ops.attribute(node), "shape", ())))
+            elif ops.is_quantize(node) or ops.is_dequantize(node):
+                digests[node] = digests[operands[0]]
+            elif not floats:
+                digests[node] = "made from sizes and indices"
+            elif name in ops.DROPOUTS or ops.only_rearranges(node):
+                digests[node] = floats[0]
+            else:
+                digests[node] = _digest([name, floats])
+            if node.target in _PER_TENSOR:
+                found[_digest([digests[node], node.args[3:6]])[:16]].append(node)
+    return found
+
+
+def _scales_of(model: GraphModule) -> Scales:
+    return {key: [list(x.args[1:3]) for x in nodes] for key, nodes in _ops_by_tensor(model).items()}
+
+
+def _matched(model: GraphModule, saved: Scales) -> dict[Node, list[float]]:
+    """Another export may round a tensor more often, as around a view. If it has several scales,
+    only their order tells them apart, so there must be as many."""
+    own, matched = _ops_by_tensor(model), {}
+    for key in own.keys() | saved.keys():
+        nodes, qparams = own.get(key, []), saved.get(key, [])
+        if nodes and qparams and qparams.count(qparams[0]) == len(qparams):
+            qparams = qparams[:1] * len(nodes)
+        if len(nodes) != len(qparams):
+            raise RuntimeError(_OTHER_GRAPH.format(""))
+        matched |= dict(zip(nodes, qparams, strict=True))
+    return matched
+
+
+def _matched_as_in_0_5(model: GraphModule, saved: Mapping[str, Any]) -> dict[Node, list[float]]:
+    """That release saved the scales in their order, with one digest of the whole graph."""
+
+    def describe(node: Node) -> str:
+        if node.op == "get_attr":
+            return str(tuple(getattr(ops.attribute(node), "shape", ())))
+        computes = ops.reads_values(node) and not ops.is_size(node.meta.get("val"))
+        return ops.name_of(node) if computes and "assert" not in ops.name_of(node) else ""
+
+    nodes = [node for graph in ops.graphs_of(model) for node in graph.graph.nodes]
+    scaled = [node for node in nodes if node.target in _PER_TENSOR]
+    in_order = [(describe(x.all_input_nodes[0]), describe(x), x.args[3:]) for x in scaled]
+    if saved["graph"] != _digest([in_order, sorted(filter(None, map(describe, nodes)))]):
+        raise RuntimeError(_OTHER_GRAPH.format(", the same export, and Options(layout='0.5')"))
+    return dict(zip((x for x in scaled if x.graph is model.graph), saved["qparams"], strict=True))
+
+
+def _weights(model: GraphModule, own: State) -> list[str]:
+    """The keys that the scales belong to: of the rounded tensors, or all if there are none."""
+    rounded = {
+        str(node.target)
+        for node in model.graph.find_nodes(op="get_attr")
+        if any(ops.is_quantize(user) or ops.is_dequantize(user) for user in node.users)
+    }
+    return [key for key in own if key in rounded] or list(own)
+
+
+def _has_scales(model: GraphModule) -> bool:
+    return any(x.target in _PER_TENSOR for graph in ops.graphs_of(model) for x in graph.graph.nodes)
+
+
+def lacks_scales(model: GraphModule, state: State, metadata: Mapping[str, Any]) -> bool:
+    """Whether the model has per-tensor scales, and the state brings none."""
+    brings = metadata.keys() & {_KEY, _KEY_OF_0_5} or any(hasattr(x, _KEY) for x in state.values())
+    return _has_scales(model) and not brings
+
+
+def _save(model: GraphModule, state: State, prefix: str, metadata: dict[str, object]) -> None:
+    if scales := _scales_of(model):
+        metadata[_KEY] = scales
+        own = {key.removeprefix(prefix): x for key, x in state.items() if key.startswith(prefix)}
+        live = set(map(id, (*model.parameters(), *model.buffers())))  # as with `keep_vars`
+        for tensor in map(own.get, _weights(model, own)):
+            if isinstance(tensor, torch.Tensor) and id(tensor) not in live:
+                setattr(tensor, _KEY, scales)
+
+
+def _set_scales(model: GraphModule, matched: dict[Node, list[float]]) -> None:
+    for node, qparams in matched.items():
+        node.args = (node.args[0], *qparams, *node.args[3:])
+    for graph in ops.graphs_of(model):
+        graph.recompile()
 
 
 def _load(
-    model: GraphModule, state: object, prefix: str, metadata: Mapping[str, Any], *_: object
+    model: GraphModule, state: State, prefix: str, metadata: Mapping[str, Any], *_: object
 ) -> None:
-    if (saved := metadata.get(_KEY)) is None:
+    own = model.state_dict(keep_vars=True)
+    given = {key: state[prefix + key] for key in own if prefix + key in state}
+    weights = _weights(model, own)
+    if weights and given.keys().isdisjoint(weights):
+        return
+    carried = [getattr(given.get(key), _KEY, None) for key in weights]
+    saved = next(filter(None, carried), metadata.get(_KEY))
+    if saved:
+        matched = _matched(model, saved)
+    elif _KEY_OF_0_5 in metadata:
+        matched = _matched_as_in_0_5(model, metadata[_KEY_OF_0_5])
+    else:
         return Problem("scales-missing", _MISSING).warn()
-    if saved["graph"] != _digest(model):
-        raise RuntimeError(
-            "This state was saved from another converted graph, so its scales do not fit. Nothing "
-            "was loaded. Prepare and convert the same model, with the same quantizer and options."
-        )
-    for node, qparams in zip(_with_scales(model), saved["qparams"], strict=True):
-        node.args = (node.args[0], *qparams, *node.args[3:])
-    model.recompile()
+    if all(list(node.args[1:3]) == qparams for node, qparams in matched.items()):
+        # After `own = model.state_dict(); own.update(other)`, the metadata is still the model's.
+        if saved and any(key in given and not x for key, x in zip(weights, carried, strict=True)):
+            Problem("scales-missing", _MISSING).warn()
+        if all(x in (None, saved) for x in carried):
+            return
+    # torch would load the tensors that it can, and only then complain of the others.
+    unfit = [
+        key
+        for key, x in zip(weights, carried, strict=True)
+        if key not in given or x not in (None, saved)
+    ]
+    unfit += [key for key, x in given.items() if getattr(x, "shape", None) != own[key].shape]
+    if unfit:
+        raise RuntimeError(_PART.format(prefix + unfit[0]))
+    _set_scales(model, matched)
 
 
-def save_scales_with_the_state(model: GraphModule) -> None:
-    if _with_scales(model):
-        add_state_hooks(model, _save, _load)
+def _load_into_body(
+    model: GraphModule, state: State, prefix: str, metadata: Mapping[str, Any], *_: object
+) -> None:
+    """The scales of a loop body go with those of its model. Release 0.5 saved them apart."""
+    if _KEY_OF_0_5 in metadata:
+        _set_scales(model, _matched_as_in_0_5(model, metadata[_KEY_OF_0_5]))
+
+
+def save_scales_with_the_state(model: GraphModule, is_loop_body: bool) -> None:
+    if _has_scales(model):
+        add_state_hooks(model, *((None, _load_into_body) if is_loop_body else (_save, _load)))

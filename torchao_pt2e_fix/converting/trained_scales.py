@@ -1,8 +1,8 @@
 """Convert with the scales that QAT trained, where the observers would give quite other ones.
 
 A fused fake quantize computes its scale in its kernel, but convert asks its observer, which has
-another formula and a floor of `eps`. At 8 bits that is as if each value were rounded afresh, which
-any QAT model bears, and we stay with stock. With fewer bits it can undo the training.
+another formula and no scale below `eps`. At 8 bits that is as if each value were rounded afresh,
+which any QAT model bears, and we stay with stock. With fewer bits it can undo the training.
 """
 
 from __future__ import annotations
@@ -13,17 +13,19 @@ import torch
 from torch.fx import GraphModule
 
 from ..compat.names import FakeQuantize
-from ..compat.observers import behaves_as_torchaos
+from ..compat.observers import behaves_as_torchaos, override_qparams
 from ..graph.index import GraphIndex
 from ..observing.statistics import calibrated_range, inner, limits_of, rounded
 from ..problems import Problem
 
 _PROBES = 101  # evenly spread over each channel's range
 _MESSAGE = (
-    "Training gave a zero point to a channel of this symmetric tensor, because all its values have "
-    "one sign. Backends take none there, so convert rounds that channel afresh. Train with "
-    "FakeQuantize in the place of FusedMovingAvgObsFakeQuantize in this spec."
+    "Training gave this symmetric tensor another zero point than convert may use, because {}. So "
+    "convert rounds it afresh. Train with FakeQuantize in the place of "
+    "FusedMovingAvgObsFakeQuantize in this spec."
 )
+_ONE_SIGN = "all the values of a channel have one sign"
+_UNSIGNED = "the two take different integers for the middle of an unsigned range"
 
 QParams = tuple[torch.Tensor, torch.Tensor]  # the scale and the zero point
 
@@ -69,8 +71,7 @@ def _keep_trained_scale(module: FakeQuantize) -> bool:
         return True
     can_ship = trained[1] == zero if "symmetric" in str(module.qscheme) else scale > 0
     kept = trained[0].where(can_ship, scale), trained[1].where(can_ship, zero)
-    # A derived observer asks its sources in the same way, so a bias follows.
-    vars(module)["calculate_qparams"] = lambda: (kept[0].clone(), kept[1].clone())
+    override_qparams(module, *kept)
     return not _are_far_apart(module, trained, kept)
 
 
@@ -84,5 +85,7 @@ def keep_trained_scales(model: GraphModule) -> list[Problem]:
         if _rounds_with_its_scale(module) and not _keep_trained_scale(module):
             tensor = index.tensor(node)
             site = (tensor, min(node.users)) if tensor.op == "get_attr" and node.users else tensor
-            problems.append(Problem.at("scale-changed", _MESSAGE, site))
+            has_both_signs = (inner(module).min_val < 0) & (inner(module).max_val > 0)
+            cause = _UNSIGNED if has_both_signs.all() or limits_of(module)[0] >= 0 else _ONE_SIGN
+            problems.append(Problem.at("scale-changed", _MESSAGE.format(cause), site))
     return problems[::-1]

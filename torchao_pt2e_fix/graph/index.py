@@ -69,7 +69,10 @@ class GraphIndex:
             for argument in node.all_input_nodes
         }
 
+    def carries_floats(self, node: Node) -> bool:
+        """False for a condition, an index or a size."""
+        is_a_size = node in self.not_tensors and is_size(node.meta["val"])
+        return node not in self.not_float and not is_a_size
+
     def float_edges(self) -> list[Edge]:
-        """Without those that carry a condition, an index or a size."""
-        others = self.not_float | {x for x in self.not_tensors if is_size(x.meta["val"])}
-        return [edge for edge in self.edges() if edge[0] not in others]
+        return [edge for edge in self.edges() if self.carries_floats(edge[0])]

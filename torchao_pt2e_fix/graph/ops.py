@@ -35,6 +35,7 @@ WEIGHTED = {
     *("linear", "addmm", "convolution", "conv1d", "conv2d", "conv3d"),
     *("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
 }
+PRODUCTS = {"mm", "matmul"}  # With a constant matrix, these are layers too.
 _OTHERS_WITH_WEIGHTS = {"embedding", "embedding_bag", "lstm", "gru", "rnn_tanh", "rnn_relu"}
 # These put entries from elsewhere, such as a constant, among those of their operand.
 FILLING = {
@@ -51,9 +52,10 @@ _UNMARKED_MAYBE_VIEWS = {
     *("type_as", "einsum", "broadcast_tensors", "meshgrid", "sum_to_size", "conj_physical"),
     *("atleast_1d", "atleast_2d", "atleast_3d", "cartesian_prod", "to_dense"),
 }
+GUARDS = "_guards_fn"  # the submodule with which export checks the shapes of the inputs
 _READS_NO_VALUES = {"sym_size", "sym_numel", "sym_stride", "_assert_tensor_metadata"}
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
-_REGIONS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
+_BLOCKS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 
 
 class _Schema(NamedTuple):
@@ -91,6 +93,11 @@ def name_of(node: Node) -> str:
     return _schema(node).name
 
 
+def plain_name(node: Node) -> str:
+    """`add` for `aten.add_` too."""
+    return name_of(node).removesuffix("_")
+
+
 def arguments(node: Node) -> dict[str, Any]:
     """An operator's arguments by their names in its schema, with the defaults filled in."""
     values = _schema(node).defaults
@@ -124,7 +131,7 @@ def weights_of(node: Node) -> list[Node]:
 
 def reads_values(node: Node) -> bool:
     """False for an op that looks only at its operand's shape or dtype, as export's guards do."""
-    return name_of(node) not in _READS_NO_VALUES and node.target != "_guards_fn"
+    return name_of(node) not in _READS_NO_VALUES and node.target != GUARDS
 
 
 def is_random(node: Node) -> bool:
@@ -137,9 +144,16 @@ def is_pointwise(node: Node) -> bool:
 
 def moves_entries(node: Node) -> bool:
     """Whether each entry of its result is one of an operand's, or a constant."""
-    if name_of(node).removesuffix("_") in FILLING | _MOVING:
+    if plain_name(node) in FILLING | _MOVING:
         return True
     return node.op == "call_function" and not written_operands(node) and bool(view_edge(node))
+
+
+def only_rearranges(node: Node) -> bool:
+    """Whether all its entries are its first operand's. Unlike `moves_entries`, it runs no op."""
+    is_view = bool(_schema(node).returns) and not _schema(node).writes
+    names = _MOVING | _UNMARKED_VIEWS
+    return is_view or plain_name(node) in names or node.target is operator.getitem
 
 
 def reshapes_in_place(target: object) -> bool:
@@ -200,20 +214,20 @@ def attribute(node: Node) -> Any:
     return operator.attrgetter(str(node.target))(node.graph.owning_module)
 
 
-class Region(NamedTuple):
+class Block(NamedTuple):
     """A `no_grad` or autocast block, which export keeps as a subgraph."""
 
     body: GraphModule
     operands: dict[Node, Any]  # what each placeholder of the body is given
 
 
-def region_of(node: Node) -> Region | None:
-    if higher_order_name(node) not in _REGIONS:
+def block_of(node: Node) -> Block | None:
+    if higher_order_name(node) not in _BLOCKS:
         return None
     at, subgraph = next((at, x) for at, x in enumerate(node.args) if isinstance(x, Node))
     body = attribute(subgraph)
     placeholders = body.graph.find_nodes(op="placeholder")
-    return Region(body, dict(zip(placeholders, node.args[at + 1 :], strict=False)))
+    return Block(body, dict(zip(placeholders, node.args[at + 1 :], strict=False)))
 
 
 def _sharing_operand(op: Node, result: object, index: int | None) -> Node | None:

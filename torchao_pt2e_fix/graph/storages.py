@@ -114,16 +114,16 @@ class _Tracer:
     def _written(self, node: Node) -> list[Node]:
         if node.op != "call_function":
             return []
-        if region := ops.region_of(node):
-            inner = [storage.base for storage in find_storages(region.body)]
-            return [self._tensor(region.operands[x]) for x in inner if x in region.operands]
+        if block := ops.block_of(node):
+            inner = [storage.base for storage in find_storages(block.body)]
+            return [self._tensor(block.operands[x]) for x in inner if x in block.operands]
         return list(map(self._tensor, ops.written_operands(node)))
 
     def view_edge(self, node: Node) -> Edge | None:
         if node not in self.edges:
             op, index = ops.producer_of(node)
-            region = ops.region_of(op)
-            edge = _through_region(region, op, index) if region else ops.view_edge(node)
+            block = ops.block_of(op)
+            edge = _through_block(block, op, index) if block else ops.view_edge(node)
             self.edges[node] = edge and (self._tensor(edge[0]), edge[1])
         return self.edges[node]
 
@@ -176,15 +176,15 @@ class _Tracer:
                     storage.views[node] = edge
 
 
-def _through_region(region: ops.Region, op: Node, index: int | None) -> Edge | None:
-    """The edge into a region whose tensor the region's result shares memory with."""
-    results = ops.nodes_in(region.body.graph.output_node().args)
+def _through_block(block: ops.Block, op: Node, index: int | None) -> Edge | None:
+    """The edge into a block whose tensor the block's result shares memory with."""
+    results = ops.nodes_in(block.body.graph.output_node().args)
     if index is None or index >= len(results):
         return None
-    tracer, tensor = _Tracer(region.body, {}), results[index]
+    tracer, tensor = _Tracer(block.body, {}), results[index]
     while edge := tracer.view_edge(tensor):
         tensor = edge[0]
-    return (region.operands[tensor], op) if tensor in region.operands else None
+    return (block.operands[tensor], op) if tensor in block.operands else None
 
 
 def attribute_memory(node: Node) -> Hashable:

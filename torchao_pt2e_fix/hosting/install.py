@@ -76,7 +76,7 @@ def _run_slot(
     *args: object,
     **kwargs: object,
 ) -> object:
-    host = Host(options or installed_options(), options is None, (*_watchers, _patterns), run_flow)
+    host = Host(options or installed_options(), options is None, (*_watchers, _patterns))
     return slot.run(host, stock, model, *args, **kwargs)
 
 

@@ -25,7 +25,7 @@ from types import ModuleType
 from torch.fx import GraphModule
 
 from .. import pipeline
-from ..compat.flow import is_called_in, running_frame
+from ..compat.flow import CALL, is_called_in, running_frame
 from ..compat.names import torchaos_flow, torchaos_switch
 from ..compat.releases import OLDEST, is_at_least, torchao_version
 from ..pipeline import Call, Host, Step, StockStep
@@ -38,7 +38,6 @@ _ENTRY_POINTS = (
     "_move_exported_model_to_eval",
     "_move_exported_model_to_train",
 )
-_CALL = "torchao_pt2e_fix_call"
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,11 +78,11 @@ class Slot:
 def _current_call(model: GraphModule, host: Host) -> Call:
     frame = running_frame(*_ENTRY_POINTS)
     names = frame.f_locals if frame else {}
-    if _CALL not in names:
-        outer = frame and running_frame("prepare_pt2e", outside=frame)
-        is_loop_body = bool(outer and getattr(outer.f_locals.get(_CALL), "has_observers", False))
-        names[_CALL] = Call(model, host, host.options, names.get("quantizer"), is_loop_body)
-    return names[_CALL]
+    if CALL not in names:
+        outer = frame and running_frame(frame.f_code.co_name, outside=frame)
+        is_loop_body = bool(outer and model in outer.f_locals["model"].modules())
+        names[CALL] = Call(model, host, host.options, names.get("quantizer"), is_loop_body)
+    return names[CALL]
 
 
 _FLOW, _SWITCH = torchaos_flow, torchaos_switch

@@ -8,7 +8,7 @@ from torch.fx import GraphModule
 
 from ..graph.constants import Constants
 from ..graph.storages import find_storages
-from ..problems import Problem, merged
+from ..problems import Problem
 from .folding import Fold, fold_all
 from .pairs import Pair, find_pairs, has_norms
 
@@ -51,11 +51,13 @@ def fold_norms(model: GraphModule, layers: set[str]) -> list[Problem]:
         left |= {p: _OTHER_READERS for p in pairs if p not in left and p.norm in p.layer.users}
     model.recompile()
     start = "This batch norm is not folded into its conv or linear, because"
-    problems = merged(Problem.at("norm-left", f"{start} {why}.", x.norm) for x, why in left.items())
-    for problem in problems:
-        if _TRAINING in problem.message:
+    problems = []
+    for why in dict.fromkeys(left.values()):
+        norms = [pair.norm for pair in left if left[pair] is why]
+        problems.append(problem := Problem.at("norm-left", f"{start} {why}.", *norms))
+        if why is _TRAINING:
             problem.warn()
-        elif _OTHER_AXIS in problem.message and "linear" in layers:
+        elif why is _OTHER_AXIS and "linear" in layers:
             # Stock warns here too, and programs filter for these first words.
             dataclasses.replace(problem, kind="Not fusing linear+bn").warn(UserWarning)
     return problems

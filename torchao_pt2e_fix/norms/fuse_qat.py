@@ -23,7 +23,7 @@ from ..graph.storages import find_storages
 from ..problems import Problem
 from ..sharing.annotations import Spec, is_annotated, redirected, references
 from ..sites import Edge, EdgeOrNode
-from .pairs import BATCH_NORM, CONVS, Pair, find_pairs, has_norms
+from .pairs import BATCH_NORM, CONVS, Pair, find_pairs, has_norms, norms_behind_views
 from .placement import Placement
 
 aten = torch.ops.aten
@@ -34,6 +34,13 @@ FUSED_CONVS = (
     aten.conv2d.default,
     aten.conv_transpose1d.default,
     aten.conv_transpose2d.input,
+)
+_LEFT = (
+    "QAT does not fuse this batch norm with its layer, and convert will not fold it, because {}."
+)
+_BEHIND_A_VIEW = (
+    "it takes a slice or another view of the conv's result. Put the norm right after the conv, or "
+    "pad the conv's input instead of cutting its result"
 )
 
 
@@ -179,13 +186,12 @@ def fuse_norms(model: GraphModule) -> list[Problem]:
     for pair in pairs:
         if obstacle := _obstacle(pair, placement):
             del placement.moving[pair.norm]
-            message = (
-                "QAT does not fuse this batch norm with its layer, and convert will not fold it, "
-                f"because {obstacle}."
-            )
-            problems.append(Problem.at("norm-left", message, pair.norm))
+            problems.append(Problem.at("norm-left", _LEFT.format(obstacle), pair.norm))
         else:
             fusable.append(pair)
+    problems += (
+        Problem.at("norm-left", _LEFT.format(_BEHIND_A_VIEW), x) for x in norms_behind_views(model)
+    )
     fuser = _Fuser(model, placement)
     for target in FUSED_CONVS:
         batch = [pair for pair in fusable if pair.layer.target is target]

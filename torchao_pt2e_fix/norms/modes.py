@@ -27,7 +27,7 @@ _HAS_TRAINED = "torchao_pt2e_fix_has_trained"
 
 
 def is_dropout(node: Node) -> bool:
-    return ops.name_of(node).removesuffix("_") in ops.DROPOUTS
+    return ops.plain_name(node) in ops.DROPOUTS
 
 
 def is_norm(node: Node) -> bool:
@@ -35,7 +35,7 @@ def is_norm(node: Node) -> bool:
 
 
 def _is_random_in_training(node: Node) -> bool:
-    name = ops.name_of(node).removesuffix("_")
+    name = ops.plain_name(node)
     if name in _RECURRENT:
         return ops.arguments(node)["dropout"] > 0
     return name in ops.DROPOUTS or name == "rrelu"

@@ -77,3 +77,15 @@ def find_pairs(model: GraphModule, layers: set[str]) -> list[Pair]:
         for node in model.graph.nodes
         if node.target in _NORMS and ops.name_of(layer := node.args[0]) in layers
     ]
+
+
+def norms_behind_views(model: GraphModule) -> list[Node]:
+    """Those that take a conv's result only after it has been cut or reshaped."""
+    found = []
+    for norm in (node for node in model.graph.nodes if node.target in _NORMS):
+        source = norm.args[0]
+        while ops.only_rearranges(source):
+            source = source.all_input_nodes[0]
+        if source is not norm.args[0] and ops.name_of(source) in CONVS:
+            found.append(norm)
+    return found

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from torch.fx import Node
 
@@ -24,8 +24,9 @@ from .observers import Observer, axis_is_ours_to_set, stock_drops_axis
 
 MESSAGES = {
     "ring": (
-        "A ring of shared specs has no owner, so it adopts a nearby spec. Quantizers write such "
-        "rings when an operand repeats. To choose, give one of its sites a spec of its own."
+        "A ring of shared specs has no owner. Quantizers write such rings when an operand repeats. "
+        "It adopts a spec nearby or that of the other activations, or else stays in float. To "
+        "choose, give one of its sites a spec of its own, or pass Options(fallback_spec=...)."
     ),
     "derived-split": (
         "Derived specs on one tensor have different sources, as when a layer is called twice. "
@@ -131,11 +132,15 @@ def _not_float(
 
 
 def find_notices(
-    grouping: Grouping, observers: Mapping[EdgeOrNode, Observer], index: GraphIndex
+    grouping: Grouping,
+    observers: Mapping[EdgeOrNode, Observer],
+    index: GraphIndex,
+    rings: Iterable[EdgeOrNode] = (),
 ) -> list[Problem]:
+    """`rings` are those that have left the grouping, since they stay in float."""
     resolution, specs = grouping.resolution, grouping.resolution.specs
     found: dict[str, list[EdgeOrNode]] = defaultdict(list)
-    found["ring"] += resolution.donors
+    found["ring"] += dict.fromkeys([*resolution.donors, *rings])
     found["derived-split"] += grouping.split_by_sources()
     found["written-state"] += index.writes.blocked
     found["output-ignored"] += _ignored_outputs(specs, index, observers)

@@ -7,17 +7,20 @@ from collections.abc import Iterable
 from torch.fx import GraphModule
 
 from ..compat.flow import prepare_record
-from ..options import Options
+from ..options import LAYOUTS, WRITES, Options
 from ..problems import Problem
 from ..sites import Site, Source
 
 _OPTIONS, _PROBLEMS = "torchao_pt2e_fix_links", "torchao_pt2e_fix_remarks"
-_NEW_LAYOUT = "torchao_pt2e_fix_new_layout"
+_ALIKE = "torchao_pt2e_fix_alike"
 
 
 def record_options(prepared: GraphModule, options: Options) -> None:
     """With the defaults, the metadata stays stock's."""
-    chosen = {name: getattr(options, name) for name in ("isolate", "exact", "keep_float", "writes")}
+    chosen = {
+        name: getattr(options, name)
+        for name in ("isolate", "exact", "keep_float", "writes", "layout")
+    }
     if Options(**chosen) != Options():
         prepared.meta[_OPTIONS] = chosen
 
@@ -26,13 +29,13 @@ def recorded_options(prepared: GraphModule) -> Options:
     return Options(**prepared.meta.get(_OPTIONS, {}))
 
 
-def record_new_layout(prepared: GraphModule) -> None:
-    """Note that earlier releases gave this model other observers."""
-    setattr(prepare_record(prepared), _NEW_LAYOUT, True)
+def record_alike(prepared: GraphModule, alike: set[str | None]) -> None:
+    """Keep the values of `Options.layout` and `Options.writes` that give the same observers."""
+    setattr(prepare_record(prepared), _ALIKE, alike)
 
 
-def has_new_layout(prepared: GraphModule) -> bool:
-    return hasattr(prepare_record(prepared), _NEW_LAYOUT)
+def recorded_alike(prepared: GraphModule) -> set[str | None]:
+    return getattr(prepare_record(prepared), _ALIKE, {*LAYOUTS, *WRITES})
 
 
 def record_problems(prepared: GraphModule, problems: Iterable[Problem]) -> None:

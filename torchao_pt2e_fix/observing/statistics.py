@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..compat.observers import integer_limits
+from ..compat.observers import integer_limits, nncf_bits
 
 Range = tuple[float, float]
 
@@ -39,6 +39,8 @@ def dtype_of(observer: torch.nn.Module) -> torch.dtype | None:
 
 def limits_of(observer: torch.nn.Module) -> tuple[int, int]:
     """The least and the greatest integer that it quantizes to."""
+    if bits := nncf_bits(observer):
+        return 0, 2**bits - 1
     low, high = (getattr(inner(observer), name, None) for name in ("quant_min", "quant_max"))
     if low is None or high is None:
         return integer_limits(dtype_of(observer)) or (0, 255)
@@ -58,6 +60,12 @@ def rounded(value: torch.Tensor, scale: Any, zero: Any, limits: tuple[int, int])
 def levels_of(observer: torch.nn.Module) -> int:
     low, high = limits_of(observer)
     return high - low + 1
+
+
+def bits_of(observer: torch.nn.Module) -> int:
+    """What an entry takes if it is packed."""
+    dtype = dtype_of(observer) or torch.float32
+    return 8 * dtype.itemsize if dtype.is_floating_point else (levels_of(observer) - 1).bit_length()
 
 
 def is_finite(value: object) -> bool:

@@ -16,9 +16,8 @@ import torch
 
 from .judging.entries import Part
 from .judging.erased import describe_erased, find_erased
-from .ranking import Ranking, noise_records, widest_site
+from .ranking import NoiseRanking, noise_records, widest_site
 from .records import Finding, Group, Noise
-from .running.converted import converted_copy
 from .running.probing import record_ranges
 from .running.replica import Replica
 from .running.simulation import Simulation
@@ -56,7 +55,7 @@ def _with_a_signal(simulation: Simulation) -> Simulation:
     return simulation
 
 
-def _erased_finding(part: Part, ranking: Ranking, groups: list[Group]) -> Finding:
+def _erased_finding(part: Part, ranking: NoiseRanking, groups: list[Group]) -> Finding:
     simulation, setter, ops = ranking.simulation, None, []
     if ranking.alone:
         group = groups[min(ranking.alone, key=lambda x: ranking.alone[x].sqnr_of(part))]
@@ -76,7 +75,7 @@ def noise_shares(replica: Replica) -> dict[int, float]:
             simulation = _with_a_signal(Simulation(replica, ranges))
             score = simulation.scores([simulation.everything], parts=simulation.signal.by_part)[0]
             simulation.erased = find_erased(score)
-            ranking = Ranking(simulation, score.only(simulation.parts))
+            ranking = NoiseRanking(simulation, score.only(simulation.parts))
             if not ranking.estimates_add_up():
                 ranking.confirm()
             return ranking.shares()
@@ -84,13 +83,13 @@ def noise_shares(replica: Replica) -> dict[int, float]:
 
 
 def measure(simulation: Simulation, groups: list[Group]) -> Measurement:
-    score = _with_a_signal(simulation).score_model(converted_copy(simulation.prepared.model))
+    score = _with_a_signal(simulation).score_model(simulation.replica.converted())
     wholes = [x for x in score.parts if x.source is None and x.output not in score.agreement]
     figures = score.sqnr, {x.output: score.sqnr_of(x) for x in wholes}, score.agreement
     if not simulation.everything:
         return Measurement(*figures, noise=[], findings=[], parts={})
     simulation.erased = find_erased(score)
-    ranking = Ranking(simulation, simulation.scores([simulation.everything])[0])
+    ranking = NoiseRanking(simulation, simulation.scores([simulation.everything])[0])
     ranking.confirm()
     findings = [_erased_finding(part, ranking, groups) for part in simulation.erased]
     parts = ranking.estimates.parts_of_groups()

@@ -11,14 +11,14 @@ from torch.fx import GraphModule, Node, map_arg
 
 from ..graph.index import GraphIndex
 from ..observing.records import recorded_options
+from ..observing.write_edges import find_write_edges
 from ..sharing.annotations import SpecBySite, distinct, read_specs, redirected, references
-from ..sharing.fusion import FusedPatterns
+from ..sharing.fusion import FusedKernels, fused_kernels
 from ..sharing.groups import Grouping, group_sites
 from ..sharing.implicit import Rule
 from ..sharing.patterns import OpIndex
 from ..sharing.resolution import resolve
 from ..sites import EdgeOrNode, op_of, tensor_of
-from ..writes.edges import find_write_edges
 
 # It stands for `Options.fallback_spec`, which the model does not record.
 UNKNOWN_SPEC = object()
@@ -66,9 +66,9 @@ class PreparedGraph:
         self.grouping = Grouping.of_labels(self.resolution, self.rule(), labels)
 
     @functools.cached_property
-    def patterns(self) -> FusedPatterns:
+    def kernels(self) -> FusedKernels:
         """As `keep_float` takes them."""
-        return FusedPatterns(self.index.float_edges(), self.resolution.specs)
+        return fused_kernels(self.index, self.resolution.specs)
 
     def original(self, observer: torch.nn.Module) -> torch.nn.Module:
         return self._originals.get(id(observer), observer)

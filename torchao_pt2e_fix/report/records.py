@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import pickle
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -19,7 +20,7 @@ from .grid import Grid
 
 Finding = Problem  # its public name
 
-THRESHOLD = 2.0  # A tensor that loses more bits than this to its group is a finding.
+LOSSY_BITS = 2.0  # A tensor that loses more bits than this to its group is a finding.
 NO_GAIN = 0.5  # dB. A cure that gives the output no more than this is not worth a word.
 _LEAST_SHARE = 0.02  # of the noise. What causes less is not listed first.
 
@@ -130,6 +131,7 @@ class Loss:
     non_finite: bool
     _find_chain: Callable[[], Chain] = field(repr=False, compare=False)
     share: float | None = None  # of the noise at the output, if that was measured
+    non_finite_values: str = "a value that is not finite"  # such as "-inf and NaN"
 
     @property
     def chain(self) -> Chain:
@@ -157,11 +159,21 @@ class Noise:
     measured: bool  # by running the model so; otherwise estimated from gradients
     site: Site  # of the group's widest tensor
     range: Range | None  # of the group's tensors on the inputs
+    is_weight: bool | None = None  # None in a report that an earlier release pickled
+    next_step: str = ""
+
+    @property
+    def layer(self) -> str:
+        return self.site.module or self.site.consumer or self.site.tensor
+
+    @property
+    def part(self) -> str:
+        return {True: "weight", False: "activation", None: "tensor"}[self.is_weight]
 
     def __str__(self) -> str:
         return (
-            f"{self.share:.0%} from {self.cause} of {self.site.name}, {show_range(self.range)}, "
-            f"alone {show_decibels(self.sqnr)} (group {self.group.index})"
+            f"{self.share:.0%} from {self.cause} of the {self.part} {self.site.name}, "
+            f"{show_range(self.range)}, alone {show_decibels(self.sqnr)} (group {self.group.index})"
         )
 
 
@@ -221,6 +233,33 @@ class Contents:
             )
         return " ".join(sentences)
 
+    @property
+    def caption(self) -> str:
+        """What the headline's figure means."""
+        if self.sqnr is None:
+            return ""
+        counts = (
+            "That counts only what varies between inputs. With offsets, as report.sqnr, it is "
+            f"{show_decibels(self.sqnr)}. "
+        )
+        caution = "Few inputs, or ones that calibration has seen, give too good a figure."
+        return counts + caution if self.outputs else caution
+
+    @property
+    def advice(self) -> str:
+        """Whether the weights or the activations make the noise, and what to try first."""
+        noise = [entry for entry in self.noise or () if entry.share and entry.next_step]
+        if not noise:
+            return ""
+        steps = Counter[str]()
+        for entry in noise:
+            steps[entry.next_step] += entry.share
+        weights = share_of_weights(noise)
+        return (
+            f"Weights make {weights:.0%} of the noise, and activations {max(1 - weights, 0):.0%}. "
+            f"Next: {steps.most_common(1)[0][0]}."
+        )
+
     def noisiest(self, most: int) -> list[Noise]:
         """The few groups that matter: those that ruin the output, and 2% of the others' noise."""
         noise = self.noise or []
@@ -233,6 +272,10 @@ class Contents:
         """Those that cost the output something, as all may if it was not measured, or the rest."""
         losses = [loss for loss in self.losses or () if loss.bits >= 0.05]
         return [x for x in losses if (x.share is None or x.share >= _LEAST_SHARE) == cost]
+
+
+def share_of_weights(noise: Iterable[Noise]) -> float:
+    return sum(entry.share for entry in noise if entry.is_weight)
 
 
 def are_worth_a_cure(shares: Iterable[float | None]) -> bool:
@@ -250,7 +293,7 @@ def show_count(samples: int, batches: int) -> str:
 
 def show_decibels(sqnr: float) -> str:
     if math.isinf(sqnr):
-        return "no noise" if sqnr > 0 else "inf or NaN"
+        return "no noise" if sqnr > 0 else "no signal left"
     return f"{sqnr:.1f} dB"
 
 

@@ -26,8 +26,8 @@ from .links import Links
 from .measuring import measure, obstacle_noted
 from .prepared_graph import PreparedGraph
 from .records import (
+    LOSSY_BITS,
     NO_GAIN,
-    THRESHOLD,
     Chain,
     Contents,
     Finding,
@@ -176,7 +176,7 @@ class Report:
         """
         return self._links.chain(self._find(a), self._find(b))
 
-    def suggest_isolation(self, threshold: float = THRESHOLD) -> Suggestion:
+    def suggest_isolation(self, threshold: float = LOSSY_BITS) -> Suggestion:
         """Entries for `Options.isolate` that free the tensors losing over `threshold` bits."""
         if self.losses is None:
             raise ValueError("This report has no ranges. Call explain(prepared, inputs=batches).")

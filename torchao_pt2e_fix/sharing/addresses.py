@@ -45,7 +45,7 @@ def find_addresses(index: GraphIndex) -> dict[Node, str]:
         if node.op != "call_function" or not any(map(_is_float, (node, *operands))):
             continue
         *outer, module = ["", *module_paths(node)]
-        kind = ops.name_of(node).removesuffix("_").rpartition(":")[2] or op_name(node)
+        kind = ops.plain_name(node).rpartition(":")[2] or op_name(node)
         after = last_layer.get(module, "")
         addresses[node] = f"{module}:{kind}:{counts[module, kind, after]}{after}"
         counts[module, kind, after] += 1

@@ -43,7 +43,7 @@ from .implicit import ImplicitLinks, Rule
 from .resolution import Resolution
 
 
-class Link(NamedTuple):
+class NodeLink(NamedTuple):
     a: EdgeOrNode
     b: EdgeOrNode
     kind: Literal["explicit", "implicit", "adopted"]
@@ -94,14 +94,14 @@ class Grouping:
             if (donor := self.resolution.donors.get(end)) is not None:
                 yield site, donor
 
-    def links(self) -> Iterator[Link]:
+    def links(self) -> Iterator[NodeLink]:
         """Each explicit link, and enough implicit ones to connect the sites that those join."""
         seen, adoptions = set(), set(map(frozenset, self.adoptions()))
         for site, target in self.resolution.shared.items():
             group = self.group_of.get(site)
             if site != target and group is not None and group == self.group_of.get(target):
                 seen.add(frozenset((site, target)))
-                yield Link(site, target, "explicit")
+                yield NodeLink(site, target, "explicit")
         for implicit in self.implicit_links():
             asking = set(implicit.askers)
             pairs = [(implicit.offered[0], site) for site in implicit.askers]
@@ -109,7 +109,7 @@ class Grouping:
             for a, b in pairs:
                 if a != b and (pair := frozenset((a, b))) not in seen:
                     seen.add(pair)
-                    yield Link(a, b, "adopted" if pair in adoptions else "implicit")
+                    yield NodeLink(a, b, "adopted" if pair in adoptions else "implicit")
 
     def split_by_sources(self) -> Iterator[EdgeOrNode]:
         """The sites with derived specs that would link, as in stock, but for their sources."""
@@ -130,7 +130,7 @@ def group_sites(resolution: Resolution, rule: Rule) -> Grouping:
                 union(first, site, parents, ordering)
 
     for site, target in resolution.shared.items():
-        if (site in rule.apart) == (target in rule.apart):
+        if rule.sides.get(site) == rule.sides.get(target):
             union(site, target, parents, ordering)
     undecided = []  # Whether two derived specs agree depends on the groups of their sources.
     for sites in rule.agreeing(specs):

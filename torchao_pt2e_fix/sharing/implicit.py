@@ -8,8 +8,8 @@ two lists of sites, and never pair by pair.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Hashable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
 
 from torch.fx import Node
 
@@ -50,13 +50,13 @@ class Rule:
         exact: Constructors must be equal too, and neither side may opt out.
         is_wired: False for an edge that a rewrite has left behind in an annotation. As in stock,
             such an edge may ask, but is not offered to others.
-        apart: These sites link with each other, but with no other site. See `arm_relu.py`.
+        sides: Two sites link only if they are on the same side, or on none. See `clips.py`.
     """
 
     isolated: Container[Node] = ()
     exact: bool = False
     is_wired: Callable[[Edge], bool] = _is_in_graph
-    apart: Container[EdgeOrNode] = ()
+    sides: Mapping[EdgeOrNode, Hashable] = field(default_factory=dict)
 
     def takes_part(self, site: EdgeOrNode) -> bool:
         if isinstance(site, tuple) and site[1] in self.isolated:
@@ -73,7 +73,7 @@ class Rule:
         sets = defaultdict(list)
         for site, spec in specs.items():
             if spec is not None and self.takes_part(site):
-                sets[tensor_of(site), number_of[id(spec)], site in self.apart].append(site)
+                sets[tensor_of(site), number_of[id(spec)], self.sides.get(site)].append(site)
         return [sites for sites in sets.values() if len(sites) > 1]
 
     def links(self, first: Iterable[EdgeOrNode], second: Iterable[EdgeOrNode]) -> ImplicitLinks:

@@ -1,6 +1,6 @@
 """Settle every spec before any union, so that no spec depends on the forest.
 
-Following a shared spec ends at a site that owns a spec, or in a ring. A ring adopts a nearby spec.
+Following a shared spec ends at a site that owns a spec, or in a ring. A ring adopts a spec.
 """
 
 from __future__ import annotations
@@ -8,17 +8,18 @@ from __future__ import annotations
 import enum
 import functools
 import heapq
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch.fx import Node
 
-from ..compat.names import DerivedQuantizationSpec, SharedQuantizationSpec
-from ..problems import AnnotationError
-from ..sites import EdgeOrNode, describe_cycle, op_of, tensor_of
+from ..compat.names import DerivedQuantizationSpec, QuantizationSpec, SharedQuantizationSpec
+from ..sites import EdgeOrNode, op_of, tensor_of
 from .annotations import Spec, SpecBySite, distinct, sources
 from .forest import ordering_map
+from .specs import fields_key
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Resolution:
     specs: SpecBySite  # with no shared spec left
     shared: dict[EdgeOrNode, EdgeOrNode]  # the site that each shared spec names
     ends: dict[EdgeOrNode, EdgeOrNode]  # where following it ends: an owner, or a site of a ring
-    donors: dict[EdgeOrNode, EdgeOrNode | None]  # whose spec each ring adopted; None: the fallback
+    donors: dict[EdgeOrNode, EdgeOrNode | None]  # whose spec each ring adopted, if one nearby
     ordering: dict[EdgeOrNode, int]
 
     @functools.cached_property
@@ -42,6 +43,10 @@ class Resolution:
         """The part of `specs` that has sources."""
         found = {id(spec) for spec in self.distinct_specs if sources(spec)}
         return {site: spec for site, spec in self.specs.items() if id(spec) in found}
+
+    def in_float_rings(self) -> list[EdgeOrNode]:
+        """The sites of the rings that found no spec to adopt."""
+        return [x for x, end in self.ends.items() if end in self.donors and self.specs[x] is None]
 
     def cycle(self, ring: EdgeOrNode) -> list[EdgeOrNode]:
         """The sites of a ring, from this one on."""
@@ -84,7 +89,8 @@ class _Adoption:
     """Gives a spec to each ring, and to the sites that point into it.
 
     It is the first of: the spec of the earliest other site on one of their tensors, the output
-    spec of one of their ops, and the fallback. It is never a derived spec.
+    spec of one of their ops, the fallback, and the graph's usual spec for activations. It is never
+    a derived spec. With none of these, the ring stays in float.
     """
 
     def __init__(self, resolution: Resolution, rings: dict[EdgeOrNode, list[EdgeOrNode]]) -> None:
@@ -105,9 +111,7 @@ class _Adoption:
         self._take_offers()
         for ring in self.rings:
             if ring not in self.resolution.donors:
-                if fallback is None:
-                    raise self._nothing_to_adopt(ring)
-                self._adopt(ring, None, fallback)
+                self._adopt(ring, None, fallback or self._usual_spec_for(ring))
                 self._take_offers()
 
     def _offer(self, site: EdgeOrNode) -> None:
@@ -135,17 +139,30 @@ class _Adoption:
             self.resolution.specs[site] = spec
             self._offer(site)  # The next ring may have no other spec in reach.
 
-    def _nothing_to_adopt(self, ring: EdgeOrNode) -> AnnotationError:
-        cycle = self.resolution.cycle(ring)
-        return AnnotationError(
-            "These shared specs form a ring, with no spec nearby to adopt:"
-            f"{describe_cycle(cycle)}Give one of them a QuantizationSpec of its own. "
-            "Or pass Options(fallback_spec=...)."
-        )
+    def _usual_spec_for(self, ring: EdgeOrNode) -> Spec:
+        value = tensor_of(ring).meta.get("val")
+        holds_integers = isinstance(value, torch.Tensor) and not value.is_floating_point()
+        return None if holds_integers else self._usual_spec
+
+    @functools.cached_property
+    def _usual_spec(self) -> Spec:
+        """The commonest static spec with one scale, on the tensors that depend on an input."""
+        activations: set[Node] = set()
+        for node in op_of(self.rings[0]).graph.nodes:
+            if node.op == "placeholder" or not activations.isdisjoint(node.all_input_nodes):
+                activations.add(node)
+        specs = [
+            spec
+            for site, spec in self.resolution.written.items()
+            if tensor_of(site) in activations and isinstance(spec, QuantizationSpec)
+            if not spec.is_dynamic and "channel" not in str(spec.qscheme)
+        ]
+        counts = Counter(map(fields_key, specs))
+        return max(specs, key=lambda spec: counts[fields_key(spec)], default=None)
 
 
 def resolve(written: SpecBySite, fallback: Spec = None) -> Resolution:
-    """Find each site's spec. Raises if a ring has nothing to adopt and there is no `fallback`."""
+    """Find each site's spec. `fallback` is for a ring with none nearby."""
     shared = {
         site: spec.edge_or_node
         for site, spec in written.items()

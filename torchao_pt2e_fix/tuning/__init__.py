@@ -111,6 +111,8 @@ def tune(
     max_trials: int = 20,
     options: Options | None = None,
     progress: bool = True,
+    fit_weights: bool = False,
+    widen_io: bool = False,
 ) -> Tuned:
     """Find the cheapest recipe whose model scores within `max_drop` of the float one.
 
@@ -128,6 +130,8 @@ def tune(
         max_trials: The most recipes to try.
         options: For each `prepare_pt2e`. A recipe is added to their `keep_float`.
         progress: Whether to print a line on stderr for each trial.
+        fit_weights: Whether to fit the weights' rounding to `batches`, once, before any cure.
+        widen_io: Whether `wide` may change the types of the model's inputs and outputs.
 
     If it is interrupted or `score` raises, it warns and returns the best of the finished trials.
     """
@@ -142,12 +146,16 @@ def tune(
     if cost is not None:
         checks.check_function("cost", cost, "a number")
     check_options(options)
+    if not isinstance(fit_weights, bool):
+        raise TypeError("fit_weights is True or False here. tune fits the weights to its batches.")
 
     calibration = Batches(exported, batches, once=False, name="batches")
     show = _show if progress else lambda line: None
     scorer = Scorer(score, exported, max_drop, calibration)
     show(f"the float model scores {scorer.float_score:.6g}")
-    evaluator = Evaluator(exported, quantizer, wide, options, list(calibration), scorer)
+    evaluator = Evaluator(
+        exported, quantizer, wide, options, list(calibration), scorer, fit_weights, widen_io
+    )
     search = Search(evaluator.evaluate, scorer.float_score - max_drop, max_trials, show)
     finals, stopped_by = Finals(search, evaluator, lower, cost), None
     try:
@@ -165,10 +173,10 @@ def tune(
         reached=finals.is_reached(trial),
         score=trial.shipped_score,
         float_score=scorer.float_score,
-        recipe=list(trial.recipe),
+        recipe=evaluator.replayable(trial).recipe,
         parameter="keep_float" if wide is None else "widen",
         cost=trial.cost,
-        trials=list(search.trials.values()),
+        trials=list(map(evaluator.replayable, search.trials.values())),
         reason=" ".join(filter(None, remarks)),
         error=stopped_by,
         lowered=lowered,

@@ -63,7 +63,7 @@ def check_quantizer(name: str, quantizer: object) -> None:
         )
     try:
         copy.deepcopy(quantizer)
-    except (TypeError, RecursionError) as error:
+    except Exception as error:  # A used one may hold whole graphs, which fail in many ways.
         raise TypeError(
             f"Each trial needs an unused copy of {name}, but copying it raised {error!r}. Pass one "
             "that has not annotated a model yet, or give its class a __deepcopy__."

@@ -8,11 +8,12 @@ from typing import NamedTuple
 import torch
 from torch.fx import GraphModule, Node
 
+from ..compat.observers import quant_range_of
 from ..compat.tensors import example_size, memory_of, tree_leaves
 from ..graph import ops
 from ..graph.index import GraphIndex
 from ..mixing import WIDENED
-from ..observing.statistics import levels_of
+from ..observing.statistics import bits_of
 from .records import Cost
 
 
@@ -48,7 +49,7 @@ def _layer(node: Node, index: GraphIndex) -> Layer:
         positions = entries_of(node) // shape[-1 if name == "addmm" else 0]
     bits = 8 * getattr(_tensor_of(weight), "itemsize", 4)
     if observer is not None:
-        bits = min(bits, math.ceil(math.log2(levels_of(observer))))
+        bits = min(bits, bits_of(observer))
     is_narrow = observer is not None and WIDENED not in node.meta
     return Layer(math.prod(shape), bits, positions * math.prod(shape), is_narrow)
 
@@ -64,13 +65,22 @@ def layers_of(prepared: GraphModule) -> dict[Node, Layer]:
     }
 
 
+def _bytes(tensor: torch.Tensor, user: Node) -> int:
+    """Integers count by the bits that their range needs, since backends pack them."""
+    if ops.is_dequantize(user) and _tensor_of(user.all_input_nodes[0]) is tensor:
+        low, high = quant_range_of(user)
+        if low is not None and high is not None:
+            return (tensor.numel() * (high - low).bit_length() + 7) // 8
+    return tensor.nbytes
+
+
 def _weight_bytes(converted: GraphModule) -> int:
     """A table that is tied to a layer counts twice, since a delegate keeps a copy of its own."""
     sizes = {}
     for node in converted.graph.find_nodes(op="get_attr"):
         if (tensor := _tensor_of(node)) is not None:
             for user in node.users:
-                sizes[memory_of(tensor), ops.name_of(user) == "embedding"] = tensor.nbytes
+                sizes[memory_of(tensor), ops.name_of(user) == "embedding"] = _bytes(tensor, user)
     return sum(sizes.values())
 
 

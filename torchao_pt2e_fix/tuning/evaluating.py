@@ -8,6 +8,7 @@ import gc
 import math
 import time
 from collections.abc import Sized
+from functools import partial
 
 import torch
 from torch.fx import GraphModule, Node
@@ -18,15 +19,17 @@ from ..calibrating.batches import Arguments
 from ..compat.flow import forget_converted_models
 from ..compat.names import Quantizer, is_observer
 from ..compat.observers import cache_qparams
+from ..fitting import Fitted, convert_fitted, fit, fitted_weights
 from ..hosting.install import installed_options
-from ..mixing import MixedQuantizer
+from ..mixing import NARROW_IO, MixedQuantizer
+from ..observing.copying import copy_model
 from ..observing.records import recorded_options
 from ..options import Options
 from ..report.running.replica import Replica
 from .checks import check_something_is_quantized, why_never_quantized
 from .costs import Layer, cost_of, layers_of
 from .records import ALL, Cost, Recipe, Trial
-from .replay import ReplayingQuantizer, can_replay, copy_of
+from .replay import ReplayingQuantizer, can_replay
 from .scoring import Scorer, allow_eval
 
 
@@ -41,6 +44,8 @@ class Evaluator:
         options: Options | None,
         batches: list[Arguments],
         scorer: Scorer,
+        fit_weights: bool,
+        widen_io: bool,
     ) -> None:
         self.exported, self.options, self.batches, self.scorer = exported, options, batches, scorer
         self.narrow, self.wide = (
@@ -49,6 +54,9 @@ class Evaluator:
         )
         self.replica: Replica | None = None  # of the plain model, to rank its ops on
         self.wide_layers: dict[str, Layer] = {}  # by node name, with all of them wide
+        self.fit_weights, self.widen_io = fit_weights, widen_io
+        self.fitted: Fitted = {}  # on the plain model. A cured one has some of the same weights.
+        self.keep_io: set[frozenset[str]] = set()  # the recipes in which `NARROW_IO` has an effect
         self.remark = ""  # on layers that no trial quantizes
 
     def _prepared(self, recipe: Recipe) -> GraphModule:
@@ -56,10 +64,13 @@ class Evaluator:
         # A replay takes nothing from the export. A real run of the quantizer may write to it.
         is_replay = isinstance(quantizer, ReplayingQuantizer) and quantizer.annotated is not None
         if recipe and self.wide is not None:
-            quantizer = MixedQuantizer(quantizer, _unused(self.wide), widen=recipe)
+            widen = recipe if self.widen_io else (*recipe, NARROW_IO)
+            quantizer = MixedQuantizer(quantizer, _unused(self.wide), widen=widen)
         elif recipe and options:
             options = dataclasses.replace(options, keep_float=[*options.keep_float, *recipe])
-        model = prepare_pt2e(copy_of(self.exported, is_replay), quantizer, options=options)
+        model = prepare_pt2e(copy_model(self.exported, is_replay), quantizer, options=options)
+        if recipe and isinstance(quantizer, MixedQuantizer) and quantizer.keeps_io:
+            self.keep_io.add(frozenset(recipe))
         if self.options is None:  # Of the installed patterns, only those that fit are kept.
             fallback = installed_options().fallback_spec
             self.options = dataclasses.replace(recorded_options(model), fallback_spec=fallback)
@@ -72,8 +83,20 @@ class Evaluator:
             self.remark = why_never_quantized(prepared, hidden)
         with torch.inference_mode(False):
             inputs = self.scorer.sample.calls or self.batches
-            # Its annotations would otherwise keep the converted plain model alive.
-            self.replica = Replica(copy_of(prepared, shares_weights=True), inputs, once=False)
+            self.replica = Replica(prepared, inputs, once=False)
+        if self.fit_weights:
+            self.fitted = fit(prepared, self.batches)
+            for weight, integers in fitted_weights(
+                self.replica.prepared.model, self.fitted
+            ).items():
+                self.replica.fitted |= dict.fromkeys(
+                    weight.calls, partial(weight.grid.dequantized, integers)
+                )
+
+    def replayable(self, trial: Trial) -> Trial:
+        """With the recipe that gives the same model outside `tune`."""
+        keeps_io = frozenset(trial.recipe) in self.keep_io
+        return dataclasses.replace(trial, recipe=[*trial.recipe, NARROW_IO]) if keeps_io else trial
 
     def convert(self, recipe: Recipe) -> tuple[GraphModule, Cost]:
         gc.collect()  # A graph is full of cycles, so only this frees the last trial's model.
@@ -85,9 +108,13 @@ class Evaluator:
             self._examine_plain(prepared, layers)
         elif recipe == ALL:
             self.wide_layers = {node.name: layer for node, layer in layers.items()}
-        model = allow_eval(convert_pt2e(prepared))
+        model = (
+            convert_fitted(prepared, self.fitted, convert_pt2e)
+            if self.fitted
+            else convert_pt2e(prepared)
+        )
         forget_converted_models()
-        return model, cost_of(list(layers.values()), model)
+        return allow_eval(model), cost_of(list(layers.values()), model)
 
     def evaluate(self, recipe: Recipe) -> tuple[Trial, GraphModule | None]:
         """A recipe that cannot be converted is a trial that fails. The plain model must convert."""

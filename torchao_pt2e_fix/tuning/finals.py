@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 from torch.fx import GraphModule
 
+from ..calibrating.state import StateRestorer
+from ..graph.index import GraphIndex
 from .evaluating import Evaluator, describe_model
 from .records import ALL, Trial
 from .scoring import CallbackError, call, number_from
@@ -59,6 +61,10 @@ class Finals:
             model = kept[1]
         else:
             model, _ = self.evaluator.convert(tuple(trial.recipe))
+        with StateRestorer(GraphIndex(model)).buffers_restored():  # `lowered` may share them.
+            return self._lowered_and_timed(trial, model, what)
+
+    def _lowered_and_timed(self, trial: Trial, model: GraphModule, what: str) -> Finalist:
         lowered = None
         if self.lower:
             lowered = call("lower", self.lower, model, what)
@@ -124,6 +130,12 @@ class Finals:
 
     def winner(self) -> Finalist:
         if self.best and (self.lower or self.is_reached(self.best.trial)):
+            trial, model, _ = self.best
+            if self.lower and StateRestorer(GraphIndex(model)).buffers:
+                # The one that was scored has gone on from state to state.
+                return Finalist(
+                    trial, model, call("lower", self.lower, model, describe_model(trial.recipe))
+                )
             return self.best
         assert self.search.best  # With nothing to lower, the search's own best needs no judging.
         return Finalist(*self.search.best, lowered=None)

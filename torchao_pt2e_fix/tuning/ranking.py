@@ -1,7 +1,7 @@
 """Order the cures by the noise that each removes, for what it costs. This decides nothing.
 
 To stop rounding a group's tensors, all ops that make or read them must have the cure, each with its
-fused pattern. A cure's *price* is the share by which it grows the plain model's weights, plus the
+fused kernel. A cure's *price* is the share by which it grows the plain model's weights, plus the
 share of the model's work that it takes out of the narrow kernels.
 """
 
@@ -31,39 +31,39 @@ _FLOAT_BITS = torch.finfo(torch.float32).bits
 class Cure(NamedTuple):
     """What it takes to remove the noise of one group."""
 
-    patterns: frozenset[Recipe]  # each is a fused pattern, or an op that is in none
+    kernels: frozenset[Recipe]  # each is a fused kernel, or an op that is in none
     noise: float
 
 
 @dataclass(frozen=True)
-class Ranking:
-    prices: dict[Recipe, float]  # of each pattern, in graph order
+class CureOrder:
+    prices: dict[Recipe, float]  # of each kernel, in graph order
     cures: list[Cure]
-    layers: set[Recipe] = field(default_factory=set)  # the patterns with a narrow conv or linear
+    layers: set[Recipe] = field(default_factory=set)  # the kernels with a narrow conv or linear
     obstacle: str | None = None  # why the noise is not known
 
-    def patterns_in(self, recipe: Iterable[str]) -> list[Recipe]:
+    def kernels_in(self, recipe: Iterable[str]) -> list[Recipe]:
         names = set(recipe)
-        return [pattern for pattern in self.prices if pattern[0] in names]
+        return [kernel for kernel in self.prices if kernel[0] in names]
 
     def price(self, recipe: Iterable[str]) -> float:
-        return sum(self.prices[pattern] for pattern in self.patterns_in(recipe))
+        return sum(self.prices[kernel] for kernel in self.kernels_in(recipe))
 
     def noise_left(self, recipe: Iterable[str]) -> float:
-        cured = set(self.patterns_in(recipe))
-        return sum(cure.noise for cure in self.cures if not cure.patterns <= cured)
+        cured = set(self.kernels_in(recipe))
+        return sum(cure.noise for cure in self.cures if not cure.kernels <= cured)
 
     def steps(self, without: Iterable[Recipe] = ()) -> list[Recipe]:
-        """The ops to add in turn, but for these patterns. Curing everything is no success, so the
+        """The ops to add in turn, but for these kernels. Curing everything is no success, so the
         layer whose turn comes last is left out too."""
         without = set(without)
-        cures = [cure for cure in self.cures if without.isdisjoint(cure.patterns)]
+        cures = [cure for cure in self.cures if without.isdisjoint(cure.kernels)]
         order = _greedy_order(cures, self.prices)
-        patterns = [pattern for step in order for pattern in step]
-        if patterns and self.layers <= set(patterns):
-            spared = [x for x in patterns if x in self.layers or not self.layers][-1]
+        kernels = [kernel for step in order for kernel in step]
+        if kernels and self.layers <= set(kernels):
+            spared = [x for x in kernels if x in self.layers or not self.layers][-1]
             order = [[x for x in step if x != spared] for step in order]
-        return [tuple(name for pattern in step for name in pattern) for step in order if step]
+        return [tuple(name for kernel in step for name in kernel) for step in order if step]
 
 
 def _greedy_order(cures: list[Cure], prices: Mapping[Recipe, float]) -> list[list[Recipe]]:
@@ -71,19 +71,19 @@ def _greedy_order(cures: list[Cure], prices: Mapping[Recipe, float]) -> list[lis
 
     Its gain includes each other cure that it completes, such as that of a layer's weight.
     """
-    position = {pattern: at for at, pattern in enumerate(prices)}
-    lacking = {at: set(cure.patterns) for at, cure in enumerate(cures)}
+    position = {kernel: at for at, kernel in enumerate(prices)}
+    lacking = {at: set(cure.kernels) for at, cure in enumerate(cures)}
     needed_by = defaultdict(set)
     for at, cure in enumerate(cures):
-        for pattern in cure.patterns:
-            needed_by[pattern].add(at)
+        for kernel in cure.kernels:
+            needed_by[kernel].add(at)
 
     def neighbours(at: int) -> set[int]:
-        return set().union(*(needed_by[pattern] for pattern in lacking[at]))
+        return set().union(*(needed_by[kernel] for kernel in lacking[at]))
 
     def gain_for_price(at: int) -> float:
         gain = math.fsum(cures[x].noise for x in neighbours(at) if lacking[x] <= lacking[at])
-        return gain / math.fsum(prices[pattern] for pattern in lacking[at])
+        return gain / math.fsum(prices[kernel] for kernel in lacking[at])
 
     order, merits = [], {at: gain_for_price(at) for at in lacking}
     while merits:
@@ -122,20 +122,20 @@ def _ops_of_groups(prepared: PreparedGraph) -> dict[int, set[Node]]:
     return {k: {op for op in ops if op.op != "get_attr"} or ops for k, ops in groups.items()}
 
 
-def rank(replica: Replica, wide: Mapping[str, Layer] | None, size: int) -> Ranking:
+def rank(replica: Replica, wide: Mapping[str, Layer] | None, size: int) -> CureOrder:
     """`replica` is of the plain model, whose weights take `size` bytes."""
     prepared, layers = replica.prepared, layers_of(replica.prepared.model)
     shares, ops_of = noise_shares(replica), _ops_of_groups(prepared)
-    whole = {op: sorted(prepared.patterns.whole([op])) for ops in ops_of.values() for op in ops}
+    whole = {op: sorted(prepared.kernels.whole([op])) for ops in ops_of.values() for op in ops}
     price_of = _prices({x for members in whole.values() for x in members}, layers, wide, size)
     address = prepared.names.portable
-    pattern_of = {op: tuple(address(x.name) for x in members) for op, members in whole.items()}
-    return Ranking(
-        prices={pattern_of[op]: sum(price_of[x] for x in whole[op]) for op in sorted(whole)},
+    kernel_of = {op: tuple(address(x.name) for x in members) for op, members in whole.items()}
+    return CureOrder(
+        prices={kernel_of[op]: sum(price_of[x] for x in whole[op]) for op in sorted(whole)},
         cures=[
-            Cure(frozenset(pattern_of[op] for op in ops), shares.get(group, 0) if shares else 1)
+            Cure(frozenset(kernel_of[op] for op in ops), shares.get(group, 0) if shares else 1)
             for group, ops in ops_of.items()
         ],
-        layers={pattern_of[op] for op in whole if op in layers and layers[op].is_narrow},
+        layers={kernel_of[op] for op in whole if op in layers and layers[op].is_narrow},
         obstacle=replica.obstacle,
     )

@@ -20,7 +20,7 @@ _SHOWN = 8  # entries of a recipe
 class Cost:
     """What a converted model takes. A layer is a conv or a linear."""
 
-    weight_bytes: int  # of all its tensors as they are stored, where 3 bits take a byte
+    weight_bytes: int  # of all its tensors, with integers counted by their bits
     layers: int
     narrow_layers: int  # whose weights have the plain quantizer's rounding
     cured_weights: int  # how many weights the other layers have
@@ -59,7 +59,7 @@ class Trial:
 
     @property
     def is_all_wide(self) -> bool:
-        return tuple(self.recipe) == ALL
+        return tuple(self.recipe[:1]) == ALL
 
     @property
     def shipped_score(self) -> float:

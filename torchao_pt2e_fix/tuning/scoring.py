@@ -15,10 +15,12 @@ from ..calibrating.batches import Batches
 from ..calibrating.state import StateRestorer
 from ..graph.index import GraphIndex
 from ..norms.modes import ops_in_train_mode
+from ..observing.copying import copy_model
 from ..sites import describe
 from .checks import SetupError, check_repeatable
-from .replay import copy_of
 from .sampling import InputSampler
+
+_DAMAGE, _SERIES = (0.5, 1, 2), 3  # the spreads of the logs of the factors, and how often to try
 
 
 class CallbackError(RuntimeError):
@@ -71,7 +73,7 @@ class Scorer:
         batches: Batches,
     ) -> None:
         self.score, self.exported, self.max_drop = score, exported, max_drop
-        model, self.sample = allow_eval(copy_of(exported)), InputSampler()
+        model, self.sample = allow_eval(copy_model(exported)), InputSampler()
         check_repeatable(model, batches)
         model.register_forward_pre_hook(self.sample, with_kwargs=True)
         self.float_score = number_from("score", score, model, "the float model")
@@ -81,20 +83,39 @@ class Scorer:
                 "must give a finite number, where higher is better."
             )
 
+    def _score_with_damage(self, spread: float, seed: int) -> float:
+        """Each weight gets a random factor. NaN if `score` cannot take so poor a model."""
+        model, generator = (
+            allow_eval(copy_model(self.exported)),
+            torch.Generator().manual_seed(seed),
+        )
+        for weight in model.parameters():
+            factors = (torch.randn(weight.shape, generator=generator) * spread).exp()
+            weight.data = weight.data * factors.to(weight)
+        try:
+            return number_from("score", self.score, model, "a damaged model")
+        except CallbackError:
+            return math.nan
+
     @functools.cached_property
     def _score_when_ruined(self) -> float:
-        model = allow_eval(copy_of(self.exported))
-        for weight in model.parameters():
-            weight.data = weight.data.flatten().flip(0).view(weight.shape)
-        return number_from("score", self.score, model, "the model with its weights reversed")
+        """The least at the end of several series of growing damage, if it rises all along each."""
+        ends = []
+        for seed in range(_SERIES):
+            last = self.float_score
+            for spread in _DAMAGE:
+                if not last < (last := self._score_with_damage(spread, seed)):
+                    return -math.inf
+            ends.append(last)
+        return min(ends)
 
     def __call__(self, model: object, what: str) -> float:
-        """A model may beat the float one by luck. If a ruined one beats both, that is no luck."""
+        """A model may beat the float one by luck. If all damage helps, that is no luck."""
         score = number_from("score", self.score, model, what)
         if self.float_score + self.max_drop < score and score < self._score_when_ruined:
             raise SetupError(
                 f"score rises as the model gets worse: it is {self.float_score:.4g} in float, "
-                f"{score:.4g} once quantized, and {self._score_when_ruined:.4g} with the weights "
-                "in reverse order. Higher must be better, so negate a loss or a perplexity."
+                f"{score:.4g} once quantized, and {self._score_when_ruined:.4g} with ruined "
+                "weights. Higher must be better, so negate a loss or a perplexity."
             )
         return score

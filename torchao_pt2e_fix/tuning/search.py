@@ -2,7 +2,7 @@
 
 1. Bisect for how many steps of the ranking it takes.
 2. If no number does, a cure may harm. Then add the steps one by one, and keep those that help.
-3. Swap the costliest pattern for cheaper ones.
+3. Swap the costliest kernel for cheaper ones.
 4. Take back what is not needed, starting with what removes the least noise for its price.
 
 No trial is spent on a saving below `LEAST_SAVING`.
@@ -18,7 +18,7 @@ from collections.abc import Callable
 from torch.fx import GraphModule
 
 from ..report.advising.search import fewest_steps, joined
-from .ranking import Ranking
+from .ranking import CureOrder
 from .records import ALL, Recipe, Trial
 
 LEAST_SAVING = 0.02  # as a price: so much of the plain model's size, or of its work
@@ -42,7 +42,7 @@ class Search:
         show: Callable[[str], None],
     ) -> None:
         self.evaluate, self.target, self.max_trials, self.show = evaluate, target, max_trials, show
-        self.ranking = Ranking({}, [])
+        self.ranking = CureOrder({}, [])
         self.least_price = 0.0  # It rises when cheaper recipes have failed once lowered.
         self.trials: dict[frozenset[str], Trial] = {}
         self.best: tuple[Trial, GraphModule] | None = None
@@ -110,10 +110,10 @@ class Search:
         return None
 
     def _swapped(self, recipe: Recipe) -> Recipe:
-        """A costly pattern may come up just when several cheap ones would have been enough."""
+        """A costly kernel may come up just when several cheap ones would have been enough."""
         ranking, banned = self.ranking, list[Recipe]()
-        while patterns := ranking.patterns_in(recipe):
-            banned.append(max(patterns, key=ranking.prices.__getitem__))
+        while kernels := ranking.kernels_in(recipe):
+            banned.append(max(kernels, key=ranking.prices.__getitem__))
             steps = ranking.steps(without=banned)
             budget = ranking.price(recipe) - LEAST_SAVING
             del steps[bisect.bisect(self._running_prices(steps), budget) :]
@@ -131,13 +131,13 @@ class Search:
         def without(names: Recipe) -> Recipe:
             return tuple(name for name in recipe if name not in names)
 
-        def gain_for_price(pattern: Recipe) -> float:
-            gain = ranking.noise_left(without(pattern)) - ranking.noise_left(recipe)
-            return gain / ranking.prices[pattern]
+        def gain_for_price(kernel: Recipe) -> float:
+            gain = ranking.noise_left(without(kernel)) - ranking.noise_left(recipe)
+            return gain / ranking.prices[kernel]
 
         piece: Recipe = ()
-        for pattern in sorted(ranking.patterns_in(recipe), key=gain_for_price):
-            piece += pattern
+        for kernel in sorted(ranking.kernels_in(recipe), key=gain_for_price):
+            piece += kernel
             if ranking.price(piece) >= max(LEAST_SAVING, ranking.price(recipe) / _PIECES):
                 if self._passes(without(piece)):
                     recipe, misses = without(piece), 0

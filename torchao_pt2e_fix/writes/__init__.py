@@ -8,10 +8,10 @@ the write lands on a copy of `v` that nothing reads:
     copy_(v, y)                      copy_(v, y)
     fc(*h)*                          fc(*alias(h))*
 
-    protect    before the quantizer sees the model      out_of_place.py, assignments.py, regions.py
+    protect    before the quantizer sees the model      out_of_place.py, assignments.py, blocks.py
     check      once it has annotated                    lost.py
     clear      likewise                                 clearing.py
-               while `prepare` inserts observers        edges.py
+               while `prepare` inserts observers        observing/write_edges.py
     hide       around convert's `constant_fold`         buffers.py
 """
 
@@ -23,10 +23,12 @@ from torch.fx import GraphModule, Node
 
 from ..compat.names import Quantizer
 from ..graph import ops
+from ..graph.aside import SetAside
 from ..graph.storages import Storage, StorageCache
-from ..options import EarlierOptions, Options
+from ..options import LAYOUTS, WRITES, Options
 from ..problems import Problem, warn_of
-from .assignments import assign_results, can_be_assigned
+from .assignments import assign_results, bypass_copies, can_be_assigned
+from .blocks import keep_writing_blocks
 from .buffers import hide_written_tensors, reveal_written_tensors
 from .clearing import clear_observers
 from .lost import (
@@ -35,12 +37,11 @@ from .lost import (
     INTERMEDIATE,
     WriteCount,
     count_writes,
+    find_counters,
     find_lost_writes,
     kinds_at_risk,
 )
-from .out_of_place import write_out_of_place
-from .regions import keep_writing_regions
-from .strides import is_copy_by_strides
+from .strides import can_be_traced, is_copy_by_strides
 
 
 def depend_on_the_option(storages: list[Storage]) -> bool:
@@ -50,15 +51,13 @@ def depend_on_the_option(storages: list[Storage]) -> bool:
 
 def is_rewritable_state(storage: Storage) -> bool:
     """Whether it is a buffer or an input, with a write that can be spelt as a `copy_`."""
-    has_such_a_write = any(can_be_assigned(op) or ops.region_of(op) for _, op in storage.writes)
+    has_such_a_write = any(can_be_assigned(op) or ops.block_of(op) for _, op in storage.writes)
     return storage.is_state and not storage.is_batch_counter and has_such_a_write
 
 
 def _kinds_to_protect(storages: list[Storage], options: Options) -> set[str]:
     """Those of the model's written tensors that we rewrite if the quantizer would lose a write."""
-    kinds = set()
-    if not isinstance(options, EarlierOptions):
-        kinds = {x.base.op for x in storages if is_rewritable_state(x)}
+    kinds = {x.base.op for x in storages if is_rewritable_state(x)}
     if options.writes == "buffers":
         return kinds & {BUFFER}
     if options.writes == "in-place" and any(x.late_reads and not x.is_state for x in storages):
@@ -72,28 +71,52 @@ class Writes:
 
     has_any: bool = False
     counts: list[WriteCount] = field(default_factory=list)  # before the quantizer's own passes
-    state_is_rewritten: bool = False  # whether a write to a buffer or an input became a `copy_`
     storages: StorageCache = field(default_factory=StorageCache)
+    counters: list[SetAside] = field(default_factory=list)
     hiding_views: list[Node] = field(default_factory=list)
+    # The values of `Options.writes` and `Options.layout` that would give other observers.
+    unlike: set[str | None] = field(default_factory=set)
 
     def protect(self, model: GraphModule, quantizer: Quantizer, options: Options) -> None:
         """Rewrite the writes that need it, anchor those in blocks, and count them all."""
         if not (storages := self.storages.of(model)):
             return
+        if depend_on_the_option(storages):
+            self.unlike |= set(WRITES) - {options.writes}
+            if options.writes == "in-place":  # That is like "buffers", until it changes something.
+                self.unlike.remove("buffers")
+        from .out_of_place import write_out_of_place  # Most models have no write.
+
         if options.writes == "rewrite":
             write_out_of_place(model, storages, joins_in_float=False)
         if at_risk := _kinds_to_protect(storages, options):
             at_risk &= kinds_at_risk(model, quantizer)  # It copies the model, so only if need be.
         if INTERMEDIATE in at_risk:
             write_out_of_place(model, storages, joins_in_float=True)
-        rewritable = filter(is_rewritable_state, self.storages.of(model))
-        if state := [storage for storage in rewritable if storage.base.op in at_risk]:
-            assign_results(state)
-            model.recompile()
-            self.state_is_rewritten = True
-        keep_writing_regions(model)
+            self.unlike.add("buffers")
+        if (
+            BUFFER in at_risk
+            and not options.layout
+            and (counters := find_counters(model, self.storages.of(model)))
+        ):
+            self.counters.append(SetAside(model, counters))
+        self._assign(model, at_risk, options)
+        keep_writing_blocks(model)
         self.counts = self._count(model)
         self.has_any = True
+
+    def _assign(self, model: GraphModule, at_risk: set[str], options: Options) -> None:
+        state = [
+            x for x in self.storages.of(model) if is_rewritable_state(x) and x.base.op in at_risk
+        ]
+        if any(map(can_be_traced, state)):
+            self.unlike |= set(LAYOUTS) - {options.layout}
+        if state and options.layout != "0.4":
+            assign_results(state)
+            for storage in self.storages.of(model) if options.layout is None else ():
+                if storage.is_state and can_be_traced(storage):
+                    bypass_copies(storage)
+            model.recompile()
 
     def _count(self, model: GraphModule) -> list[WriteCount]:
         return count_writes(model, self.storages.of(model))
@@ -102,7 +125,7 @@ class Writes:
         """Raise or warn if the quantizer's own passes have lost a write all the same."""
         if not self.has_any:
             return []
-        is_strict = not isinstance(options, EarlierOptions)
+        is_strict = options.layout != "0.4"
         warn_of(lost := find_lost_writes(self.counts, self._count(model), is_strict))
         return lost
 
@@ -110,7 +133,16 @@ class Writes:
         """Take the annotations out of the way of the writes."""
         if not self.has_any or options.writes != "in-place":
             return []
-        return clear_observers(model, self.storages.of(model), options.fallback_spec)
+        cleared = clear_observers(model, self.storages.of(model), options)
+        if cleared.has_moved_observers:
+            self.unlike.add("buffers")
+        if cleared.has_parted_values:
+            self.unlike |= set(LAYOUTS) - {options.layout}
+        return cleared.in_float
+
+    def put_counters_back(self, model: GraphModule) -> None:
+        for counters in self.counters:
+            counters.put_back(model)
 
     def hide(self, model: GraphModule) -> None:
         self.hiding_views = hide_written_tensors(model)

@@ -1,26 +1,36 @@
 """Spell a write as its op and a `copy_`. Arm's passes turn `add_` into `add`, but keep a `copy_`.
 
-out(h.add_(y))      becomes      new = h + y;  h.copy_(new);  out(new)
+out(h.mul_(a).add_(y))
+`assign_results`         u = h * a;  h.copy_(u);  v = h + y;  h.copy_(v);  out(v)
+`bypass_copies`          u = h * a;               v = u + y;  h.copy_(v);  out(v)
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 
 import torch
 from torch.fx import Node
 
 from ..graph import ops
-from ..graph.editing import add_op
+from ..graph.editing import add_op, erase_unused
 from ..graph.storages import Storage
 from . import counterparts
-from .strides import can_be_traced
+from .strides import can_be_traced, layout_of
 
 aten = torch.ops.aten
+
+# Marks in `meta["custom"]`, which a quantizer's passes carry along. A join is `out_of_place.py`'s.
+OUR_COPY, JOIN = "torchao_pt2e_fix_copy", "torchao_pt2e_fix_join"
 
 
 def can_be_assigned(write: Node) -> bool:
     return counterparts.has_counterpart(write) and write.target not in counterparts.ASSIGNMENTS
+
+
+def is_our_copy(node: Node) -> bool:
+    return node.target is aten.copy_.default and OUR_COPY in node.meta.get("custom", ())
 
 
 def _assign(write: Node, detaches: bool) -> Node:
@@ -30,6 +40,7 @@ def _assign(write: Node, detaches: bool) -> Node:
         value = add_op(write, target, *counterparts.counterpart_arguments(write), **write.kwargs)
         source = add_op(write, aten.detach.default, value) if detaches else value
     write.target, write.args, write.kwargs = aten.copy_.default, (write.args[0], source), {}
+    write.meta["custom"] = {**write.meta.get("custom", {}), OUR_COPY: True}
     return value
 
 
@@ -44,7 +55,7 @@ def assign_results(storages: Iterable[Storage]) -> None:
         # These reads can take the new value itself, and so need not wait for a copy on the CPU.
         plain_reads = set(storage.reads) - set(storage.writes) - storage.late_reads.keys()
         for tensor, write in storage.writes:
-            if ops.region_of(write) and storage.is_state:
+            if ops.block_of(write) and storage.is_state:
                 # Constant folding does not look inside a block, and would freeze the buffer.
                 with write.graph.inserting_before(write):
                     add_op(write, aten.copy_.default, tensor, tensor)
@@ -55,3 +66,39 @@ def assign_results(storages: Iterable[Storage]) -> None:
                 for user in list(write.users):
                     if (write, user) in plain_reads and user.op != "output":
                         user.replace_input_with(write, value)
+
+
+def _value_of(copy: Node) -> Node:
+    source = copy.all_input_nodes[-1]
+    return source.all_input_nodes[0] if source.target is aten.detach.default else source
+
+
+def _fill_without_reading(value: Node) -> None:
+    """`zeros_like(h)` would make `h` an unused input of the delegate, which Vela refuses."""
+    like = value.meta["val"]
+    if value.target in counterparts.FILLS.values() and all(isinstance(x, int) for x in like.shape):
+        number = ops.arguments(value).get("fill_value", 0)
+        value.target, value.args = aten.full.default, (list(like.shape), number)
+        value.kwargs = {"dtype": like.dtype, "device": like.device}
+
+
+def bypass_copies(storage: Storage) -> None:
+    """Let whatever reads a new value take it from its op, and drop the copies that nothing sees."""
+    needs_the_memory = {*storage.writes, *storage.late_reads, *storage.views_behind(storage.ends)}
+    for copy in filter(is_our_copy, (op for _, op in storage.writes)):
+        _fill_without_reading(value := _value_of(copy))
+        old, new = copy.meta["val"], value.meta["val"]
+        has_same_strides = layout_of(old).stride() == layout_of(new).stride()
+        for user in list(copy.users) if old.dtype == new.dtype else ():
+            can_take_it = has_same_strides or (copy, user) in storage.reads
+            if can_take_it and (copy, user) not in needs_the_memory and user.op != "output":
+                user.replace_input_with(copy, value)
+    read_after = {write for edge, write in storage.late_reads.items() if edge not in storage.writes}
+    for (_, first), (_, second) in itertools.pairwise(storage.writes):
+        if not is_our_copy(first) or second.target is not aten.copy_.default:
+            continue
+        destination, source = first.all_input_nodes
+        if second.args[0] in (first, destination) and second.args[1] is not first:
+            if first.users.keys() <= {second} and first not in read_after:
+                second.update_arg(0, destination)
+                erase_unused([source, first])

@@ -18,7 +18,7 @@ from ..graph.constants import computed_from
 from ..graph.editing import erase_unused, with_ancestors
 from ..graph.index import GraphIndex
 from ..graph.storages import Storage
-from .edges import destinations_from_buffers
+from ..observing.write_edges import destinations_from_buffers
 
 aten = torch.ops.aten
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Container, Iterator
+from typing import NamedTuple
 
 import networkx as nx
 import torch
@@ -20,14 +21,15 @@ from ..graph import ops
 from ..graph.editing import add_op
 from ..graph.storages import Storage
 from ..observing.keep_float import write_annotations
+from ..observing.write_edges import is_exposed, is_quantized
+from ..options import Options
 from ..problems import Problem
 from ..sharing import floating
 from ..sharing.annotations import Spec, SpecBySite, checked_specs, redirected
 from ..sharing.resolution import Resolution, resolve
 from ..sites import Edge, EdgeOrNode, op_of, tensor_of
+from .assignments import JOIN, is_our_copy
 from .counterparts import is_unset
-from .edges import is_exposed, is_quantized
-from .out_of_place import take_joins
 from .strides import is_copy_by_strides
 
 aten = torch.ops.aten
@@ -70,6 +72,21 @@ class _Clearing:
                 if user not in self.floated and is_quantized(user, self.specs)
             }
         )
+
+    def ties_between_values(self, storage: Storage) -> Iterator[Node]:
+        """The ops through which the quantizer gives a new value of the state an older one's scale:
+        the copies, and the views on the way to a later write. A buffer that stock gets right, such
+        as a cache, keeps them."""
+        writes = [op for _, op in storage.writes]
+        if storage.base.op == "placeholder" or (storage.is_state and any(map(is_our_copy, writes))):
+            views = [op for _, op in storage.views_behind(storage.ends) if writes[0] < op]
+            for op in (*writes, *views):
+                sites = [op, *((tensor, op) for tensor in op.all_input_nodes)]
+                owners = [self.ends.get(x, x) for x in sites if self.specs.get(x)]
+                if len(set(owners)) < len(owners) and (
+                    op in views or op.target is aten.copy_.default
+                ):
+                    yield op
 
     def _update_a_copy(self, tensor: Node, write: Node) -> None:
         """As in `x.add_(conv(y))`: the op stays quantized, and its result is copied back."""
@@ -178,8 +195,21 @@ def _without_links_across(resolution: Resolution, clearing: _Clearing) -> SpecBy
     return written | dict.fromkeys(map(moved, clearing.unobserved))
 
 
-def clear_observers(model: GraphModule, written: list[Storage], fallback: Spec) -> list[Problem]:
-    """Returns the writes that now run in float."""
+def _take_joins(model: GraphModule) -> list[Node]:
+    """The ops that are marked as joins. They lose the mark."""
+    joins = [node for node in model.graph.nodes if JOIN in node.meta.get("custom", ())]
+    for node in joins:
+        node.meta["custom"] = {k: v for k, v in node.meta["custom"].items() if k != JOIN}
+    return joins
+
+
+class Cleared(NamedTuple):
+    in_float: list[Problem]  # the writes to intermediates that now run so
+    has_moved_observers: bool = False
+    has_parted_values: bool = False  # of an input or a buffer, which older layouts do not
+
+
+def clear_observers(model: GraphModule, written: list[Storage], options: Options) -> Cleared:
     storages = [
         x
         for x in written
@@ -188,17 +218,20 @@ def clear_observers(model: GraphModule, written: list[Storage], fallback: Spec) 
         or is_unset(x.base)
         or _is_one_update_of_an_input(x)
     ]
-    joins = take_joins(model)
-    if not storages and not joins:
-        return []
-    resolution = resolve(checked_specs(model), fallback)
+    joins = _take_joins(model)
+    if not storages and not joins and not any(x.is_state for x in written):
+        return Cleared([])
+    resolution = resolve(checked_specs(model), options.fallback_spec)
     clearing = _Clearing(resolution, set(joins))
+    ties = {op for storage in written for op in clearing.ties_between_values(storage)}
     clearing.run(model, storages)
-    if not clearing.floated and not clearing.moved:
-        return []
-    apart = resolve(_without_links_across(resolution, clearing), fallback)
     nodes, floated = list(model.graph.nodes), clearing.floated
-    write_annotations(nodes, floating.without_ops(apart, floated), floated)
-    model.recompile()
     writes = [node for node in nodes if node in floated and ops.written_operands(node)]
-    return [Problem.at("write-in-float", _IN_FLOAT, op) for op in (*writes, *joins)]
+    if options.layout is None:
+        floated |= ties
+    if floated or clearing.moved:
+        apart = resolve(_without_links_across(resolution, clearing), options.fallback_spec)
+        write_annotations(nodes, floating.without_ops(apart, floated), floated)
+        model.recompile()
+    in_float = [Problem.at("write-in-float", _IN_FLOAT, op) for op in (*writes, *joins)]
+    return Cleared(in_float, bool(floated or clearing.moved), bool(ties))

@@ -11,9 +11,10 @@ from torch.fx.node import Argument
 
 from ..compat.tensors import Op, is_fake, schema_of
 from ..graph import ops
-from .views import Emit
 
 aten = torch.ops.aten
+
+Emit = Callable[..., Node]  # adds a call of an op, with these arguments, to the graph
 
 _ZEROS = {
     **dict.fromkeys(("empty", "empty_strided", "empty_permuted"), aten.zeros.default),

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import copy
+import traceback
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from torch.fx import GraphModule, Node
+import networkx as nx
+import torch
+from torch.fx import GraphModule, Interpreter, Node
 
 from ..compat.names import Quantizer
 from ..graph.editing import with_ancestors
-from ..graph.ops import UPDATES_STATISTICS, attribute, name_of
+from ..graph.ops import UPDATES_STATISTICS, attribute, name_of, written_operands
 from ..graph.storages import Storage, attribute_memory, find_storages
+from ..observing.copying import copy_model
 from ..problems import Problem
 from ..sites import Site
 
@@ -34,6 +37,7 @@ class WriteCount(NamedTuple):
     writes: list[Site]
     reads: int
     is_checked: bool
+    reaches_an_output: bool  # of this call or of a later one
     attribute: object  # kept alive, so that no other tensor gets its key
 
 
@@ -50,6 +54,42 @@ def _kind(storage: Storage) -> str:
     return storage.base.op if storage.is_state else INTERMEDIATE
 
 
+def _behind_the_outputs(model: GraphModule, storages: list[Storage]) -> set[Node]:
+    """All that an output or a written input depends on, if need be through earlier calls."""
+    storage_of = {tensor: storage for storage in storages for tensor in storage.tensors}
+    worklist = [model.graph.output_node(), *(x.base for x in storages if x.base.op == INPUT)]
+    found: set[Node] = set()
+    while worklist:
+        if (node := worklist.pop()) not in found:
+            found.add(node)
+            worklist += node.all_input_nodes
+            if storage := storage_of.pop(node, None):
+                worklist += [
+                    storage.base,
+                    *(op for _, op in storage.writes if node is storage.base),
+                ]
+    return found
+
+
+def find_counters(model: GraphModule, storages: list[Storage]) -> set[Node]:
+    """The ops that only keep buffers up to date which nothing else depends on, as `self.n += 1`."""
+    needed, buffers = (
+        _behind_the_outputs(model, storages),
+        [x for x in storages if x.base.op == BUFFER],
+    )
+    storage_of = {tensor: storage for storage in buffers for tensor in storage.tensors}
+    links = nx.Graph((x, node) for node in model.graph.nodes for x in node.all_input_nodes)
+    links.add_edges_from((tensor, storage.base) for tensor, storage in storage_of.items())
+    return {
+        node
+        for part in nx.connected_components(links)
+        if needed.isdisjoint(part) and not storage_of.keys().isdisjoint(part)
+        if all(x.op == BUFFER or name_of(x) for x in part)
+        if not any(storage_of[x].is_batch_counter for x in part if x in storage_of)
+        for node in part
+    }
+
+
 def count_writes(model: GraphModule, storages: list[Storage]) -> list[WriteCount]:
     """One count for each input and attribute, and one for all the intermediates."""
     inputs = {node: at for at, node in enumerate(model.graph.find_nodes(op="placeholder"))}
@@ -57,13 +97,14 @@ def count_writes(model: GraphModule, storages: list[Storage]) -> list[WriteCount
     live = with_ancestors(filter(Node.is_impure, model.graph.nodes))
     live |= with_ancestors(op for storage in storages for _, op in storage.writes)
     counts: dict[tuple[Hashable, ...], WriteCount] = {}
+    needed = _behind_the_outputs(model, storages)
     for storage in storages:
         if storage.matters:
             keys = _keys(storage, inputs)
             value = attribute(storage.base) if storage.base.op == "get_attr" else None
             kind = _kind(storage)
             count = counts.get(keys) or WriteCount(
-                kind, keys, [], 0, not storage.is_batch_counter, value
+                kind, keys, [], 0, not storage.is_batch_counter, storage.base in needed, value
             )
             count.writes.extend(Site.of(op) for _, op in storage.writes)
             readers = {op for _, op in storage.reads} & live
@@ -79,38 +120,52 @@ def _lost(before: WriteCount, after: WriteCount | None) -> list[Site]:
     return before.writes[:1] if after.reads < before.reads else []
 
 
-def _losses(before: list[WriteCount], after: list[WriteCount]) -> Iterator[tuple[str, list[Site]]]:
-    """The kind of each count, with its lost writes."""
+def _losses(
+    before: list[WriteCount], after: list[WriteCount]
+) -> Iterator[tuple[WriteCount, list[Site]]]:
+    """Each count, with its lost writes."""
     by_key = {key: count for count in after for key in count.keys}
     for count in before:
         if count.is_checked:
             same = next(filter(None, map(by_key.get, count.keys)), None)
-            yield count.kind, _lost(count, same)
+            yield count, _lost(count, same)
     # A pass that freezes a fresh tensor turns its writes into state.
     old_keys = {key for count in before for key in count.keys} | {None}
     for count in after:
         if count.is_checked and old_keys.isdisjoint(count.keys):
-            yield INTERMEDIATE, count.writes
+            yield count._replace(kind=INTERMEDIATE), count.writes
 
 
 def find_lost_writes(
     before: list[WriteCount], after: list[WriteCount], is_strict: bool
 ) -> list[Problem]:
-    """If `is_strict`, a write that was to reach a buffer is fatal."""
+    """If `is_strict`, a lost write to a buffer that an output depends on is fatal."""
     return [
-        Problem("write-lost", _LOST, tuple(sites), is_fatal=is_strict and kind == BUFFER)
-        for kind, sites in _losses(before, after)
+        Problem(
+            "write-lost",
+            _LOST,
+            tuple(sites),
+            is_fatal=is_strict and count.kind == BUFFER and count.reaches_an_output,
+        )
+        for count, sites in _losses(before, after)
         if sites
     ]
 
 
-def is_refusal(error: Exception) -> bool:
-    """Whether torch refused an op, as it does a write to a tensor that a pass has frozen.
+def _failed_on_a_write(error: BaseException) -> bool:
+    """Whether it arose while torch.fx ran an op that writes, as to a tensor that a pass has frozen.
 
-    torch.fx's pass manager wraps that in a bare `Exception`.
+    The pass manager wraps such an error in another. Out of memory is no fault of the write's.
     """
-    cause = error.__cause__ if type(error) is Exception else error
-    return isinstance(cause, RuntimeError)
+    cause = error.__cause__ or error
+    running = (
+        value
+        for frame, _ in traceback.walk_tb(cause.__traceback__)
+        if isinstance(frame.f_locals.get("self"), Interpreter)
+        for value in frame.f_locals.values()
+    )
+    is_at_a_write = any(isinstance(x, Node) and written_operands(x) for x in running)
+    return is_at_a_write and not isinstance(cause, MemoryError | torch.OutOfMemoryError)
 
 
 def kinds_at_risk(model: GraphModule, quantizer: Quantizer) -> set[str]:
@@ -120,14 +175,13 @@ def kinds_at_risk(model: GraphModule, quantizer: Quantizer) -> set[str]:
         return set()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The real run will say it all again.
-        trial = copy.deepcopy(model)
+        trial = copy_model(model)
         before = count_writes(trial, find_storages(trial))
         try:
             trial = quantizer.transform_for_annotation(trial)
         except Exception as error:
-            if not is_refusal(error):
+            if not _failed_on_a_write(error):
                 raise
-            # If the cause is not a write, the real run raises it again.
             return {INPUT, BUFFER, INTERMEDIATE}
     losses = _losses(before, count_writes(trial, find_storages(trial)))
-    return {kind for kind, sites in losses if sites}
+    return {count.kind for count, sites in losses if sites}

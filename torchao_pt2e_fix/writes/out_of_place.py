@@ -19,13 +19,12 @@ from ..graph import ops
 from ..graph.editing import add_op, erase_unused
 from ..graph.storages import Storage, find_storages
 from . import counterparts, views
-from .assignments import assign_results
+from .assignments import JOIN, assign_results
 from .pieces import Pieces
 from .strides import can_be_traced, is_copy_by_strides, layout_of, memory_order
 
 aten = torch.ops.aten
 
-_JOIN = "torchao_pt2e_fix_join"  # in `meta["custom"]`, which a quantizer's passes carry along
 # Each write is carried back through the views above it. Past so many views for each tensor of the
 # storage, that would make the graph grow quadratically.
 _MOST_VIEWS = 8
@@ -234,14 +233,6 @@ def write_out_of_place(model: GraphModule, storages: list[Storage], joins_in_flo
     rewriter.run()
     if joins_in_float:
         for node in set(rewriter.made) - rewriter.computing:
-            node.meta["custom"] = {**node.meta.get("custom", {}), _JOIN: True}
+            node.meta["custom"] = {**node.meta.get("custom", {}), JOIN: True}
         assign_results(filter(_needs_rewriting, find_storages(model)))
     model.recompile()
-
-
-def take_joins(model: GraphModule) -> list[Node]:
-    """The ops that are marked as joins. They lose the mark."""
-    joins = [node for node in model.graph.nodes if _JOIN in node.meta.get("custom", ())]
-    for node in joins:
-        node.meta["custom"] = {k: v for k, v in node.meta["custom"].items() if k != _JOIN}
-    return joins

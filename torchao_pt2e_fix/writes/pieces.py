@@ -12,7 +12,8 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from .views import Emit, Span
+from .counterparts import Emit
+from .views import Span
 
 aten = torch.ops.aten
 

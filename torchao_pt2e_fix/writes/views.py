@@ -10,10 +10,10 @@ from torch.fx import Node
 
 from ..graph import ops
 from ..sites import Edge
+from .counterparts import Emit
 
 aten = torch.ops.aten
 
-Emit = Callable[..., Node]  # adds a call of an op, with these arguments, to the graph
 ViewInverse = Callable[[Emit, Callable[[], Node], Node], Node]  # (emit, get parent, view) -> parent
 
 _SAME = {"alias", "type_as", "contiguous", "to", "resolve_conj", "resolve_neg", "positive"}

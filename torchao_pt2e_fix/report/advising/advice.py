@@ -17,7 +17,7 @@ from torch.fx import Node
 from ...graph.ops import WEIGHTED, name_of, weights_of
 from ...sites import tensor_of
 from ..judging.scoring import decibels
-from ..records import Noise, show_count, show_decibels
+from ..records import Noise, share_of_weights, show_count, show_decibels
 from ..running.simulation import Plan, Simulation
 from .plans import Widening, plan_with
 from .search import Ops, fewest_steps, joined, pruned, steps_of
@@ -80,12 +80,16 @@ class _Search:
         return decibels(1, sum(10 ** (-part / 10) for part in (self.sqnr(best), *parts)))
 
     def shortest(self, target: float, most: int, leeway: float = 0) -> Ops:
-        """The ops that reach `target` within `most` steps. None if none are needed, or enough.
+        """The ops that reach `target` within `most` steps, or else those that come nearest to it.
 
         The sum of the groups' noise may miss the target by `leeway`.
         """
-        if self.sqnr(()) >= target or self.sqnr(best := self.first(most)) < target:
+        if self.sqnr(()) >= target:
             return ()
+        if self.sqnr(best := self.first(most)) < target:
+            target, leeway = self.sqnr(best) - _SLACK, math.inf
+            if self.sqnr(()) >= target:
+                return ()
 
         def adds_up(ops: Ops) -> bool:
             return self._sqnr_if_noise_adds(ops, best) >= target - leeway
@@ -98,13 +102,13 @@ class _Search:
     def _pruned(self, count: int, target: float, adds_up: Callable[[Ops], bool]) -> Ops:
         """The ops of the first `count` steps, without those that gain almost nothing."""
         ops, misses = self.first(count), 0
-        floor = max(target, min(self.sqnr(ops) - _SLACK, target + _MARGIN))
+        least = max(target, min(self.sqnr(ops) - _SLACK, target + _MARGIN))
 
         def can_go(unit: Ops, fewer: Ops) -> bool:
             nonlocal misses
             if (misses >= _MOST_MISSES and len(unit) == 1) or not adds_up(fewer):
                 return False
-            misses = 0 if self.sqnr(fewer) >= floor else misses + 1
+            misses = 0 if self.sqnr(fewer) >= least else misses + 1
             return not misses
 
         units = [(name,) for name in ops] if len(ops) <= _MOST_TRIALS else self.steps[:count]
@@ -116,8 +120,13 @@ class _Search:
         old, new = show_decibels(self.sqnr(())), show_decibels(advice.sqnr)
         advice.recipe = list(map(self.simulation.prepared.names.portable, advice))
         output = "The worst output" if self.simulation.has_several_parts else "The output"
-        if ops:
+        if ops and advice.reached:
             note = f"{output} goes from {old} to {new}{cost}."
+        elif ops:
+            note = (
+                f"This falls short: {target:g} dB is out of reach. {output} goes from {old} to "
+                f"{new}{cost}. It has {at_best}"
+            )
         elif advice.reached:
             note = f"{output} has {old} already."
         else:
@@ -173,10 +182,11 @@ def suggest_widening(
     at_best = (
         f"{ceiling} even with 16 bits everywhere. Try per-channel weights, more calibration or QAT."
     )
-    if overflows := widening.overflows_in(search.plan(search.first(len(search.steps)))):
+    if (in_weights := share_of_weights(noise)) > 1 / 2:
         at_best = (
-            f"{ceiling} with 16 bits everywhere, where the bias of {', '.join(overflows[:3])} "
-            "overflows. Keep that op in 8 bits or in float, or give its weight one scale."
+            f"{ceiling} even with all activations in 16 bits, since {in_weights:.0%} of the noise "
+            "is in the weights. Use convert_pt2e(fit_weights=...), or give tune a wide quantizer "
+            "with more bits for them."
         )
     search.fill_in(suggestion, ops, target, cost, at_best)
     suggestion.note += " The wide observers must have a small eps, such as 2**-24."

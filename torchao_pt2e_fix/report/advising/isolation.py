@@ -1,16 +1,14 @@
 """Choose the ops whose isolation gives narrow tensors their precision back.
 
-Sites tied by explicit links form a unit, which no cut can split. For the site that loses most,
-a minimum cut of implicit links parts it from the units that are too wide for it. Of equal cuts
-the one nearest to the wide units is taken, because it frees the most. That one cut also serves
-each site that needs about the same range, so the rounds depend on the spread of the ranges and not
-on the number of sites.
+Sites tied by explicit links form a unit, which no cut can split. We start with every op isolated,
+and let each join its neighbours again, the narrowest first, unless a tensor would lose too much.
 """
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable
 
 import networkx as nx
 
@@ -18,7 +16,7 @@ from ...observing.statistics import Range
 from ...sites import Site
 from ..grid import hull
 from ..links import Links
-from ..records import Group, Loss
+from ..records import Chain, Loss
 
 
 class Cut(str):
@@ -43,156 +41,93 @@ class Suggestion(list[Cut]):
         return "\n".join(filter(None, [*lines, self.note]))
 
 
-class _Planner:
-    """One group, as it would be with the ops in `isolated` cut off."""
+class _Parts:
+    """What the groups of these sites fall into. Each set of implicit links meets in a hub."""
 
-    def __init__(
-        self,
-        group: Group,
-        implicit_links: list[tuple[list[Site], list[Site]]],
-        ranges: dict[str, Range | None],
-        isolated: dict[str, Cut],
-    ) -> None:
-        self.group, self.grid, self.implicit_links = group, group.grid, implicit_links
-        self.ranges, self.isolated = ranges, isolated
-        units = nx.utils.UnionFind(group.sites)
-        for link in group.links:
-            if link.kind in ("explicit", "callback"):
-                units.union(link.a, link.b)
-        self.unit = {site: units[site] for site in group.sites}
-        self.spans: dict[Site, Range | None] = {}
-        for site, unit in self.unit.items():
-            self.spans[unit] = hull([self.spans.get(unit), ranges.get(site.tensor)])
-        self._update()
+    def __init__(self, losses: dict[Site, Loss], links: Links, threshold: float) -> None:
+        self.losses, self.parts = losses, nx.utils.UnionFind(losses)
+        for group in {loss.group for loss in losses.values()}:
+            for link in (x for x in group.links if x.kind in ("explicit", "callback")):
+                self.parts.union(link.a, link.b)
+        self.hubs: dict[str, dict[Site, int]] = defaultdict(dict)  # by op, for each of its edges
+        for hub, (askers, offered) in enumerate(links.crowds):
+            for site in filter(losses.__contains__, askers + offered):
+                if site.consumer:
+                    self.hubs[site.consumer][site] = hub
+                else:
+                    self.parts.union(site, hub)
+        self.spans: dict[Hashable, Range | None] = defaultdict(lambda: None)
+        for site, loss in losses.items():
+            self.spans[self.parts[site]] = hull([self.spans[self.parts[site]], loss.range])
+        self.widest: dict[Hashable, float] = defaultdict(lambda: math.inf)  # that each may become
+        for site, loss in losses.items():
+            grid, forced = loss.group.grid, hull(self.spans[x] for x in self.path(site))
+            width = grid.width(loss.range if self.bits(site) <= threshold else forced) or math.inf
+            for part in self.path(site):
+                self.widest[part] = min(self.widest[part], width * 2 ** (threshold + grid.headroom))
 
-    def _path(self, site: Site) -> list[Site]:
-        """The units whose observers the value goes through: its producer's comes first."""
-        return [self.unit[s] for s in (Site(site.tensor), site) if s in self.unit]
-
-    def _link_graph(self) -> nx.Graph:
-        """Each unit is joined to its sites, and those to a hub for each set of implicit links."""
-        graph = nx.Graph()
-        graph.add_nodes_from(self.spans)
-        for hub, implicit in enumerate(self.implicit_links):
-            askers, others = (
-                [s for s in sites if s.consumer not in self.isolated] for sites in implicit
-            )
-            if not askers or not others:
-                continue
-            for site in dict.fromkeys(askers + others):
-                graph.add_edge(self.unit[site], ("site", site))
-                # An edge without a capacity cannot be cut, and only input edges can be isolated.
-                capacity = {"capacity": 1} if site.consumer else {}
-                graph.add_edge(("site", site), hub, **capacity)
-        return graph
-
-    def _update(self) -> None:
-        """Find the groups that the cuts so far leave, and the bits that each site then loses."""
-        self.graph = self._link_graph()
-        self.part: dict[object, int] = {}  # the connected part of each unit, site and hub
-        self.units: list[list[Site]] = []  # of each part, widest first
-        shared: dict[Site, Range | None] = {}
-        for number, part in enumerate(nx.connected_components(self.graph)):
-            units = sorted(
-                filter(self.spans.__contains__, part),
-                key=lambda u: (-self.grid.width(self.spans[u]), u.name),
-            )
-            self.part |= dict.fromkeys(part, number)
-            self.units.append(units)
-            shared |= dict.fromkeys(units, hull(self.spans[unit] for unit in units))
-        self.bits: dict[Site, float] = {}
-        for site in self.group.sites:
-            own = self.ranges.get(site.tensor)
-            self.bits[site] = max(self.grid.lost(own, shared[unit]) for unit in self._path(site))
-
-    def _width(self, unit: Site) -> float:
-        return self.grid.width(self.spans[unit])
-
-    def _limit(self, lossy_site: Site, threshold: float) -> float:
-        """The widest unit that `lossy_site` may share with."""
-        own = self.ranges.get(lossy_site.tensor)
-        forced = hull(self.spans[unit] for unit in self._path(lossy_site))
-        base = own if self.grid.lost(own, forced) <= threshold else forced
-        return self.grid.width(base) * 2 ** (threshold + self.grid.headroom)
-
-    def _sides(self, lossy_sites: list[Site], threshold: float) -> tuple[set[Site], list[Site]]:
-        """The narrow and the wide units of one round. The sites that it serves leave the list."""
-        limits: dict[int, float] = {}  # by part: that of its worst site
-        narrow, later = set[Site](), []
-        for lossy_site in lossy_sites:
-            limit = self._limit(lossy_site, threshold)
-            for unit in self._path(lossy_site):
-                if self._width(self.units[self.part[unit]][0]) <= limit:
-                    continue
-                worst = limits.setdefault(self.part[unit], limit)
-                needs_about_the_same = worst <= limit < 2 * worst and self._width(unit) <= worst
-                if limit == worst or needs_about_the_same:
-                    narrow.add(unit)
-                if limit != worst:
-                    later.append(lossy_site)
-        lossy_sites[:] = dict.fromkeys(later)
-        wide = [
-            u for part, limit in limits.items() for u in self.units[part] if self._width(u) > limit
+    def path(self, site: Site) -> list[Hashable]:
+        """The parts whose observers the value goes through: its producer's, and its own."""
+        on_the_way = (x for x in (Site(site.tensor), site) if x in self.losses)
+        return [
+            self.parts[x] for x in on_the_way if self.losses[x].group is self.losses[site].group
         ]
-        return narrow, [unit for unit in wide if unit not in narrow]
 
-    def _boundary(self, narrow: set[Site], wide: list[Site]) -> dict[str, list[object]]:
-        """The ops to isolate, each with the nodes on the narrow side of its cuts."""
-        flow: nx.Graph = self.graph.copy()
-        flow.add_edges_from([("narrow", unit) for unit in narrow] + [(u, "wide") for u in wide])
-        _, (near, _) = nx.minimum_cut(flow, "narrow", "wide")
-        ops = defaultdict(list)
-        for inner, outer in nx.edge_boundary(flow, near):
-            _, site = inner if isinstance(inner, tuple) else outer
-            ops[site.consumer].append(self.unit[site] if isinstance(inner, tuple) else inner)
-        return dict(sorted(ops.items()))
+    def bits(self, site: Site) -> float:
+        loss = self.losses[site]
+        return max(loss.group.grid.lost(loss.range, self.spans[x]) for x in self.path(site))
 
-    def _gains(self, before: dict[Site, float]) -> dict[int, tuple[float, tuple[str, ...]]]:
-        """By part: the most bits that a tensor gained, and the tensors that gained."""
-        by_part = defaultdict(list)
-        for site, bits in before.items():
-            for unit in self._path(site):
-                by_part[self.part[unit]].append((self.bits[site] - bits, site.tensor))
-        gains = {}
-        for part, changes in by_part.items():
-            best = min(changes)[0]
-            gainers = [tensor for change, tensor in sorted(changes) if change <= best / 4]
-            gains[part] = -best, tuple(dict.fromkeys(gainers))
-        return gains
+    def width(self, site: Site) -> float:
+        return self.losses[site].group.grid.width(self.spans[self.parts[site]])
 
-    def cut(self, threshold: float) -> Iterator[Cut]:
-        lossy_sites = sorted(self.group.sites, key=lambda site: -self.bits[site])
-        while lossy_sites := [site for site in lossy_sites if self.bits[site] > threshold]:
-            narrow, wide = self._sides(lossy_sites, threshold)
-            if not wide:
-                continue
-            boundary, before = self._boundary(narrow, wide), self.bits
-            self.isolated.update({op: Cut(op) for op in boundary})
-            self._update()
-            gains = self._gains(before)
-            for op, ends in boundary.items():
-                cut, parts = self.isolated[op], [self.part[x] for x in ends if x in self.part]
-                options = [gains[part] for part in parts] or gains.values()
-                cut.gain, cut.frees = max(options, key=lambda gain: gain[0])
-                yield cut
+    def try_to_join(self, op: str) -> bool:
+        joined = defaultdict(set)
+        for site, hub in self.hubs[op].items():
+            joined[self.parts[site], self.losses[site].group.grid] |= {
+                self.parts[site],
+                self.parts[hub],
+            }
+        for (_, grid), parts in joined.items():
+            width = grid.width(hull(self.spans[x] for x in parts))
+            if any(width > max(self.widest[x], grid.width(self.spans[x])) for x in parts):
+                return False
+        for parts in joined.values():
+            roots = [self.parts[x] for x in parts]
+            self.parts.union(*roots)
+            self.spans[self.parts[roots[0]]] = hull([self.spans[x] for x in roots])
+            self.widest[self.parts[roots[0]]] = min(self.widest[x] for x in roots)
+        return True
+
+
+def _cuts(parts: _Parts) -> list[Cut]:
+    order = sorted(parts.hubs, key=lambda op: max(map(parts.width, parts.hubs[op])))
+    cuts = [Cut(op) for op in order if not parts.try_to_join(op)]
+    gains = defaultdict(list)
+    for site, loss in parts.losses.items():
+        gains[parts.parts[site]].append((loss.bits - parts.bits(site), site.tensor))
+    for cut in cuts:
+        sides = {parts.parts[x] for pair in parts.hubs[cut].items() for x in pair}
+        best_first = sorted((x for side in sides for x in gains[side]), key=lambda x: -x[0])
+        cut.gain = best_first[0][0]
+        cut.frees = tuple(dict.fromkeys(name for gain, name in best_first if gain >= cut.gain / 4))
+    return sorted(cuts, key=lambda cut: -cut.gain)
 
 
 def suggest(losses: list[Loss], links: Links, threshold: float) -> Suggestion:
-    ranges: dict[Group, dict[str, Range | None]] = defaultdict(dict)
-    for loss in losses:
-        ranges[loss.group][loss.tensor] = loss.range
-    implicit_links = defaultdict(list)
-    group_of = {site: group for group in links.groups for site in group.sites}
-    for implicit in links.crowds:
-        implicit_links[group_of[implicit[0][0]]].append(implicit)
-    suggestion, isolated = Suggestion(), dict[str, Cut]()
-    left: list[tuple[float, str]] = []
-    bad = [loss for loss in losses if loss.bits > threshold]
-    for group in dict.fromkeys(loss.group for loss in bad):
-        if group.grid.calibrated:
-            planner = _Planner(group, implicit_links[group], ranges[group], isolated)
-            suggestion += planner.cut(threshold)
-            left += [(bits, site.name) for site, bits in planner.bits.items() if bits > threshold]
+    bad, of_tensor = (
+        [x for x in losses if x.bits > threshold],
+        {(x.group, x.tensor): x for x in losses},
+    )
+    groups = dict.fromkeys(loss.group for loss in bad if loss.group.grid.calibrated)
+    sites = {
+        x: of_tensor.get((g, x.tensor))
+        or Loss(x.tensor, g, None, None, 0, None, False, False, Chain)
+        for g in groups
+        for x in g.sites
+    }
+    parts = _Parts(sites, links, threshold)
+    suggestion = Suggestion(_cuts(parts))
+    left = [(bits, site.name) for site in sites if (bits := parts.bits(site)) > threshold]
     notes = [] if bad else [f"No tensor loses more than {threshold:g} bits. Nothing to isolate."]
     if left:
         bits, name = max(left)

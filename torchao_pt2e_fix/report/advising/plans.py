@@ -15,12 +15,10 @@ from ...observing.observers import PER_CHANNEL, create_observer
 from ...observing.statistics import Range, calibrated_range, inner, is_waiting_for_calibration
 from ...sharing import floating
 from ...sharing.annotations import Spec, sources
-from ...sharing.fusion import FusedPatterns
 from ...sharing.groups import group_sites
 from ...sharing.resolution import resolve
 from ...sharing.specs import fields_key
 from ...sites import EdgeOrNode, op_of, tensor_of
-from ..findings.ranges import overflowing_channels
 from ..grid import Grid
 from ..prepared_graph import UNKNOWN_SPEC
 from ..running.rounding import Rounder, RowRounder
@@ -87,7 +85,7 @@ def plan_with(
 ) -> Plan:
     """With these options on top of the model's own."""
     prepared = simulation.prepared
-    ops = prepared.patterns.whole(prepared.names.ops(keep_float))
+    ops = prepared.kernels.whole(prepared.names.ops(keep_float))
     kept = floating.with_their_weights(ops, prepared.edges)
     return _plan_without(simulation, kept, isolate)
 
@@ -104,47 +102,21 @@ class Widening:
         # A constant that is rounded as they are, such as a scalar, counts as an activation.
         keys = set(map(key_of.get, varying))
         self.activations = {group for group, key in key_of.items() if key in keys}
-        self._patterns = FusedPatterns(self.prepared.edges, self.prepared.resolution.specs)
         self._wide: dict[tuple[int, Range | None], Rounder] = {}
-        self._biases: dict[tuple[object, ...], Rounder | None] = {}
 
     def plan(self, names: Collection[str]) -> Plan:
         prepared, everything = self.prepared, self.simulation.everything
-        wide = ops_to_widen(prepared.names.ops(names), prepared.edges, self._patterns)
+        wide = ops_to_widen(prepared.names.ops(names), prepared.edges, prepared.kernels)
         plan = _plan_without(self.simulation, wide)
         if not wide:
             return plan
-        biases = []
         for sites, spec in _parts(self.simulation, without=set(prepared.index.nodes) - wide):
             old = everything[sites[0]]
             if old.group in self.activations:
                 plan |= dict.fromkeys(sites, self._widened(old, sites))
-            elif not sources(spec):
+            elif not sources(spec):  # A bias gets a finer scale with its input, and adds no noise.
                 plan |= dict.fromkeys(sites, old)
-            else:
-                biases.append((sites, spec))
-        for sites, spec in biases:
-            if overflowing := self._overflowing(sites[0], spec, plan):
-                plan |= dict.fromkeys(sites, overflowing)
         return plan
-
-    def _overflowing(self, site: EdgeOrNode, spec: Spec, plan: Plan) -> Rounder | None:
-        """A bias gets a finer scale along with its input. That matters only if it overflows."""
-        constants, old = self.simulation.replica.constants, self.simulation.everything[site]
-        if tensor_of(site) not in constants or not all(x in plan for x in sources(spec)):
-            return None
-        key = site, *(plan[source] for source in sources(spec))
-        if key not in self._biases:
-            observer = create_observer(spec, {x: plan[x].observer for x in sources(spec)}, False)
-            assert observer is not None
-            overflows = overflowing_channels(constants.value(tensor_of(site)), observer)
-            self._biases[key] = Rounder(observer, old.tensor, old.group) if overflows else None
-        return self._biases[key]
-
-    def overflows_in(self, plan: Plan) -> list[str]:
-        """The ops whose biases the plan's widening makes overflow."""
-        overflowing = set(self._biases.values())
-        return [op_of(site).name for site, rounder in plan.items() if rounder in overflowing]
 
     def _widened(self, old: Rounder, sites: list[EdgeOrNode]) -> Rounder:
         grid, simulation = Grid(old.observer), self.simulation

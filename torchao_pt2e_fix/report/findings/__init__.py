@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import torch
 from torch.fx import GraphModule, Node
 
 from ...calibrating.floors import Floors
@@ -17,14 +18,15 @@ from ...compat.names import (
     FixedQParamsQuantizationSpec,
     QuantizationSpec,
 )
+from ...converting.biases import derived_scale
+from ...graph import ops
 from ...graph.index import GraphIndex
-from ...graph.ops import weights_of
 from ...norms.modes import ops_in_train_mode
 from ...observing.checks import find_doubtful_specs
 from ...observing.keep_float import KEPT_FLOAT
 from ...observing.notices import find_notices
 from ...observing.records import recorded_problems
-from ...problems import Problem, merged
+from ...problems import AnnotationError, Problem, merged
 from ...sharing.annotations import Spec
 from ...sharing.implicit import allows_sharing
 from ...sharing.specs import COMPARED_FIELDS, unwrap
@@ -32,7 +34,7 @@ from ...sites import EdgeOrNode, Site, tensor_of
 from ..prepared_graph import PreparedGraph
 from ..records import Noise
 from ..running.probing import Ranges
-from .ranges import find_floored_scales, find_masks, find_overflows
+from .ranges import find_masks, find_scales_at_eps
 
 
 def _observer_class(spec: Spec) -> str | None:
@@ -85,9 +87,35 @@ def _near_equal_specs(prepared: PreparedGraph) -> Iterator[Problem]:
                 yield Problem.at("near-equal-specs", message, raw)
 
 
+def _is_a_learned_matrix(operand: Node, index: GraphIndex) -> bool:
+    while (operand := index.tensor(operand)).all_input_nodes and ops.only_rearranges(operand):
+        operand = operand.all_input_nodes[0]
+    value = ops.attribute(operand) if operand.op == "get_attr" else None
+    return isinstance(value, torch.nn.Parameter) and value.ndim > 1
+
+
 def _in_float(node: Node, index: GraphIndex) -> bool:
-    weights = () if KEPT_FLOAT in node.meta else weights_of(node)
-    return bool(weights) and not any(x in index.behind for x in weights)
+    """A layer is any op that mixes entries by a learned matrix. In a subgraph those are inputs."""
+    weights = ops.weights_of(node)
+    if not weights and ops.name_of(node) and "norm" not in ops.name_of(node):
+        matrices = [x for x in node.all_input_nodes if _is_a_learned_matrix(x, index)]
+        has_an_input = any(
+            x not in matrices and index.carries_floats(x) for x in node.all_input_nodes
+        )
+        if matrices and has_an_input and not (ops.is_pointwise(node) or ops.moves_entries(node)):
+            weights = matrices
+    is_rounded = any(x in index.behind for x in weights)
+    return bool(weights) and not is_rounded and KEPT_FLOAT not in node.meta
+
+
+def _broken_derived_specs(index: GraphIndex) -> Iterator[Problem]:
+    for call, observer in index.observer_at.items():
+        try:
+            derived_scale(observer, index.tensor(call))
+        except AnnotationError as error:
+            yield Problem.at(
+                "doubtful-spec", str(error), (index.tensor(call), min(call.users, default=call))
+            )
 
 
 def _prepared_bodies(model: GraphModule) -> list[str]:
@@ -147,11 +175,11 @@ def find_findings(
             *find_observers_without_data(prepared.model),
             *_in_train_mode(prepared),
             *recorded_problems(prepared.model),
-            *find_overflows(prepared),
             *find_masks(prepared, ranges, floors),
-            *find_floored_scales(prepared, noise),
+            *find_scales_at_eps(prepared, noise),
             *find_notices(*judged),
             *find_doubtful_specs(*judged),
+            *_broken_derived_specs(prepared.index),
             *_unlike_observers(prepared),
             *_undone_opt_outs(prepared),
             *_near_equal_specs(prepared),

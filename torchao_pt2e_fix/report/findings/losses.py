@@ -10,7 +10,7 @@ from functools import partial
 from ...observing.statistics import Range
 from ..grid import Grid, hull
 from ..links import Links
-from ..records import THRESHOLD, Finding, Group, Loss, Noise, are_worth_a_cure
+from ..records import LOSSY_BITS, Finding, Group, Loss, Noise, are_worth_a_cure
 from ..running.probing import RangeRecorder, Ranges
 
 
@@ -40,8 +40,19 @@ def _losses_in(group: Group, ranges: dict[str, RangeRecorder], links: Links) -> 
         elif grid.fixed and recorder.range:
             bits, clipped = _against_fixed(grid, recorder.range, grid.fixed)
         chain = partial(links.chain, sites[tensor], sites[setter] if setter else ())
+        odd = " and ".join(sorted(recorder.non_finite))
         yield Loss(
-            tensor, group, recorder.range, shared, bits, setter, clipped, recorder.non_finite, chain
+            tensor,
+            group,
+            recorder.range,
+            shared,
+            bits,
+            setter,
+            clipped,
+            bool(odd),
+            chain,
+            None,
+            odd,
         )
 
 
@@ -65,24 +76,23 @@ def with_shares(
 
 def range_findings(losses: list[Loss], links: Links, ranges: Ranges) -> Iterator[Finding]:
     first = {(group.index, s.tensor): s for group in links.groups for s in group.sites[::-1]}
-    lossy = [loss for loss in losses if loss.bits > THRESHOLD]
+    lossy = [loss for loss in losses if loss.bits > LOSSY_BITS]
     if are_worth_a_cure(loss.share for loss in lossy):
         message = (
-            f"This tensor loses more than {THRESHOLD:g} bits to its group's range. "
+            f"This tensor loses more than {LOSSY_BITS:g} bits to its group's range. "
             "report.suggest_isolation() tells what can be cut."
         )
         sites = tuple(first[loss.group.index, loss.tensor] for loss in lossy)
         yield Finding("precision-loss", message, sites)
-    non_finite = [
-        first[group, tensor]
-        for group, recorders in ranges.items()
-        for tensor, recorder in recorders.items()
-        if recorder.non_finite
-    ]
-    if non_finite:
+    non_finite = defaultdict(list)
+    for group, recorders in ranges.items():
+        for tensor, recorder in recorders.items():
+            if recorder.non_finite:
+                non_finite[" and ".join(sorted(recorder.non_finite))].append(first[group, tensor])
+    for values, holders in non_finite.items():
         message = (
-            "This tensor holds inf or NaN. The ranges here leave those out, but its observer does "
+            f"This tensor holds {values}. The ranges here leave that out, but its observer does "
             "not, which spoils the scale of the whole group. For an attention mask, "
             "calibrate with torchao_pt2e_fix.calibrate."
         )
-        yield Finding("non-finite", message, tuple(non_finite))
+        yield Finding("non-finite", message, tuple(holders))

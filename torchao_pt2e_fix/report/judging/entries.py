@@ -17,10 +17,9 @@ import torch
 
 from ...calibrating.floors import masking_depth
 from ...observing.statistics import is_finite
-from ..records import THRESHOLD
 from .origins import FILLED
 
-_FAR = 2**THRESHOLD  # A gap of so many times a range costs that range `THRESHOLD` bits.
+_FAR = 4  # A mask lies beyond a gap of so many times the range above it.
 _ONE_MASK = 1.5  # Entries up to this factor deeper are of the same mask. Two masks give twice.
 
 

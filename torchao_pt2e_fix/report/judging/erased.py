@@ -2,7 +2,7 @@
 
 A part is what one tensor brought to a cat, as a detector's scores beside its boxes. It is *erased*
 if its error is as large as its variation, so that a constant would do as well, and its range is
-over `THRESHOLD` bits narrower than that of its output.
+several times narrower than that of its output.
 
 The channels of one tensor are not judged. A quiet one cannot be told from an idle one.
 """
@@ -10,12 +10,13 @@ The channels of one tensor are not judged. A quiet one cannot be told from an id
 from __future__ import annotations
 
 from ...sites import Site
-from ..records import THRESHOLD, Finding, show_range
+from ..records import Finding, show_range
 from .entries import Part
 from .origins import OutputOps
 from .scoring import Score
 from .signal import Signal
 
+_NARROWER = 4  # times
 _MOST_OPS = 6  # to spell out in a message
 
 
@@ -23,7 +24,7 @@ def _is_erased(part: Part, score: Score) -> bool:
     whole = Part(part.output)
     low, high = score.signal.ranges[part]
     least, greatest = score.signal.ranges[whole]
-    is_narrow = (max(high, 0) - min(low, 0)) * 2**THRESHOLD < max(greatest, 0) - min(least, 0)
+    is_narrow = (max(high, 0) - min(low, 0)) * _NARROWER < max(greatest, 0) - min(least, 0)
     # An output that is ruined as a whole says so by its own figure.
     return low < high and is_narrow and score.sqnr_of(part) <= 0 < score.sqnr_of(whole)
 

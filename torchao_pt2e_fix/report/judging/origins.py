@@ -32,7 +32,7 @@ class OutputOps:
         self.sources: dict[Node, int] = {}  # with their numbers, from 1
         self.relabelled: dict[Node, Node] = {}  # the writes that compute, with their destinations
         self._walk_back()
-        names = {ops.name_of(node).removesuffix("_") for node in self.steps}
+        names = {ops.plain_name(node) for node in self.steps}
         self.is_mixed = bool(self.relabelled) or not names.isdisjoint(ops.FILLING)
 
     def _is_float(self, node: Node) -> bool:

@@ -1,9 +1,9 @@
 """How much information each part of the float outputs holds.
 
 An output of 290 ± 0.2 is told apart from others by the 0.2 alone. So the signal is how much each
-entry varies from one input to the next, where the inputs lie along the first axis and the batches.
-With a single input, it is how much the entries differ from each other. If they do not, it is their
-size.
+entry varies from one batch to the next, whatever the layout. With a single batch, the inputs are
+taken to lie along the first axis. With a single input, it is how much the entries differ from each
+other. If they do not, it is their size.
 """
 
 from __future__ import annotations
@@ -67,7 +67,11 @@ class _Spread:
 
 class _Accumulator:
     def __init__(self) -> None:
-        self.across_inputs, self.across_entries = _Spread(), _Spread()
+        self.across_batches, self.across_inputs, self.across_entries = (
+            _Spread(),
+            _Spread(),
+            _Spread(),
+        )
         self.squares, self.low, self.high = 0.0, math.inf, -math.inf
 
     def add(self, value: torch.Tensor, entries: torch.Tensor | None) -> None:
@@ -75,13 +79,15 @@ class _Accumulator:
         if own.numel():
             rows = torch.atleast_1d(value)
             self.across_inputs.add(rows, None if entries is None else entries.view(rows.shape))
+            self.across_batches.add(value[None], None if entries is None else entries[None])
             self.across_entries.add(own, None)
             self.squares += squared_error(own, None, None)
             self.low, self.high = min(self.low, float(own.min())), max(self.high, float(own.max()))
 
     def signal(self) -> float:
         float_noise = self.squares * (4 * torch.finfo(torch.float32).eps) ** 2
-        variations = (spread.variation() for spread in (self.across_inputs, self.across_entries))
+        spreads = self.across_batches, self.across_inputs, self.across_entries
+        variations = (spread.variation() for spread in spreads)
         return next((x for x in variations if x > float_noise), self.squares)
 
 

@@ -10,7 +10,9 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ...sites import Site
+from ...compat.flow import prepared_for_qat
+from ...graph import ops
+from ...sites import Edge, Site
 from ..judging.scoring import Score, decibels
 from ..records import Group, Noise
 from ..running.simulation import Simulation
@@ -29,7 +31,7 @@ class _GroupSet(NamedTuple):
     groups: list[int]
 
 
-class Ranking:
+class NoiseRanking:
     """`noise` has each group's noise over the signal. `score` is of all groups together."""
 
     def __init__(self, simulation: Simulation, score: Score) -> None:
@@ -122,16 +124,38 @@ def widest_site(simulation: Simulation, group: Group) -> Site:
     )
 
 
-def noise_records(ranking: Ranking, groups: list[Group]) -> list[Noise]:
+def _layer_with_this_weight(simulation: Simulation, group: int) -> Edge | None:
+    """The edge into a layer, if the group rounds its weight."""
+    index, sites = simulation.prepared.index, simulation.sites[group]
+    for tensor, op in (site for site in sites if isinstance(site, tuple)):
+        is_matrix = tensor in simulation.replica.constants and ops.name_of(op) in ops.PRODUCTS
+        if is_matrix or tensor in map(index.tensor, ops.weights_of(op)):
+            return tensor, op
+    return None
+
+
+def _next_step(simulation: Simulation, layer: Edge | None, cause: str) -> str:
+    if layer is None:
+        return "calibrate on more data" if cause == "clipping" else "tune, keep_float or widen"
+    name = ops.name_of(layer[1])
+    can_fit = name in ops.WEIGHTED | ops.PRODUCTS and "transpose" not in name
+    is_ptq = not prepared_for_qat(simulation.prepared.model)
+    return "fit_weights" if can_fit and is_ptq else "more bits, or keep_float"
+
+
+def noise_records(ranking: NoiseRanking, groups: list[Group]) -> list[Noise]:
     simulation, shares, entries = ranking.simulation, ranking.shares(), []
     for index in ranking.order():
+        layer, cause = _layer_with_this_weight(simulation, index), ranking.estimates.cause(index)
         entry = Noise(
             group=groups[index],
             share=shares[index],
-            cause=ranking.estimates.cause(index),
+            cause=cause,
             sqnr=decibels(1, ranking.noise[index]),
             measured=index in ranking.measured,
-            site=widest_site(simulation, groups[index]),
+            site=Site.of(layer) if layer else widest_site(simulation, groups[index]),
+            is_weight=bool(layer),
+            next_step=_next_step(simulation, layer, cause),
             range=simulation.range_of(index, simulation.sites[index]),
         )
         entries.append(entry)

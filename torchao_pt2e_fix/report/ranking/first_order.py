@@ -18,14 +18,13 @@ import torch
 from torch.fx import Interpreter, Node
 
 from ...calibrating.batches import Arguments
-from ...compat.tensors import tree_leaves
-from ...graph.ops import nodes_in
+from ...compat.tensors import fake_mode, tree_leaves, tree_map_only
+from ...graph.editing import tensors_of
 from ..judging.scoring import Score
 from ..running.replica import Gate, in_float
 from ..running.segments import SizeRecorder, plan_segments, run_in_segments
 from ..running.simulation import Simulation, is_roundable
 
-_LINEAR = torch.ops.aten.linear.default
 _PROJECTIONS = 8  # a batch
 _MANY_BATCHES = 4  # From so many on, each gets half the projections: their errors average out.
 _BLOCK = 65521  # So many signs are drawn. A larger output repeats them, each time with a new sign.
@@ -92,11 +91,7 @@ def _projections(
 
 
 class _TappedRun(Interpreter):
-    """The replica with a tap at each gate.
-
-    A linear's weight gets its tap on the linear's result, if that is the smaller of the two. This
-    spares each backward pass the weight's gradient.
-    """
+    """The replica with a tap at each gate."""
 
     def __init__(self, simulation: Simulation) -> None:
         super().__init__(simulation.replica.model)
@@ -108,18 +103,8 @@ class _TappedRun(Interpreter):
         self.counted: set[Gate] = set()  # in this batch. A segment may run many times.
         self.unclipped: set[Gate] = set()  # weights, which need no second look in later batches
         self.gates = self.replica.gates
-        self.weights: dict[Node, Gate] = {}  # by the gate's node
         storages = self.replica.prepared.index.storages
         self.written = {x for storage in storages if not storage.matters for x in storage.tensors}
-
-    def choose_weights(self, sizes: dict[Node, int]) -> None:
-        """`sizes` has the bytes of each op's result."""
-        self.weights = {}
-        for linear in self.graph.find_nodes(op="call_function", target=_LINEAR):
-            gate = self.gates.get(weight := linear.args[1])
-            if gate and gate.is_constant and len(weight.users) == 1:
-                if sizes[linear] < self.replica.constants.value(gate.tensor).nbytes:
-                    self.weights[weight] = gate
 
     def errors(self, gate: Gate, value: torch.Tensor) -> torch.Tensor:
         """The whole error and, if there is any, the part from clipping, along a new first axis."""
@@ -143,22 +128,14 @@ class _TappedRun(Interpreter):
         for at, part in enumerate((total - clipped, clipped, total)):
             self.slopes.setdefault(gate.group, [0.0] * 3)[at] += part
 
-    def _tapped(self, value: torch.Tensor, gate: Gate, errors: torch.Tensor) -> torch.Tensor:
-        if gate.tensor in self.written:  # The op that made it may need it for its gradient.
-            value = value.clone()
-        return _Tap.apply(value, self.t, functools.partial(self._note, gate), errors)
-
     def run_node(self, node: Node) -> object:
         result = super().run_node(node)
-        operands = nodes_in(node.args[:2]) if node.target is _LINEAR else []
-        if operands and (gate := self.weights.get(operands[1])):
-            x, weight = (self.env[operand].detach() for operand in operands)
-            if is_roundable(weight):
-                errors = [x @ error.mT for error in self.errors(gate, weight)]
-                return self._tapped(result, gate, torch.stack(errors))
-        elif node not in self.weights and (gate := self.gates.get(node)) and is_roundable(result):
-            return self._tapped(result, gate, self.errors(gate, result))
-        return result
+        if not (gate := self.gates.get(node)) or not is_roundable(result):
+            return result
+        errors = self.errors(gate, result)
+        if gate.tensor in self.written:  # The op that made it may need it for its gradient.
+            result = result.clone()
+        return _Tap.apply(result, self.t, functools.partial(self._note, gate), errors)
 
 
 class _Estimator:
@@ -176,7 +153,6 @@ class _Estimator:
         if shapes not in self.segments:
             recorder, replica = SizeRecorder(self.replica.model), self.replica
             replica.run(batch, in_float, runner=recorder.run)
-            self.tapped_run.choose_weights(recorder.sizes)
             self.segments[shapes] = plan_segments(
                 replica.model, recorder.sizes, replica.before_a_write()
             )
@@ -212,13 +188,37 @@ class _Estimator:
             self.replica.tick()
         return bool(outputs)
 
+    def _has_derivative(self, batch: Arguments) -> bool:
+        """Not if an op has none, or a write or a loop is in its way. Fake tensors tell for free."""
+        with fake_mode() as fake, torch.enable_grad():
+            t, self.replica.mode = (
+                torch.zeros((), requires_grad=True),
+                lambda _, x: x + t if is_roundable(x) else x,
+            )
+            state = {name: fake(x) for name, x in tensors_of(self.replica.model).items()}
+            try:
+                inputs = tree_map_only(torch.Tensor, fake, batch)
+                results = torch.func.functional_call(
+                    self.replica.model, state, inputs, tie_weights=False
+                )
+                torch.autograd.grad(
+                    [x.sum() for x in tree_leaves(results) if getattr(x, "requires_grad", False)], t
+                )
+            except RuntimeError:
+                return False
+            finally:
+                self.replica.mode = in_float
+        return True
+
     def run(self) -> Estimates:
         has_gradient, replica = True, self.replica
         for batch in replica.each_batch("Ranking the groups", passes=2 + self.projections):
             self.tapped_run.counted.clear()
             try:
                 has_gradient = has_gradient and self.add_slopes(batch)
-            except RuntimeError:  # An op has no derivative, or a write or a loop is in its way.
+            except RuntimeError as error:
+                if not isinstance(error, NotImplementedError) and self._has_derivative(batch):
+                    raise  # It is something else, such as a lack of memory.
                 has_gradient = False
             if not has_gradient:
                 replica.run(batch, in_float, runner=self.tapped_run.run)

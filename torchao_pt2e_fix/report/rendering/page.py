@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import base64
+import os
 import re
 from collections import defaultdict
 
-from ..records import REASONS, THRESHOLD, Contents, Group, Loss, show_decibels, show_range
-from ..sums import by_kind, by_module, kinds_by_layer
+from ..records import LOSSY_BITS, REASONS, Contents, Group, Loss, show_decibels, show_range
+from ..sums import TOP, by_kind, by_module, kinds_by_layer
 from .dot import MAX_SITES, to_dot
 
-MAX_PICTURES, MAX_LOSSES, MAX_NOISE = 200, 20, 10
+MAX_PICTURES, MAX_LOSSES, MAX_NOISE = 200, 20, 6
 MAX_SUMS = 6
 _COLOURS = ("#dc2626", "#2563eb", "#f59e0b", "#059669", "#7c3aed", "#0891b2")  # of the kinds
 
@@ -75,12 +76,13 @@ def to_html(report: Contents, isolation: str | None, depth: int | None) -> str:
         colours=dict(zip((kind.name for kind in kinds), _COLOURS, strict=False)),
         modules=[x for x in by_module(noise, depth)[:MAX_SUMS] if x.share],
         layers=layers,
+        prefix=os.path.commonprefix([x[: x.rfind(".") + 1] for x in layers if x != TOP]),
         tallest=max((sum(x.share for x in parts) for parts in layers.values()), default=0),
         suggestion=isolation,
         noisiest=report.noisiest(MAX_NOISE),
         losses_in=losses_in,
         limit=MAX_SITES,
-        threshold=THRESHOLD,
+        threshold=LOSSY_BITS,
         reasons=REASONS,
         bar=_bar,
         show_range=show_range,

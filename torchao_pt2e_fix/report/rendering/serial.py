@@ -51,7 +51,10 @@ def _decibels(sqnr: float | None) -> dict[str, object]:
 def _noise(noise: Noise) -> dict[str, object]:
     return {
         "group": noise.group.index,
-        **{name: getattr(noise, name) for name in ("share", "cause", "measured", "range")},
+        **{
+            name: getattr(noise, name)
+            for name in ("share", "cause", "measured", "range", "is_weight")
+        },
         **_decibels(noise.sqnr),
         "site": _site(noise.site),
     }

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import textwrap
 from collections.abc import Iterator
 
-from ..records import Contents
+from ..records import Contents, show_decibels
 from ..sums import by_kind, by_module
 
 _WIDTH, _FINDINGS, _ROWS, _SUMS = 100, 4, 4, 3
@@ -31,15 +32,23 @@ def _findings(report: Contents) -> Iterator[str]:
         yield f"- More in report.findings: {', '.join(dict.fromkeys(f.kind for f in rest))}"
 
 
+def _tail(name: str, width: int) -> str:
+    """The end of a module path is what tells it from its neighbours."""
+    return name if len(name) <= width else f"...{name[3 - width :]}"
+
+
 def _precision(report: Contents) -> Iterator[str]:
-    yield from textwrap.wrap(report.headline, _WIDTH)
-    if report.sqnr is not None:
-        yield "Few inputs, or ones that calibration has seen, give too good a figure."
+    for text in (report.headline, report.caption, report.advice):
+        yield from textwrap.wrap(text, _WIDTH)
     if noisiest := report.noisiest(_ROWS):
-        yield "The noisiest groups. tune finds a cure, as do suggest_float and suggest_widening:"
+        yield "The noisiest groups:"
     for entry in noisiest:
-        yield f"- {entry}"
-        yield f"    {entry.site.brief}"
+        end = f", {entry.part}" + (f": {entry.next_step}" if entry.next_step else "")
+        yield f"- {entry.share:.0%} {_tail(entry.layer, _WIDTH - len(end) - 7)}{end}"
+        source = entry.site.source
+        line = f" at {os.path.basename(source.file)}:{source.line}" if source else ""
+        alone = f"alone {show_decibels(entry.sqnr)} (group {entry.group.index})"
+        yield f"    {entry.cause} of {entry.site.name}{line}, {alone}"
 
 
 def _sums(report: Contents, depth: int | None) -> Iterator[str]:
@@ -47,7 +56,11 @@ def _sums(report: Contents, depth: int | None) -> Iterator[str]:
     for title, shares in (("kind of op", by_kind(noise)), ("module", by_module(noise, depth))):
         if shares[1:] and shares[0].share:
             yield f"Noise by {title}:"
-            yield from (f"- {x}" for x in shares[:_SUMS] if round(x.share, 2))
+            yield from (
+                f"- {x.share:.0%} {_tail(x.name, _WIDTH - 7)}"
+                for x in shares[:_SUMS]
+                if round(x.share, 2)
+            )
 
 
 def _lines(report: Contents, depth: int | None) -> Iterator[str]:

@@ -1,10 +1,8 @@
 """Run a prepared model without changing it: in float, with some sites rounded, or converted.
 
-replica.py      a copy of the model, with a gate in the place of each observer
+replica.py      a copy of the model with a gate in the place of each observer, and its conversion
 probing.py      the float pass that records each tensor's range
 simulation.py   passes with any of the sites rounded, scored against float
-converted.py    a real conversion of the copy
 rounding.py     what one observer will do to a tensor
-prefixes.py     lets several passes share their float start
 segments.py     bounds the memory of a backward pass
 """

@@ -28,7 +28,7 @@ class RangeRecorder:
 
     def __init__(self) -> None:
         self.range: Range | None = None
-        self.non_finite = False
+        self.non_finite: set[str] = set()  # of "-inf", "inf" and "NaN"
         self.has_huge_value = False  # Beside one huge value, its others vary within one step.
 
     def see(self, value: object, levels: int) -> None:
@@ -37,7 +37,9 @@ class RangeRecorder:
         value = value.detach() if value.element_size() > 1 else value.float()
         low, high = map(float, value.aminmax())
         if not math.isfinite(high - low):
-            self.non_finite, value = True, value[value.isfinite()]
+            tests = {"-inf": value.isneginf, "inf": value.isposinf, "NaN": value.isnan}
+            self.non_finite |= {name for name, test in tests.items() if test().any()}
+            value = value[value.isfinite()]
             if not value.numel():
                 return
             low, high = map(float, value.aminmax())

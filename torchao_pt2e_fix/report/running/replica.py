@@ -7,17 +7,19 @@ from __future__ import annotations
 
 import copy
 import functools
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch.fx import GraphModule, Node
 
+from ...api import convert_pt2e
 from ...calibrating.batches import Arguments, Batches
 from ...calibrating.floors import Floors
 from ...calibrating.progress import progress
 from ...calibrating.state import State, StateRestorer, random_state_restored
-from ...compat.flow import prepared_for_qat
+from ...compat.flow import forget_converted_models, mark_prepared, prepared_for_qat
 from ...compat.fx import copy_graph
 from ...compat.names import is_observer
 from ...compat.observers import as_converted
@@ -25,9 +27,10 @@ from ...compat.tensors import leaves_by_path, tree_map_only
 from ...converting.trained_scales import keep_trained_scales
 from ...graph.collector import collector_paused
 from ...graph.constants import Constants
-from ...graph.index import GraphIndex
 from ...graph.ops import attribute, graphs_of
 from ...norms.modes import set_eval_in_place
+from ...observing.copying import copy_model
+from ...observing.records import recorded_options
 from ...sites import EdgeOrNode, tensor_of
 from ..prepared_graph import PreparedGraph
 
@@ -66,8 +69,6 @@ class BodyGate(torch.nn.Module):
 Outputs = dict[str, torch.Tensor]  # by path
 Mode = Callable[[Gate, torch.Tensor], torch.Tensor]  # what the gates do in one pass
 
-CopyObserver = Callable[[torch.nn.Module, dict[int, object]], object]  # takes deepcopy's memo
-
 
 def in_float(gate: Gate, value: torch.Tensor) -> torch.Tensor:
     return value
@@ -79,35 +80,6 @@ def outputs_by_path(result: object) -> Outputs:
         for path, x in leaves_by_path(result).items()
         if isinstance(x, torch.Tensor | int | float)
     }
-
-
-def copy_with_observers(model: GraphModule, copy_observer: CopyObserver) -> GraphModule:
-    """A copy with no hooks, which shares the parameters that are not written to."""
-    index, nodes = GraphIndex(model), dict[Node, Node]()
-    graph = copy_graph(model.graph, nodes)
-    written = {tensor for storage in index.storages for tensor in storage.tensors}
-    # An observer that holds nodes of the graph, as one of Qualcomm's does, gets the copy's.
-    memo: dict[int, object] = {id(old): new for old, new in nodes.items()}
-    memo[id(model.graph)] = graph
-    parts: dict[str, object] = {}
-    for node in index.nodes:
-        if node.op not in ("get_attr", "call_module") or node.target in parts:
-            continue
-        part = attribute(node)
-        if node in index.observer_at:
-            part = copy_observer(part, memo)
-        elif isinstance(part, GraphModule):
-            part = copy_with_observers(part, copy_observer)
-        elif isinstance(part, torch.nn.Module):
-            part = copy.deepcopy(part)
-        elif isinstance(part, torch.nn.Parameter) and node not in written:
-            part = part.detach()
-        elif isinstance(part, torch.Tensor):
-            part = part.detach().clone()
-        parts[str(node.target)] = part
-    replica = GraphModule(parts, graph)
-    replica.meta.update(model.meta)
-    return replica
 
 
 class Replica:
@@ -128,10 +100,11 @@ class Replica:
             originals[id(replica)] = observer
             return replica
 
-        snapshot = copy_with_observers(prepared, copy_observer)
+        snapshot = copy_model(prepared, shares_weights=True, copy_observer=copy_observer)
+        snapshot.requires_grad_(False)
         if prepared_for_qat(snapshot):  # It is judged as it will ship.
             set_eval_in_place(snapshot)
-            if not self.obstacle:
+            if not self.obstacle and recorded_options(snapshot).layout != "0.4":
                 keep_trained_scales(snapshot)
         self.prepared = PreparedGraph(snapshot, originals)
         self.was_uncalibrated = False  # It is then calibrated on the batches.
@@ -141,6 +114,9 @@ class Replica:
         self.gates: dict[Node, Gate] = {}  # by the node of `model` that calls each
         self.mode: Mode = in_float
         self.rounds_bodies = False
+        self.fitted: dict[
+            Node, Callable[[], torch.Tensor]
+        ] = {}  # weights, by their observers' calls
         self.tick: Callable[[], object] = lambda: None
         self.model = self._with_gates()
         self.restorer = StateRestorer(self.prepared.index)
@@ -157,9 +133,7 @@ class Replica:
         }
         for name, part in parts.items():
             if isinstance(part, GraphModule):
-                parts[name] = copy_with_observers(
-                    part, lambda observer, _: BodyGate(self, observer)
-                )
+                parts[name] = copy_model(part, True, lambda observer, _: BodyGate(self, observer))
         before: dict[Node, Node] = {new: old for old, new in nodes.items()}
         any_site = {(tensor_of(s), id(o)): s for s, o in prepared.observers.items()}
         for node, observer in reversed(prepared.index.observer_at.items()):
@@ -181,6 +155,19 @@ class Replica:
                     user.replace_input_with(old, gate)
             graph.erase_node(old)
         return GraphModule(parts, graph)
+
+    def converted(self) -> GraphModule:
+        """A real conversion of the snapshot, as the user will convert the model itself."""
+        snapshot = self.prepared.model
+        model = copy_model(snapshot, True, lambda observer, _: observer)  # Convert only reads them.
+        for graph in graphs_of(model):
+            # The runner follows the user's model by its record, so this one gets its own.
+            mark_prepared(graph, {}, bool(prepared_for_qat(snapshot)))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The user's own conversion will say it all.
+            converted = convert_pt2e(model)
+        forget_converted_models()
+        return converted
 
     def observers(self) -> set[torch.nn.Module]:
         """Those of the snapshot, and of its loop bodies."""

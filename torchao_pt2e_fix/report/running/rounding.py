@@ -9,7 +9,8 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ...compat.names import pt2e
-from ...compat.observers import as_converted, behaves_as_torchaos
+from ...compat.observers import as_converted, behaves_as_torchaos, nncf_bits
+from ...observing.grids import weight_grid
 from ...observing.statistics import inner, levels_of, limits_of, qparams_of, rounded
 from ..grid import Grid
 
@@ -61,6 +62,9 @@ class Rounder:
         return as_converted(self.observer, self.tensor.meta.get("val"))
 
     def __call__(self, value: torch.Tensor) -> torch.Tensor:
+        if nncf_bits(self.observer):
+            grid = weight_grid(self.observer, value)
+            return grid.dequantized(grid.nearest(value)).to(value.dtype)
         if self.in_place and value.dtype == torch.float32:
             return self.in_place.round(value.detach())
         result = self.ops(value.detach()).to(value.dtype)
@@ -69,7 +73,7 @@ class Rounder:
     def clipping(self, value: torch.Tensor) -> torch.Tensor | None:
         """The part of the error that comes from values beyond the range, or None if none is."""
         observer = inner(self.observer)
-        if getattr(observer, "is_dynamic", False) or not value.numel():
+        if getattr(observer, "is_dynamic", False) or not value.numel() or nncf_bits(observer):
             return None
         if Grid(self.observer).bits > 24:  # The limits of an int32 overflow on their way back.
             return None

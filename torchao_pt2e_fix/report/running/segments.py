@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Container, Sequence
 
 import torch
-from torch.fx import Graph, GraphModule, Interpreter, Node
+from torch.fx import GraphModule, Interpreter, Node
 from torch.utils.checkpoint import checkpoint
 
 from ...compat.tensors import memory_of, tree_leaves
@@ -55,12 +55,7 @@ def plan_segments(
     return segments
 
 
-def bind_inputs(graph: Graph, inputs: Sequence[object]) -> dict[Node, object]:
-    """The values that the first segment starts from."""
-    return dict(zip(graph.find_nodes(op="placeholder"), tree_leaves(inputs), strict=True))
-
-
-def run_segment(
+def _run_segment(
     runner: Interpreter, nodes: list[Node], values: dict[Node, object]
 ) -> dict[Node, object]:
     runner.env = values = dict(values)
@@ -76,10 +71,10 @@ def run_segment(
 
 def run_in_segments(runner: Interpreter, segments: Sequence[list[Node]], *inputs: object) -> object:
     graph = runner.graph
-    values = bind_inputs(graph, inputs)
+    values = dict(zip(graph.find_nodes(op="placeholder"), tree_leaves(inputs), strict=True))
     # The last is recomputed too. Or else it would be held beside each other, for the next pass.
-    recomputed = functools.partial(checkpoint, run_segment, use_reentrant=False)
-    run: Callable[..., dict[Node, object]] = recomputed if len(segments) > 1 else run_segment
+    recomputed = functools.partial(checkpoint, _run_segment, use_reentrant=False)
+    run: Callable[..., dict[Node, object]] = recomputed if len(segments) > 1 else _run_segment
     for nodes in segments:
         values = run(runner, nodes, values)
     return graph.process_outputs(values[graph.output_node()])

@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from ...calibrating.batches import Arguments
 from ...compat.observers import cache_qparams
+from ...converting.biases import make_room_for_biases
 from ...observing.statistics import Range
 from ...sites import EdgeOrNode, tensor_of
 from ..grid import hull
@@ -19,7 +20,6 @@ from ..judging.entries import Expected, Part, expected_of
 from ..judging.origins import OriginTracer, OutputOps
 from ..judging.scoring import Score, with_a_figure
 from ..judging.signal import Signal
-from .prefixes import Prefix, SharedStarts
 from .probing import Ranges
 from .replica import Gate, Mode, Replica, in_float
 from .rounding import Rounder
@@ -36,10 +36,11 @@ class Simulation:
     def __init__(self, replica: Replica, ranges: Ranges) -> None:
         self.replica, self.prepared, self.ranges = replica, replica.prepared, ranges
         self.output_ops = OutputOps(self.prepared.index, replica.constants)
-        self.output_nodes, self.starts = replica.output_nodes(), SharedStarts(replica)
+        self.output_nodes = replica.output_nodes()
         self.erased: list[Part] = []  # Each counts as an output of its own.
         for observer in replica.observers():
             cache_qparams(observer)
+        make_room_for_biases(self.prepared.model, not self.prepared.options.layout)
         self.sites: dict[int, list[EdgeOrNode]] = defaultdict(list)
         for site, group in self.prepared.grouping.group_of.items():
             self.sites[group].append(site)
@@ -67,7 +68,8 @@ class Simulation:
         if not is_steady or self.everything.get(gate.sites[0]) is not rounder:
             return rounder(value)
         if (rounder, gate.tensor) not in self._weights:
-            self._weights[rounder, gate.tensor] = rounder(value)
+            fitted = self.replica.fitted.get(gate.call)
+            self._weights[rounder, gate.tensor] = fitted().to(value) if fitted else rounder(value)
         return self._weights[rounder, gate.tensor]
 
     def forget_weights(self) -> None:
@@ -125,20 +127,14 @@ class Simulation:
     ) -> list[Score]:
         """The outputs' errors under each plan. Each goes through the batches with its own state."""
         replica, scores = self.replica, [Score(self.signal, parts or self.parts) for _ in plans]
-        starts = list(map(self.starts.of, plans)) if len(plans) > 1 else [0]
         states = [replica.restorer.save() for _ in plans]
         for batch in replica.each_batch("Measuring noise", passes=len(plans) + 1):
-            expected, prefix = self.expected(batch), Prefix(self.starts)
-            for at in sorted(range(len(plans)), key=starts.__getitem__):
-                given = replica.run(
-                    batch,
-                    self._mode(plans[at]),
-                    state=states[at],
-                    as_converted=as_converted,
-                    runner=prefix.runner_from(starts[at]) if starts[at] else None,
+            expected = self.expected(batch)
+            for plan, score, state in zip(plans, scores, states, strict=True):
+                mode = self._mode(plan)
+                score.add(
+                    expected, replica.run(batch, mode, state=state, as_converted=as_converted)
                 )
-                scores[at].add(expected, given)
-                del given  # before the next pass makes another
         return scores
 
     def score(self, plan: Plan) -> Score:

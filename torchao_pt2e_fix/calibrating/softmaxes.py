@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node, map_arg
 
-from . import ops
-from .index import GraphIndex
+from ..graph import ops
+from ..graph.index import GraphIndex
 
 _WHOLE = {"softmax", "_softmax", "_safe_softmax", "special_softmax"}
 _WHOLE_LOG = {"log_softmax", "_log_softmax", "special_log_softmax"}

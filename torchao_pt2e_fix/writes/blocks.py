@@ -18,18 +18,18 @@ from ..graph.storages import find_storages
 aten = torch.ops.aten
 
 
-def _anchor(node: Node, region: ops.Region) -> bool:
-    written = [s for s in find_storages(region.body) if s.base in region.operands]
+def _anchor(node: Node, block: ops.Block) -> bool:
+    written = [s for s in find_storages(block.body) if s.base in block.operands]
     if not written:
         return False
     tensor, write = written[0].base, written[0].writes[0][1]
-    tensor.meta.setdefault("val", region.operands[tensor].meta.get("val"))
-    output = region.body.graph.output_node()
-    with region.body.graph.inserting_before(output):
+    tensor.meta.setdefault("val", block.operands[tensor].meta.get("val"))
+    output = block.body.graph.output_node()
+    with block.body.graph.inserting_before(output):
         detached = add_op(write, aten.detach.default, tensor)
     results = (*ops.nodes_in(output.args), detached)
     output.args = (results,)
-    region.body.recompile()
+    block.body.recompile()
     node.meta["val"] = tuple(result.meta.get("val") for result in results)
     node.meta.setdefault("stack_trace", write.meta.get("stack_trace"))
     with node.graph.inserting_before(node.next):
@@ -38,17 +38,17 @@ def _anchor(node: Node, region: ops.Region) -> bool:
     return True
 
 
-def _anchor_dead_regions(model: GraphModule) -> None:
-    if not any(map(ops.region_of, model.graph.nodes)):
+def _anchor_dead_blocks(model: GraphModule) -> None:
+    if not any(map(ops.block_of, model.graph.nodes)):
         return
     live: set[Node] = set()
     for node in list(reversed(model.graph.nodes)):
         is_live = node.is_impure() or not live.isdisjoint(node.users)
-        if is_live or (region := ops.region_of(node)) and _anchor(node, region):
+        if is_live or (block := ops.block_of(node)) and _anchor(node, block):
             live.add(node)
     model.recompile()
 
 
-def keep_writing_regions(model: GraphModule) -> None:
+def keep_writing_blocks(model: GraphModule) -> None:
     for inner_first in reversed(ops.graphs_of(model)):
-        _anchor_dead_regions(inner_first)
+        _anchor_dead_blocks(inner_first)

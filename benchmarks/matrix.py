@@ -1,0 +1,65 @@
+"""Every public call against every shipped quantizer that imports, on three small models.
+
+python -m benchmarks.matrix [--quantizers NAME ...] [--models NAME ...] [--calls NAME ...]
+
+A cell has the least dB of the models. It fails on a fault, unless stock fails on that model too.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import gc
+import logging
+import sys
+
+from harness.lowering import lowering_for
+from harness.matrix import CALLS, MODELS, Cell, Row
+from harness.pattern_cache import patterns_cached
+from harness.quantizers import BACKENDS
+from harness.sides import STOCK
+from harness.table import table
+
+from .machine import machine
+
+
+def _shown(cells: list[Cell]) -> str:
+    figures = [cell.decibels for cell in cells if cell.decibels is not None and not cell.fault]
+    least = "float" if figures and min(figures) > 100 else f"{min(figures):.0f}" if figures else "-"
+    return least + "!" * any(cell.fault for cell in cells)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.matrix", description=__doc__)
+    available = [name for name, backend in BACKENDS.items() if backend.is_available]
+    parser.add_argument("--quantizers", nargs="+", choices=available, default=available)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--calls", nargs="+", choices=CALLS, default=CALLS)
+    args = parser.parse_args()
+    gc.freeze()  # Otherwise each full collection goes through all of torch.
+    logging.disable(logging.CRITICAL)
+    rows, notes, faults = [], [], 0
+    with patterns_cached(), contextlib.redirect_stdout(sys.stderr):
+        for name in args.quantizers:
+            cells: dict[str, list[Cell]] = {call: [] for call in args.calls}
+            for model in args.models:
+                row, stock = Row(name, model), dict[bool, Cell]()
+                for call in args.calls:
+                    cells[call].append(cell := row.cell(call))
+                    if cell.fault:
+                        stock[call == "qat"] = stock.get(call == "qat") or row.cell(call, STOCK)
+                        alike = stock[call == "qat"].fault
+                        faults += not alike
+                        whose = f"So does stock: {alike}" if alike else "Stock does not fail."
+                        notes.append(f"{name}, {model}, {call}: {cell.fault}. {whose}")
+                        print(notes[-1], flush=True)
+            rows.append([name, "yes" if lowering_for(name) else "no", *map(_shown, cells.values())])
+            print("Row:", *rows[-1], flush=True)
+    print(
+        machine(), table(["Quantizer", "Lowered", *args.calls], rows), "\n".join(notes), sep="\n\n"
+    )
+    return 1 if faults else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,79 @@
+"""Round one weight so that the layer's result stays close, after GPTQ (Frantar et al., 2022).
+
+With inputs X, we want the Q on the grid that has the least `|X (W - Q)'|² + damping |W - Q|²`.
+That needs only the moments `X'X`. The columns are rounded in turn, and each first takes up what it
+can of the errors of those before it.
+
+Every tensor here has a first axis for the groups of a conv.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_DAMPINGS = (10, 1, 0.1, 0.01, 0.001)  # as shares of the inputs' mean energy
+_BATCH = 128  # So many columns pass their errors on at once, in one product.
+_JUDGED = 128  # So many output channels are enough to choose the damping.
+
+
+class Matrix(NamedTuple):
+    """A weight as (groups, channels, columns), with the grid of each entry."""
+
+    weight: Tensor
+    scale: Tensor
+    zero: Tensor
+    nearest: Tensor
+
+    def part(self, channels: slice = slice(None), columns: slice = slice(None)) -> Matrix:
+        return Matrix(*(x[:, channels, columns] for x in self))
+
+    def loss(self, integers: Tensor, moments: Tensor) -> float:
+        """The squared error of the layer's results, on the inputs that have these moments."""
+        error = self.weight - (integers - self.zero) * self.scale
+        return float((error @ moments * error).sum(dtype=torch.float64))
+
+
+def _round_in_turn(
+    matrix: Matrix, moments: Tensor, damping: float, limits: tuple[int, int]
+) -> Tensor:
+    energy = moments.diagonal(dim1=1, dim2=2)
+    # A Cholesky factor tells each column about the later ones. So they go from the last to the
+    # first, and the strongest are put last, where most columns are left to make up for them.
+    order = energy.sum(0).argsort(stable=True)
+    damped = moments.index_select(1, order).index_select(2, order)
+    added = damping * energy.mean(1, keepdim=True).clamp(min=torch.finfo().tiny ** 0.5)
+    damped.diagonal(dim1=1, dim2=2).add_(added)
+    factor, failed = torch.linalg.cholesky_ex(damped)
+    if failed.any():  # The damping is too small for the precision of the moments.
+        return matrix.nearest
+    factor /= factor.diagonal(dim1=1, dim2=2)[:, None].clone()
+    # From here on, a column of the weight is a row in memory.
+    weight, scale, zero = (x.mT.index_select(1, order) for x in matrix[:3])
+    integers, errors = torch.empty_like(weight), torch.zeros_like(weight)
+    for end in range(len(order), 0, -_BATCH):
+        start = max(end - _BATCH, 0)
+        wanted = weight[:, start:end] + factor[:, end:, start:end].mT @ errors[:, end:]
+        for at in reversed(range(start, end)):
+            steps = wanted[:, at - start] / scale[:, at]
+            integers[:, at] = steps.round_().add_(zero[:, at]).clamp_(*limits)
+            errors[:, at] = weight[:, at] - (integers[:, at] - zero[:, at]) * scale[:, at]
+            wanted[:, : at - start].addcmul_(factor[:, at, start:at, None], errors[:, at, None])
+    return integers[:, order.argsort()].mT
+
+
+def fit_matrix(matrix: Matrix, seen: Tensor, unseen: Tensor, limits: tuple[int, int]) -> Tensor:
+    """The damping is that with which a fit on `seen` does best on `unseen`. The nearest rounding
+    is one of the choices. The last fit then has both."""
+    sample = matrix.part(channels=slice(None, None, math.ceil(matrix.weight.shape[1] / _JUDGED)))
+    least, chosen = sample.loss(sample.nearest, unseen), None
+    for damping in _DAMPINGS:
+        loss = sample.loss(_round_in_turn(sample, seen, damping, limits), unseen)
+        if loss < least:
+            least, chosen = loss, damping
+        elif chosen:
+            break
+    return _round_in_turn(matrix, seen + unseen, chosen, limits) if chosen else matrix.nearest

@@ -1,0 +1,148 @@
+"""Find the weights that can be fitted, and see each layer as a product of matrices."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ..compat.observers import as_converted, nncf_bits
+from ..graph import ops
+from ..graph.constants import Constants
+from ..graph.index import GraphIndex
+from ..observing.grids import WeightGrid, weight_grid
+from ..observing.statistics import dtype_of, inner, is_waiting_for_calibration
+from ..sites import describe
+
+# For each kind of layer, the position of its input. The weight comes next.
+_PRODUCTS = {"linear": 0, "addmm": 1, "mm": 0, "matmul": 0}
+_CONVS = {"conv1d", "conv2d", "conv3d", "convolution"}
+
+
+def digest_of(integers: Tensor) -> str:
+    """Equal for equal values and shapes, whatever the dtype."""
+    values = integers.to("cpu", torch.int16).contiguous().numpy()
+    return f"{tuple(integers.shape)} {hashlib.sha256(values).hexdigest()}"
+
+
+def input_of(layer: Node) -> Node:
+    return ops.nodes_in(layer.args[_PRODUCTS.get(ops.name_of(layer), 0)])[0]
+
+
+def _form(layer: Node, call: Node) -> tuple[int, bool] | None:
+    """If `call` gives this layer its weight: its groups, and whether the outputs' axis is last."""
+    name, given = ops.name_of(layer), ops.arguments(layer)
+    if name in _CONVS and given["weight"] is call and not given.get("transposed"):
+        return given["groups"], False
+    if (
+        name in _PRODUCTS
+        and layer.args[_PRODUCTS[name] + 1] is call
+        and input_of(layer) is not call
+    ):
+        return 1, name != "linear"
+    return None
+
+
+@dataclass(eq=False)
+class Weight:
+    """All that round to the same integers count as one, since a file may store them once."""
+
+    value: Tensor
+    grid: WeightGrid
+    groups: int
+    is_transposed: bool  # whether the outputs' axis is its last
+    calls: list[Node] = field(default_factory=list)  # of its observers
+
+    @property
+    def layers(self) -> list[Node]:
+        return [layer for call in self.calls for layer in call.users if ops.reads_values(layer)]
+
+    @property
+    def width(self) -> int:
+        """The channels of its layers' inputs."""
+        return self.value.shape[0 if self.is_transposed else 1] * self.groups
+
+    def as_matrix(self, like_the_weight: Tensor) -> Tensor:
+        by_output = like_the_weight.mT if self.is_transposed else like_the_weight
+        return by_output.unflatten(0, (self.groups, -1)).flatten(2)
+
+    def from_matrix(self, matrix: Tensor) -> Tensor:
+        return matrix[0].mT if self.is_transposed else matrix.reshape(self.value.shape)
+
+    def samples(self, layer: Node, x: Tensor) -> Tensor:
+        """A layer's input, with a first axis for its samples even if it had none."""
+        return (
+            x[None] if x.ndim < (2 if ops.name_of(layer) in _PRODUCTS else self.value.ndim) else x
+        )
+
+    def rows(self, layer: Node, samples: Tensor) -> Tensor:
+        """What the matrix is multiplied with, as (groups, rows, columns): a conv's patches."""
+        if ops.name_of(layer) in _PRODUCTS:
+            return samples.reshape(1, -1, self.width)
+        given, kernel = ops.arguments(layer), self.value.shape[2:]
+
+        def setting(name: str, axis: int) -> int:
+            return given[name][axis % len(given[name])]
+
+        spans = [setting("dilation", axis) * (size - 1) + 1 for axis, size in enumerate(kernel)]
+        if isinstance(given["padding"], str):
+            ends = [((x - 1) // 2, x // 2) if given["padding"] == "same" else (0, 0) for x in spans]
+        else:
+            ends = [(setting("padding", axis),) * 2 for axis in range(len(kernel))]
+        x = torch.nn.functional.pad(samples, [end for pair in reversed(ends) for end in pair])
+        for axis, span in enumerate(spans):
+            x = x.unfold(axis + 2, span, setting("stride", axis))[..., :: setting("dilation", axis)]
+        # From (samples, groups, channels, *positions, *kernel) to the order of the result.
+        x = x.unflatten(1, (self.groups, -1)).movedim((1, 2), (0, len(kernel) + 2))
+        return x.flatten(1, len(kernel) + 1).flatten(2)
+
+
+def _grid_of(call: Node, observer: torch.nn.Module, value: Tensor) -> WeightGrid | None:
+    """None unless convert stores it as small integers, and rounds to them as the grid does."""
+    if nncf_bits(observer):
+        return weight_grid(observer, value)
+    if dtype_of(observer) not in (torch.int8, torch.uint8, torch.int16) or getattr(
+        inner(observer), "is_dynamic", False
+    ):
+        return None
+    if is_waiting_for_calibration(observer):
+        raise ValueError(
+            f"The observer of {describe(call.args[0])} has seen no data, so there is no scale to "
+            "fit to. Calibrate the model before you convert it."
+        )
+    grid, rounded = weight_grid(observer, value), as_converted(observer, None)(value)
+    return (
+        grid
+        if torch.allclose(grid.dequantized(grid.nearest(value)), rounded.float(), atol=0)
+        else None
+    )
+
+
+def find_weights(index: GraphIndex) -> dict[str, Weight]:
+    """By the digest of their nearest integers, in graph order. One that another kind of op reads
+    rounded too, as a tied embedding may, is left out."""
+    constants, weights, unfit = Constants(index.model, index.storages), dict[str, Weight](), set()
+    for call, observer in index.observer_at.items():
+        if call.args[0] not in constants or (value := constants.value(call.args[0])).ndim < 2:
+            continue
+        if (
+            not value.is_floating_point()
+            or not value.numel()
+            or not (grid := _grid_of(call, observer, value))
+        ):
+            continue
+        key = digest_of(grid.nearest(value))
+        forms = {_form(layer, call) for layer in call.users if ops.reads_values(layer)}
+        form = forms.pop() if len(forms) == 1 else None
+        if form and (value.ndim == 2 or not form[1]):
+            weight = weights.setdefault(key, Weight(value.detach(), grid, *form))
+            weight.calls.append(call)
+            if (weight.groups, weight.is_transposed) == form and torch.equal(
+                weight.grid.scale, grid.scale
+            ):
+                continue
+        unfit.add(key)
+    return {key: weight for key, weight in weights.items() if key not in unfit}

@@ -1,0 +1,81 @@
+"""The one way in which we copy a model, at any stage from export to conversion.
+
+Unlike `copy.deepcopy`, it gives the copy annotations that name its own nodes, and no hooks.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from torch.fx import Graph, GraphModule, Node, map_arg
+
+from ..compat.fx import copy_graph
+from ..compat.names import Q_ANNOTATION_KEY, is_observer
+from ..compat.tensors import memory_of
+from ..graph.index import GraphIndex
+from ..graph.ops import attribute
+from ..sharing.annotations import Spec, is_annotated, redirected
+from ..sharing.specs import unwrap
+
+Memo: TypeAlias = dict[int, Any]  # as `copy.deepcopy` keeps it: each copy by its original's id
+
+
+def copy_metadata(source: Graph, target: Graph, memo: Memo) -> None:
+    """Give each node of `target` the metadata of its namesake, with annotations to match."""
+    twins = {node.name: node for node in target.nodes}
+    memo |= {id(node): twins[node.name] for node in source.nodes} | {id(source): target}
+
+    def local(site: Any) -> Any:
+        return map_arg(site, lambda node: twins.get(node.name, node))
+
+    def own(spec: Spec) -> Spec:
+        if id(spec) not in memo:
+            # Qualcomm binds a node and its graph to the constructor of the observer for a cat.
+            bound = unwrap(getattr(spec, "observer_or_fake_quant_ctr", None))[1].values()
+            holds_nodes = any(isinstance(x, Node | Graph) for x in bound)
+            memo[id(spec)] = copy.deepcopy(spec, memo) if holds_nodes else redirected(spec, local)
+        return memo[id(spec)]
+
+    for node in source.nodes:
+        meta = twins[node.name].meta = dict(node.meta)
+        if "custom" in meta:
+            meta["custom"] = copy.deepcopy(meta["custom"], memo)
+        if is_annotated(node):
+            annotation = meta[Q_ANNOTATION_KEY] = copy.copy(meta[Q_ANNOTATION_KEY])
+            inputs = annotation.input_qspec_map
+            annotation.input_qspec_map = {local(key): own(spec) for key, spec in inputs.items()}
+            annotation.output_qspec = own(annotation.output_qspec)
+
+
+def copy_model(
+    model: GraphModule,
+    shares_weights: bool = False,
+    copy_observer: Callable[[torch.nn.Module, Memo], object] = copy.deepcopy,
+) -> GraphModule:
+    """With `shares_weights`, the parameters that the model never writes to keep their memory."""
+    graph, memo, parts = copy_graph(model.graph, {}), Memo(), dict[str, object]()
+    copy_metadata(model.graph, graph, memo)
+    bases = (storage.base for storage in GraphIndex(model).storages)
+    written = {memory_of(attribute(x)) for x in bases if x.op == "get_attr"}
+    for node in (x for x in model.graph.nodes if x.op in ("get_attr", "call_module")):
+        if id(part := attribute(node)) in memo:  # One tensor or observer can have several names.
+            part = memo[id(part)]
+        elif isinstance(part, GraphModule):
+            part = copy_model(part, shares_weights, copy_observer)
+        elif is_observer(part):
+            part = copy_observer(part, memo)
+        elif (
+            shares_weights
+            and isinstance(part, torch.nn.Parameter)
+            and memory_of(part) not in written
+        ):
+            part = torch.nn.Parameter(part.detach(), part.requires_grad)
+        else:
+            part = copy.deepcopy(part.detach() if getattr(part, "grad_fn", None) else part, memo)
+        parts[str(node.target)] = memo[id(attribute(node))] = part
+    duplicate = GraphModule(parts, graph)
+    duplicate.meta.update(model.meta)
+    return duplicate

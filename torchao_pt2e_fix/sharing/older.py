@@ -1,0 +1,68 @@
+"""The rules of sharing that `Options.layout` brings back. No other code depends on them.
+
+0.4   `keep_float` may split a fused kernel, and a fused clip shares with anything.
+0.5   Any spec on an input starts a kernel. Only Arm's relus are kept apart, by lists of names.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Hashable
+
+from torch.fx import Node
+
+from ..compat.backends import ARM, Backend
+from ..graph import ops
+from ..graph.index import GraphIndex
+from ..sites import Edge, EdgeOrNode
+from .annotations import SpecBySite
+from .clips import fused_clips, sites_around
+from .fusion import FusedKernels
+from .implicit import Rule
+from .resolution import Resolution
+
+_NEVER_NEGATIVE = {"relu", "relu6", "sigmoid", "hardsigmoid", "softmax", "exp", "abs", "sqrt"}
+_LOWER_BOUNDS = {"hardtanh": "min_val", "clamp": "min", "clamp_min": "min"}
+_KEEP_THE_SIGN = {"add", "mul", "div", "mean", "sum", "amax", "amin", "maximum", "minimum"}
+
+
+def older_kernels(edges: list[Edge], *annotations: SpecBySite) -> FusedKernels:
+    sites = [[site for site, spec in specs.items() if spec is not None] for specs in annotations]
+    return FusedKernels(edges, list(zip(annotations, sites, strict=True)))
+
+
+def _keeps_the_sign(node: Node) -> bool:
+    name, numbers = (
+        ops.plain_name(node),
+        map(ops.arguments(node).get, ("self", "other", "value", "alpha")),
+    )
+    if any(isinstance(x, int | float) and x < 0 for x in numbers):
+        return False
+    if name in _KEEP_THE_SIGN or "pool" in name or name.startswith(("upsample_n", "upsample_bil")):
+        return True
+    return node.target is operator.getitem or ops.moves_entries(node)
+
+
+def _non_negative(index: GraphIndex) -> set[Node]:
+    found: set[Node] = set()
+    for node in index.nodes:
+        name = ops.plain_name(node)
+        bound = ops.arguments(node).get(_LOWER_BOUNDS.get(name, ""))
+        if name in _NEVER_NEGATIVE or (isinstance(bound, int | float) and bound >= 0):
+            found.add(node)
+        elif node.op == "call_function" and _keeps_the_sign(node):
+            if found.issuperset(filter(index.carries_floats, node.all_input_nodes)):
+                found.add(node)
+    return found
+
+
+def older_sides(
+    index: GraphIndex, resolution: Resolution, rule: Rule, backend: Backend
+) -> dict[EdgeOrNode, Hashable]:
+    """What `clips.sides_of_clips` gave in 0.5."""
+    relus = list(fused_clips(resolution, ARM))
+    if backend != ARM or not relus:
+        return {}
+    return dict.fromkeys(
+        sites_around(relus, resolution, rule, _non_negative(index).__contains__), True
+    )
