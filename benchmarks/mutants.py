@@ -58,6 +58,8 @@ REWRITES = [
     ),
     (r"return \{key: made\[key\] for key in edge_or_node_to_qspec\}", "return made"),
     (r"\(qspec, made, is_qat\)", "(qspec, made, True)"),
+    (r"\(qspec, made, is_qat\)", "(qspec, made, False)"),
+    ("if key not in made and not", "if qspec is not None and key not in made and not"),
     (r"key\) in edge:", "key) in edge[:1]:"),
     (r"key\) in edge:", "key) in edge[1:]:"),
     (r"\(key\[0\] if", "(key[1] if"),

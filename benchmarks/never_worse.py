@@ -1,4 +1,4 @@
-"""Hold ours to stock and to the last release with shipped quantizers, and `calibrate` to a plain loop.
+"""Hold ours to stock and to the last release, and `calibrate` to a plain loop.
 
 python -m benchmarks.never_worse [--parts PART ...] [--programs N] [--first SEED] [--keep DIR]
 

@@ -1,4 +1,4 @@
-"""Run a function of the harness with the package as an earlier commit had it, in another process."""
+"""Run a function of the harness with an earlier commit's package, in another process."""
 
 from __future__ import annotations
 

@@ -157,6 +157,7 @@ def after_cadence(
     converted: torch.nn.Module, inputs: tuple[Any, ...], quantizer: Any
 ) -> Callable[..., Any]:
     """Fuse the quantizer's patterns into Cadence's ops, which run as its reference versions."""
+    import executorch.backends.cadence.aot.ops_registrations  # noqa: F401
     import executorch.backends.cadence.aot.ref_implementations  # noqa: F401
     from executorch.backends.cadence.aot.compiler_funcs import QuantFusionPass
 

@@ -17,6 +17,8 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 import torchao_pt2e_fix as fix
+from torchao_pt2e_fix.graph.index import GraphIndex
+from torchao_pt2e_fix.graph.ops import attribute
 from torchao_pt2e_fix.observing.copying import copy_model
 
 from .lowering import lowering_for
@@ -145,11 +147,11 @@ class Row:
             **{"is_qat": True} if is_qat > self.backend.is_qat else {}
         )
         model = flow.prepare(self.backend.export(self.net, self.seen[0]), quantizer, is_qat)
-        for batch in self.seen:
+        for batch in self.seen * (20 if is_qat else 1):  # QAT's ranges are moving averages.
             model(*batch)
-        for name, buffer in model.named_buffers():
-            if "activation_post_process" not in name and buffer.shape == (16, 16):
-                buffer.zero_()  # The state, under whatever name the quantizer's passes gave it.
+        for storage in GraphIndex(model).storages:
+            if storage.base.op == "get_attr":
+                attribute(storage.base).zero_()
         return self.shipped(flow.convert(model))
 
     def prepare(self) -> float:

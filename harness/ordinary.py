@@ -1,4 +1,4 @@
-"""Ordinary models that a mend for some other model has made worse before, each in seeded variants."""
+"""Ordinary models that a mend for some other model can make worse, in seeded variants."""
 
 from __future__ import annotations
 

@@ -11,6 +11,7 @@ from torchao.quantization.pt2e import quantize_pt2e
 
 import torchao_pt2e_fix as fix
 from harness.graphs import INT8, QAT_INT8, every_op
+from harness.processes import python
 from harness.sides import OURS, STOCK, export
 from torchao_pt2e_fix import pipeline
 from torchao_pt2e_fix.compat.flow import is_called_in
@@ -98,11 +99,13 @@ LAYERS = [
     ["tuning"],
     ["report"],
     ["api"],
+    ["fitting"],
     ["hosting"],
     ["pipeline"],
     ["prepare", "guarding", "layouts"],
     ["calibrating", "mixing"],
-    ["writes", "norms", "converting"],
+    ["converting"],
+    ["writes", "norms"],
     ["observing"],
     ["sharing"],
     ["graph"],
@@ -127,3 +130,23 @@ def test_the_layers_import_downwards():
                     other, checked = [*filter(None, start), alias.name][0], checked + 1
                     assert other == parts[0] or depth[other] > depth[parts[0]], path
     assert checked > 300
+
+
+CORE = """
+import sys, torch, torchao_pt2e_fix as fix
+from harness.graphs import INT8, every_op
+fix.install()
+model = torch.export.export(torch.nn.Linear(2, 2), (torch.ones(2),)).module()
+fix.convert_pt2e(fix.prepare_pt2e(model, every_op(INT8)))
+assert {*fix.__all__} <= {*dir(fix)}
+print(*(x.__file__ for name, x in sys.modules.items() if name.startswith(fix.__name__)), sep="\\n")
+"""
+
+
+def test_the_core_loads_alone():
+    result = python("-c", CORE)
+    files = list(map(Path, result.stdout.splitlines()))
+    assert PACKAGE / "prepare.py" in files, result.stderr
+    folders = {file.relative_to(PACKAGE).parts[0] for file in files}
+    assert folders.isdisjoint({"report", "tuning", "calibrating", "fitting"})
+    assert sum(len(file.read_text().splitlines()) for file in files) < 8000

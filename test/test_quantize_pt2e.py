@@ -18,7 +18,6 @@ from torchao.quantization.utils import compute_error
 from torchao.testing.pt2e.utils import PT2EQuantizationTestCase
 
 from torchao_pt2e_fix import (
-    AnnotationError,
     AnnotationWarning,
     Options,
     prepare_pt2e,
@@ -220,12 +219,17 @@ output: B(cat)""",
         )
 
     @parametrize("is_qat", [False, True])
-    def test_cat_of_one_bare_input_is_refused(self, is_qat):
+    def test_cat_of_one_bare_input_stays_in_float(self, is_qat):
         """
-        x ==> cat      No spec is in reach.
+        x ==> cat      The graph has no spec to adopt.
         """
-        with self.assertRaisesRegex(AnnotationError, r"(?s)ring.*\(x, cat\)"):
-            self._quantize_and_sketch(CatTwice(torch.nn.Identity()), 1, CatQuantizer(is_qat))
+        model, quantizer = CatTwice(torch.nn.Identity()), CatQuantizer(is_qat)
+        prepare = prepare_qat_pt2e if is_qat else prepare_pt2e
+        with self.assertWarnsRegex(AnnotationWarning, r"(?s)ring.*\(x, cat\)"):
+            prepared = prepare(
+                torch.export.export(model, (x := torch.randn(2, 2),)).module(), quantizer
+            )
+        self.assertEqual(convert_pt2e(prepared)(x), model(x), atol=0, rtol=0)
 
     @parametrize("is_qat", [False, True])
     def test_cat_of_one_bare_input_takes_the_fallback(self, is_qat):

@@ -61,8 +61,8 @@ def _union(parent: Any, child: Any, shared_with_map: Any, ordering_map: Any) -> 
     shared_with_map[later] = earlier
 
 
-def _union_input_edge_with(edge_or_node: Any, edge_or_node_to_qspec: Any) -> None:
-    root_qspec = edge_or_node_to_qspec.get(edge_or_node)  # already resolved
+def _union_input_edge_with(edge_or_node: Any, resolved_qspecs: Any) -> None:
+    root_qspec = resolved_qspecs.get(edge_or_node)
     ...
 
 

@@ -15,6 +15,11 @@ CHANGES = tuple(_MARKS)
 _GROUPING, _IMPLICIT = "_get_edge_or_node_to_group_id", "_union_input_edge_with"
 # These took the qspecs only to orient a union. They take the ordering map in their place.
 _REORIENTED = ("_union", "_update_shared_with")
+_NEW_IMPORTS = {  # of the tests. ruff sorts them in, and drops those that a change does not use.
+    "random": "import random\n",
+    "mock": "from unittest import mock\n",
+    "prepare": "from torchao.quantization.pt2e import prepare\n",
+}
 _ORDERING = "ordering_map: dict[EdgeOrNode, int]"
 # Comments on which way a pointer goes, or on what this change does, are no longer true.
 _OUTDATED = re.compile(r"^ *# (NOTE|we point|TODO: maybe)(.*\n *#)*.*\n|^ *# so we point.*\n", re.M)
@@ -99,7 +104,8 @@ def _calls(function: ast.AST, *names: str) -> Iterator[ast.Call]:
 def _pass_ordering(prepare: _Source, functions: dict[str, ast.FunctionDef]) -> None:
     for name in _REORIENTED:
         prepare.replace(functions[name].args.args[-1], _ORDERING)
-    last = functions[_IMPLICIT].args.args[-1]
+    *_, qspecs, last = functions[_IMPLICIT].args.args
+    prepare.replace(qspecs, "resolved_qspecs")
     prepare.replace(last, f"{ast.unparse(last)}, ordering_map")
     for name in ("_update_shared_with", _IMPLICIT, _GROUPING):
         for call in _calls(functions[name], *_REORIENTED):
@@ -175,7 +181,10 @@ def _needs(test: str) -> set[str]:
 def new_tests(text: str, changes: Collection[str] = CHANGES) -> str:
     """torchao's test_quantize_pt2e.py with the tests that it lacks, after its last on sharing."""
     tests, added = _Source(text, "test_quantize_pt2e.py"), _Source.ours("added_tests.py")
-    tests.require({TEST_CLASS, *added.imported()})
+    tests.require({TEST_CLASS, *added.imported()} - _NEW_IMPORTS.keys())
+    first = next(x.lineno for x in tests.tree.body if isinstance(x, ast.Import | ast.ImportFrom))
+    imports = [line for name, line in _NEW_IMPORTS.items() if name not in tests.imported()]
+    tests.replace_lines(first, first - 1, "".join(imports))
     theirs, ours = (
         {x.name: x for x in source.defined()[TEST_CLASS].body if isinstance(x, ast.FunctionDef)}
         for source in (tests, added)

@@ -10,7 +10,7 @@ from torch import nn
 from torchao.quantization.pt2e import disable_fake_quant, disable_observer, enable_fake_quant
 
 from harness.against_a_loop import architecture
-from harness.graphs import KEY, derived
+from harness.graphs import KEY, ByFunction, annotate, derived
 from harness.lowering import as_pte, is_old_executorch
 from harness.models import Net, image
 from harness.quantizers import BACKENDS
@@ -86,11 +86,81 @@ def test_a_state_from_another_graph_changes_nothing(other):
 
 def test_a_state_with_no_scales_loads_and_says_so():
     model, theirs = converted(mlp(), (X,)), converted(mlp(), (X,), flow=STOCK)
-    for state in (theirs.state_dict(), dict(model.state_dict())):
+    updated = model.state_dict()
+    updated.update(theirs.state_dict())  # It still has the model's own metadata.
+    for state in (
+        theirs.state_dict(),
+        {k: x.clone() for k, x in model.state_dict().items()},
+        updated,
+    ):
         with warning_kinds() as kinds:
             model.load_state_dict(state)
         assert kinds == ["scales-missing"]
         assert torch.equal(model(X), theirs(X))
+
+
+def updated(state, own):
+    own.update(state)
+    return own
+
+
+def cloned(state, _):
+    state.update({key: x.clone() for key, x in state.items()})
+    return state
+
+
+@pytest.mark.parametrize(
+    "carry", [updated, cloned, lambda x, _: copy.copy(x), lambda x, _: dict(x)]
+)
+def test_the_scales_follow_the_weights_into_another_dict(carry):
+    saved, model = converted(mlp(), (X,)), converted(mlp(), (X / 50,))
+    model.load_state_dict(carry(saved_and_loaded(saved.state_dict()), model.state_dict()))
+    assert torch.equal(model(X), saved(X))
+
+
+def test_a_load_of_only_a_head_leaves_the_scales_of_the_body():
+    saved, model = (nn.Sequential(converted(mlp(), (x,)), nn.Linear(8, 2)) for x in (X / 50, X))
+    state, before = saved.state_dict(), model[0](X)
+    for key in [key for key in state if key.startswith("0.")]:
+        del state[key]
+    with warning_kinds() as kinds:
+        model.load_state_dict(state, strict=False)
+    assert kinds == []
+    assert torch.equal(model(X), saved[1](before))
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda x: x.pop("_frozen_param0"), lambda x: x.update({"2.bias": X})]
+)
+def test_a_load_that_fails_leaves_no_weights_behind_other_scales(spoil):
+    state, model = (
+        converted(
+            mlp().apply(lambda x: hasattr(x, "weight") and x.weight.neg_()), (X / 50,)
+        ).state_dict(),
+        converted(mlp(), (X,)),
+    )
+    before = model(X)
+    spoil(state)
+    with pytest.raises(RuntimeError, match="Nothing was loaded"):
+        model.load_state_dict(state)
+    assert torch.equal(model(X), before)
+
+
+def test_a_model_with_only_integers_still_has_a_parameter_that_tells_its_device():
+    model = converted(mlp(), (X,), "ethos-u")
+    assert [(x.device, x.dtype, x.numel()) for x in model.parameters()] == [(X.device, X.dtype, 0)]
+    assert all(key.startswith(("_frozen", "_scale", "_zero")) for key in model.state_dict())
+    torch.export.save(torch.export.export(model, (X,)), file := io.BytesIO())
+    assert torch.equal(torch.export.load(io.BytesIO(file.getvalue())).module()(X), model(X))
+
+
+def test_an_unsigned_weight_is_not_blamed_on_its_signs():
+    spec = dataclasses.replace(
+        for_qat().global_config.weight, dtype=torch.uint8, quant_min=0, quant_max=15
+    )
+    quantizer = ByFunction(lambda nodes: annotate(nodes["linear"], {nodes["linear"].args[1]: spec}))
+    with pytest.warns(UserWarning, match="scale-changed: .* unsigned range"):
+        OURS.convert(trained(mlp(), X, quantizer))
 
 
 def test_stock_loads_our_state_strictly():

@@ -10,8 +10,8 @@ from harness.against_a_loop import architecture
 from harness.lowering import is_old_executorch
 from harness.models import Net, detector_head, features, image, with_tiny_gains
 from harness.quantizers import BACKENDS
-from harness.sides import OURS, centred_snr, snr, warning_kinds
-from torchao_pt2e_fix import MixedQuantizer, Options, calibrate, convert_pt2e, explain, prepare_pt2e
+from harness.sides import OURS, STOCK, centred_snr, snr, warning_kinds
+from torchao_pt2e_fix import Options, calibrate, convert_pt2e, explain, prepare_pt2e
 
 XNNPACK = BACKENDS["xnnpack"]
 SEEN, UNSEEN = ([(features(seed),) for seed in seeds] for seeds in (range(4), range(4, 8)))
@@ -47,36 +47,6 @@ def test_a_detectors_scores_are_erased_and_the_advice_cures_them(name):
     assert advice.reached
     assert snr(net(x)[:, 4:], cured(x)[:, 4:]) > 30
     assert not found(explain(calibrated(detector_head(1), SEEN, name), inputs=UNSEEN), "erased")
-
-
-@pytest.mark.parametrize("scale", ["per tensor", "float", "8 bits"])
-@pytest.mark.parametrize("gain", [1e-4, 1.0])
-def test_a_bias_that_overflows_and_its_remedies(gain, scale):
-    net, batches = with_tiny_gains(gain), [(image(seed, 8),) for seed in range(4)]
-    model = calibrated(net, batches, "qualcomm-16a8w")
-    findings, x = found(explain(model), "bias-overflow"), batches[0][0]
-    assert (snr(net(x), convert_pt2e(model)(x)) < 10) == bool(findings) == (gain < 1)
-    if findings:
-        assert "bias of conv2d does not fit int32 in the channels 0, 1, 2," in findings[0].message
-        narrow, wide = (BACKENDS[f"qualcomm-{x}a8w"].quantizer() for x in (8, 16))
-        if scale == "per tensor":
-            wide.set_default_quant_config(wide.default_quant_config.quant_dtype)
-        quantizer = MixedQuantizer(wide, narrow, widen="conv2d") if scale == "8 bits" else wide
-        options = {"keep_float": "conv2d"} if scale == "float" else {}
-        cured = calibrated(net, batches, "qualcomm-16a8w", quantizer, **options)
-        assert not found(explain(cured), "bias-overflow")
-        assert snr(net(x), convert_pt2e(cured)(x)) > 35
-
-
-def test_widening_promises_nothing_that_a_bias_will_ruin():
-    net, batches = with_tiny_gains(), [(image(seed, 8),) for seed in range(4)]
-    report = explain(calibrated(net, batches, "qualcomm-8a8w"), inputs=batches)
-    advice = report.suggest_widening(report.sqnr + 4)
-    assert not found(report, "bias-overflow")
-    assert not advice.reached
-    assert advice.ceiling < 10
-    assert "bias of conv2d overflows" in advice.note
-    assert "simulated" in advice.note
 
 
 def trained(quantizer, net=None, size=1.0):
@@ -143,3 +113,24 @@ def test_sound_transformers_get_no_alarming_finding(name):
     report = explain(calibrated(net, [batch(seed) for seed in range(4)]), inputs=[batch(5)])
     assert report.sqnr > 24
     assert {x.kind for x in report.findings} <= {"left-in-float"}
+
+
+@pytest.mark.parametrize("gain", [1e-4, 1.0])
+def test_only_a_channel_whose_bias_would_overflow_gets_a_coarser_scale(gain):
+    net, x, backend = with_tiny_gains(gain), image(size=8), BACKENDS["qualcomm-16a8w"]
+    models = [
+        flow.prepare(backend.export(net, (x,)), backend.quantizer()) for flow in (STOCK, OURS)
+    ]
+    report = [explain(calibrate(model, [x]), inputs=[x]) for model in models][1]
+    theirs, ours = STOCK.convert(models[0]), OURS.convert(models[1])
+    assert (ours._scale_0 != theirs._scale_0).tolist() == [gain < 1] * 3 + [False] * 5
+    assert (snr(net(x), theirs(x)) < 10) == (gain < 1)
+    assert snr(net(x), ours(x)) == pytest.approx(report.sqnr, abs=0.01)
+    assert report.sqnr > 38
+
+
+def test_a_bias_that_qat_folds_does_not_overflow_either():
+    net, x, backend = with_tiny_gains(), image(size=8), BACKENDS["qualcomm-16a8w"]
+    model = OURS.prepare_qat(backend.export(net, (x,)), backend.quantizer(is_qat=True))
+    model(x)
+    assert snr(net(x), OURS.convert(model)(x)) > 30

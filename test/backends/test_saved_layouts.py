@@ -1,5 +1,6 @@
-"""A calibration that was saved before a wrong result was mended still gives what it gave."""
+"""What releases 0.4 and 0.5 saved with shipped quantizers gives the bits that it gave then."""
 
+import copy
 import runpy
 from pathlib import Path
 
@@ -7,20 +8,64 @@ import pytest
 import torch
 
 from harness.lowering import is_old_executorch
-from harness.sides import OURS, warning_kinds
+from harness.sides import OURS
+from torchao_pt2e_fix import calibrate
 
 SAVED = runpy.run_path(str(Path(__file__).parents[1] / "compatibility" / "saved_models.py"))
+X, COMMITS = SAVED["X"], {"0.4": "a3f8aa6", "0.5": "1513612"}
+
+pytestmark = [
+    pytest.mark.skipif(is_old_executorch(), reason="its quantizers put other observers"),
+    pytest.mark.usefixtures("without_gradients"),
+    pytest.mark.filterwarnings("ignore:scales-missing"),
+]
 
 
-@pytest.mark.skipif(is_old_executorch(), reason="its quantizers put other observers")
-@pytest.mark.usefixtures("without_gradients")
-@pytest.mark.parametrize("name", SAVED["MENDED"])
-def test_a_state_from_before_a_mend(name):
-    state, output = torch.load(SAVED["FOLDER"] / "a3f8aa6.pt")[name]
-    model, again = SAVED["MENDED"][name](), SAVED["MENDED"][name]()
-    with warning_kinds() as kinds:
-        again.load_state_dict(model.state_dict())
-        model.load_state_dict(state)
-    assert kinds == ["older-layout"]
-    again.load_state_dict(model.state_dict())
-    torch.testing.assert_close(OURS.convert(again)(SAVED["X"]), output)
+def check_opens(model, prepared_state, converted_state, output):
+    model.load_state_dict(prepared_state)
+    model = OURS.convert(model)
+    assert torch.equal(copy.deepcopy(model)(X.clone()), output)
+    model._frozen_param0.zero_()
+    model.load_state_dict(converted_state)
+    assert torch.equal(model(X.clone()), output)
+
+
+def check_refused(model, state, release):
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(RuntimeError, match=f"(?i)nothing was loaded.*layout=[^)]*'{release}'"):
+        model.load_state_dict(state, strict=False)
+    torch.testing.assert_close(dict(model.state_dict()), dict(before), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("name", SAVED["SHIPPED"])
+def test_a_state_needs_the_layout_of_its_release_only_if_observers_have_moved(name):
+    make, moved_since = SAVED["SHIPPED"][name]
+    present = make()
+    for release, commit in COMMITS.items():
+        saved = torch.load(SAVED["FOLDER"] / f"{commit}.pt")[name]
+        if release in moved_since:
+            check_refused(present, saved[0], release)
+            check_opens(make(layout=release), *saved)
+        else:
+            check_opens(copy.deepcopy(present), *saved)
+
+
+@pytest.mark.parametrize(
+    ("name", "release"),
+    [("a split pattern", "0.4"), ("Arm's relu", "0.4"), ("Cortex-M's relu", "0.5")],
+)
+def test_a_converted_state_of_another_layout_is_refused(name, release):
+    model = OURS.convert(calibrate(SAVED["SHIPPED"][name][0](), [X]))
+    check_refused(model, torch.load(SAVED["FOLDER"] / f"{COMMITS[release]}.pt")[name][1], release)
+
+
+def test_a_state_records_its_layout_and_other_tensors_load_freely():
+    make = SAVED["SHIPPED"]["Cadence's relu"][0]
+    old, present = make(layout="0.5"), make()
+    check_refused(present, old.state_dict(), "0.5")
+    with pytest.raises(RuntimeError, match="layout=None"):
+        old.load_state_dict(present.state_dict())
+    for state in (present.state_dict(), dict(present.state_dict())):
+        make().load_state_dict(state)
+    present.load_state_dict({"a.bias": torch.ones(2)}, strict=False)
+    assert present.a.bias.tolist() == [1, 1]

@@ -12,7 +12,7 @@ from harness.against_a_loop import architecture
 from harness.digits import digits, trained_cnn
 from harness.encoders import cosine_to, sentence_encoder
 from harness.lowering import as_pte, is_old_executorch, outside_xnnpack
-from harness.models import detector_head, features, image, with_tiny_gains
+from harness.models import detector_head, features, image
 from harness.processes import ROOT
 from harness.quantizers import BACKENDS
 from harness.random_convnets import images, random_convnet
@@ -53,21 +53,6 @@ def test_a_detectors_scores(name):
     assert tuned.trials[0].score < -0.3
     assert score(tuned.model) > -0.01
     assert len(tuned.recipe) <= 4
-
-
-def test_widening_that_overflows_a_bias_is_left_out():
-    net, batches = with_tiny_gains(), [image(seed, 8) for seed in range(4)]
-    narrow, wide = (BACKENDS[f"qualcomm-{bits}a8w"] for bits in (8, 16))
-
-    def score(model):
-        return min(snr(net(batches[0]), model(batches[0])), 90)
-
-    exported = narrow.export(net, (batches[0],))
-    tuned = tune(
-        exported, narrow.quantizer(), batches, score=score, max_drop=10, wide=wide.quantizer()
-    )
-    assert not tuned.reached
-    assert tuned.score == score(tuned.model) >= tuned.trials[0].score > 35
 
 
 def test_dynamic_as_the_cure_for_static():

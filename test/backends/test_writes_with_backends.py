@@ -11,7 +11,7 @@ from harness.lowering import as_pte, is_old_executorch, on_ethos_u
 from harness.quantizers import BACKENDS
 from harness.random_writes import EXAMPLES, example_net, is_right
 from harness.sides import FLOWS, MIXED, OURS, STOCK, snr, verdict, warning_kinds
-from torchao_pt2e_fix import Options, convert_pt2e, prepare_pt2e
+from torchao_pt2e_fix import AnnotationError, Options, convert_pt2e, prepare_pt2e
 
 pytestmark = pytest.mark.usefixtures("cached_patterns")
 
@@ -145,3 +145,21 @@ def test_the_kv_cache_of_executorchs_llama_is_as_with_stock(config, dynamic_shap
     assert results[0] == results[1]
     reference = copy.deepcopy(net)
     assert snr(torch.stack([reference(*s) for s in steps]), torch.tensor(results[1][3])) > 20
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+@torch.no_grad()
+def test_a_counter_counts_on_unless_an_output_needs_what_arms_passes_lose(is_read):
+    def step(m, x, y):
+        m.steps += 1
+        return m.fc(x) * m.steps if is_read else m.fc(x)
+
+    net, backend = example_net(step), BACKENDS["ethos-u"]
+    net.steps = nn.Buffer(torch.tensor(0))
+    if is_read:
+        with pytest.raises(AnnotationError, match="dropped this in-place write"):
+            prepare_pt2e(backend.export(net, X), backend.quantizer())
+        return
+    (model := prepare_pt2e(backend.export(net, X), backend.quantizer()))(*X)
+    (model := convert_pt2e(model))(*X)
+    assert model.steps == 2

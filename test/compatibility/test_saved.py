@@ -1,10 +1,8 @@
 """What the released versions saved still opens."""
 
 import copy
-import gc
 import json
 import pickle
-import weakref
 
 import pytest
 import saved_models
@@ -14,11 +12,11 @@ from saved_models import FOLDER, X, prepared, quantizer, with_a_slice_written, w
 from harness.graphs import INT8, QAT_INT8, every_op
 from harness.marks import NEEDS_STOCKS_NORM_STEPS
 from harness.models import Net
-from harness.sides import OURS, STOCK, export, warning_kinds
-from torchao_pt2e_fix import Options, install, uninstall
+from harness.sides import OURS, STOCK, export
+from torchao_pt2e_fix import Options, install
 from torchao_pt2e_fix.prepare import prepare
 
-COMMITS = ["45d909d", "048e963", "591e56a", "a3f8aa6"]
+COMMITS = ["45d909d", "048e963", "591e56a", "a3f8aa6", "1513612"]
 WRITES_OF = {"45d909d": "buffers", "048e963": "rewrite"}
 SAME_EXPORT = pytest.mark.skipif(
     torch.__version__.startswith("2.8"),
@@ -58,32 +56,29 @@ def test_a_calibration_of_a_model_that_writes_to_a_slice():
 @pytest.mark.parametrize("bare", [False, True], ids=["as saved", "as a plain dict"])
 def test_a_prepared_model_with_writes_goes_on_as_it_was_saved(name, commit, bare):
     state, output, next_state = torch.load(FOLDER / f"{commit}.pt")[name]
-    if commit in WRITES_OF and name in ("a write that stock loses", "the same in QAT"):
-        install(Options(writes=WRITES_OF[commit]))  # Nothing in these states tells the two apart.
+    install(Options(writes=WRITES_OF.get(commit, "in-place")))
     model = copy.deepcopy(saved_models.PREPARED[name]())
-    uninstall()
-    weight = model.conv.weight
     model.load_state_dict(dict(state) if bare else state, strict=True)
     torch.testing.assert_close(model(X * 2), output)
-    if not bare:  # Without torch's metadata, a state that fits is taken for a present one.
-        torch.testing.assert_close(model.state_dict(), next_state)
-    assert model.conv.weight is weight  # An optimizer may hold it.
-    again = saved_models.PREPARED[name]()
-    again.load_state_dict(model.state_dict(), strict=True)
-    assert again.code == model.code
+    torch.testing.assert_close(model.state_dict(), next_state)
+    saved_models.PREPARED[name]().load_state_dict(model.state_dict(), strict=True)
 
 
 @SAME_EXPORT
-def test_only_an_older_layout_changes_the_graph_and_it_warns():
-    name = "a write to an input"
-    model, old = saved_models.PREPARED[name](), torch.load(FOLDER / "45d909d.pt")[name][0]
-    for state, is_older in ((model.state_dict(), False), (old, True)):
-        code = model.code
-        with warning_kinds() as kinds:
-            model.load_state_dict(state)
-        assert (kinds, model.code != code) == (["older-layout"] * is_older, is_older)
-    with pytest.raises(RuntimeError, match="Unexpected key.*other"):
-        model.load_state_dict({**old, "other": X})
+@pytest.mark.parametrize("commit", WRITES_OF)
+@pytest.mark.parametrize("name", saved_models.PREPARED)
+def test_a_state_with_other_writes_goes_on_as_it_was_or_is_refused_with_the_option(name, commit):
+    model, (state, output, _) = (
+        saved_models.PREPARED[name](),
+        torch.load(FOLDER / f"{commit}.pt")[name],
+    )
+    if (name, commit) == ("a write that stock gets right", "45d909d"):
+        model.load_state_dict(state)
+        return torch.testing.assert_close(model(X * 2), output)
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(RuntimeError, match=f"nothing was loaded.*writes=.*'{WRITES_OF[commit]}'"):
+        model.load_state_dict(state)
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("commit", COMMITS)
@@ -115,6 +110,8 @@ def test_a_pickled_report(commit):
         json.loads((FOLDER / f"report_{commit}.json").read_text()),
         json.loads(report.to_json()),
     )
+    for entry in now["noise"]:
+        assert entry.pop("is_weight") is None
     assert {key: now[key] for key in saved} == saved
     assert saved["findings"]
     assert saved["noise"]
@@ -133,34 +130,12 @@ def with_a_norm_and_a_write():
     return Net(step, layers=saved_models.plain_norm()[:2]).eval()
 
 
-def test_a_model_that_can_load_older_states_holds_its_weights_once():
-    exported = export(with_a_norm_and_a_write(), X)
-    before_folding = weakref.ref(exported.get_parameter("layers.0.weight"))
-    model = OURS.prepare(exported, every_op(INT8))
-    del exported
-    gc.collect()
-    assert before_folding() is None
-    assert model.state_dict()._metadata[""].keys() > {"version"}
-
-
 @SAME_EXPORT
-def test_a_state_that_stock_saved_loads_and_the_warning_names_its_layout():
+def test_a_state_in_which_stock_lost_a_write_loads_with_the_option_that_the_error_names():
     net = with_a_norm_and_a_write()
-    net.layers[1].running_var.fill_(9)
-    stock, ours = (flow.prepare(export(net, X), every_op(INT8)) for flow in (STOCK, OURS))
-    stock(X)
-    with pytest.warns(UserWarning, match="older-layout: .* as writes='buffers' does"):
-        ours.load_state_dict(stock.state_dict())
+    (stock := STOCK.prepare(export(net, X), every_op(INT8)))(X)
+    with pytest.raises(RuntimeError, match="writes='buffers'"):
+        OURS.prepare(export(net, X), every_op(INT8)).load_state_dict(stock.state_dict())
+    ours = OURS.prepare_ptq(export(net, X), every_op(INT8), options=Options(writes="buffers"))
+    ours.load_state_dict(stock.state_dict())
     assert torch.equal(OURS.convert(ours)(X), STOCK.convert(stock)(X))
-
-
-@SAME_EXPORT
-@pytest.mark.parametrize("commit", WRITES_OF)
-def test_a_state_that_fits_two_layouts_asks_for_the_option_and_changes_nothing(commit):
-    name = "a write that stock loses"
-    model, state = saved_models.PREPARED[name](), torch.load(FOLDER / f"{commit}.pt")[name][0]
-    code, before = model.code, copy.deepcopy(model.state_dict())
-    with pytest.raises(ValueError, match=r"writes='rewrite'\) or Options\(writes='buffers'"):
-        model.load_state_dict(state)
-    assert model.code == code
-    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)

@@ -17,7 +17,8 @@ FOLDS_BUFFERS = pytest.mark.skipif(
 
 
 def test_the_signature_is_torchaos():
-    assert inspect.signature(OURS.convert) == inspect.signature(STOCK.convert)
+    ours, theirs = (list(inspect.signature(x.convert).parameters.values()) for x in (OURS, STOCK))
+    assert (ours[:-1], ours[-1].name) == (theirs, "fit_weights")
     with pytest.raises(TypeError, match="unexpected keyword argument 'fold'"):
         OURS.convert(export(torch.nn.ReLU(), X), fold=True)
 

@@ -16,7 +16,13 @@ from torchao.quantization.pt2e.quantizer import QuantizationSpecBase
 import torchao_pt2e_fix as fix
 from harness.graphs import INT8, Builder, ByFunction, Shared, annotate, annotate_all, aten, every_op
 from harness.models import Net
-from harness.sides import export, observers_of, our_prepare, stock_prepare, warning_kinds
+from harness.sides import (
+    export,
+    observers_of,
+    our_prepare,
+    stock_prepare,
+    warning_kinds,
+)
 from torchao_pt2e_fix.compat.flow import legacy_pipeline
 from torchao_pt2e_fix.compat.names import torchaos_flow, torchaos_prepare, torchaos_switch
 
@@ -52,9 +58,9 @@ def test_install_reaches_names_imported_earlier(entry_point, capsys):
 
 def test_a_second_install_replaces_the_options():
     fix.install(fix.Options(fallback_spec=INT8))
+    assert observers_of(attempt(prepare_pt2e))
     fix.install(fix.Options())
-    with pytest.raises(fix.AnnotationError):
-        attempt(prepare_pt2e)
+    assert not observers_of(attempt(prepare_pt2e))
 
 
 def test_another_thread_keeps_stock_during_our_call():

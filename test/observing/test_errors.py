@@ -61,7 +61,6 @@ def erased(node):
         (lambda x, op: {x: Shared(erased(x))}, "neg_default was erased"),
         (lambda x, op: {x: derived((Graph().placeholder("z"), op))}, "z belongs to another graph"),
         (lambda x, op: {x: Shared("tanh")}, "'tanh', which is no site"),
-        (lambda x, op: {x: Shared((x, op))}, "fallback_spec"),
         (lambda x, op: {x: derived((x, op))}, "depends on itself"),
         (lambda x, op: {x: INT8, 0.1: INT8}, "key 0.1, which is not a Node"),
         (lambda x, op: {x: torch.int8}, "torch.int8, a torch.dtype, which is no spec"),
@@ -92,11 +91,11 @@ def test_an_annotation_that_is_none_of_torchaos():
     ("length", "path"),
     [(3, "n0 n1 n2 n0"), (500, "n0 n1 n2 n3 n4 n5 ... n0")],
 )
-def test_a_ring_is_shown_as_a_path(length, path):
+def test_a_cycle_of_derived_specs_is_shown_as_a_path(length, path):
     b = Builder()
     nodes = [b.input(f"n{at}") for at in range(length)]
     for at, node in enumerate(nodes):
-        annotate(node, output=Shared(nodes[(at + 1) % length]))
+        annotate(node, output=derived(nodes[(at + 1) % length]))
     with pytest.raises(AnnotationError) as caught:
         our_prepare(b.finish(nodes[0]), {}, False)
     steps = str(caught.value).splitlines()[1:-1]

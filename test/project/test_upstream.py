@@ -103,10 +103,11 @@ def test_the_second_change_stands_alone(checkout):
 def test_the_pull_request(checkout):
     result = python("-m", "upstream.pull_request", checkout)
     assert "> **Resolving.**" in result.stdout, result.stderr
-    assert len(result.stdout.splitlines()) < 40, result.stderr
+    assert len(result.stdout.splitlines()) < 55, result.stderr
     assert int(git(checkout, "diff", "--numstat", PREPARE).split()[0]) <= 110
     text = (checkout / PREPARE).read_text()
     assert "_unwrap_shared_qspec" not in text
+    assert "resolved_qspecs.get(edge_or_node)" in text
     assert "torchao_pt2e_fix" not in text
     before, after = (
         {x.name: ast.get_docstring(x) for x in ast.parse(source).body if hasattr(x, "name")}
@@ -117,6 +118,16 @@ def test_the_pull_request(checkout):
     check_refused(checkout, "has the change already")
     git(checkout, "checkout", PREPARE)
     assert "7 failed" in run_its_tests(checkout)
+
+
+def test_the_descriptions_example_fails_as_pasted_and_the_first_change_mends_it(checkout):
+    description = python("-m", "upstream.pull_request", checkout, "--without-rings").stdout
+    quoted = description.split("> ```python\n")[1].split("> ```")[0]
+    example = "".join(line[2:] + "\n" for line in quoted.splitlines())
+    with pytest.raises(RecursionError):
+        exec(example, {"__name__": "example"})
+    result = python("-c", example, cwd=checkout, path=[checkout])
+    assert result.returncode == 0, result.stderr
 
 
 def test_the_pull_request_gives_the_packages_graphs():

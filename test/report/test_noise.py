@@ -26,7 +26,6 @@ from harness.models import Net
 from harness.sides import centred_snr, export, snr
 from harness.sweep import sweep
 from torchao_pt2e_fix import Options, convert_pt2e, explain, prepare_pt2e
-from torchao_pt2e_fix.report.running.prefixes import SharedStarts
 from torchao_pt2e_fix.report.running.rounding import Rounder
 
 
@@ -140,7 +139,8 @@ def test_a_group_that_alone_gives_nan_comes_first():
     assert (worst.site.name, worst.sqnr, report.sqnr) == ("abs_1", -math.inf, -math.inf)
     document = json.loads(report.to_json(), parse_constant=pytest.fail)
     assert document["non_finite"]
-    assert "inf or NaN" in str(report).splitlines()[0]
+    assert "no signal left" in str(report).splitlines()[0]
+    assert "output holds NaN." in str(report)
 
 
 def test_a_group_that_the_first_order_misses_is_found():
@@ -169,37 +169,6 @@ def test_a_model_with_state_is_measured_in_inference_mode_too():
     model = calibrated(net, ByFunction(lambda nodes: annotate_all(nodes["mul"])))
     with torch.inference_mode():
         assert explain(model, inputs=[-sample(0), sample(0) / 2]).sqnr > 30
-
-
-@pytest.mark.filterwarnings("ignore::torchao_pt2e_fix.AnnotationWarning")
-@pytest.mark.parametrize(
-    "middle",
-    [
-        lambda m, h: h.sin(),
-        lambda m, h: nn.functional.dropout(h, 0.5, training=True),
-        lambda m, h: h.add_(m.side(h.cos())),
-    ],
-    ids=["plain", "dropout", "a write to an earlier tensor"],
-)
-def test_passes_that_share_their_start_measure_what_whole_passes_do(middle, monkeypatch):
-    def step(m, x):
-        return middle(m, m.last(middle(m, m.first(x.tanh()))))
-
-    torch.manual_seed(0)
-    model = calibrated(Net(step, **{x: nn.Linear(8, 8) for x in ("first", "side", "last")}))
-    linears = []
-
-    def measured():
-        with torch.profiler.profile() as profile:
-            report = explain(model, inputs=[sample(1), sample(2)])
-        linears.append(sum(event.name == "aten::linear" for event in profile.events()))
-        return [(entry.group.index, entry.sqnr) for entry in report.noise if entry.measured]
-
-    shared = measured()
-    monkeypatch.setattr(SharedStarts, "of", lambda self, sites: 0)
-    assert shared == measured()
-    assert len(shared) > 5
-    assert linears[0] < linears[1]
 
 
 def test_suggest_float_gives_a_short_list_and_its_true_decibels():
@@ -253,11 +222,9 @@ def test_pruning_gives_up_when_every_op_is_needed():
 def test_a_target_out_of_reach():
     report = explain(calibrated(outlier_net()), inputs=[sample(1)])
     suggestion = report.suggest_float(150)
-    assert (suggestion, suggestion.reached, suggestion.sqnr) == (
-        [],
-        False,
-        pytest.approx(report.outputs["output"]),
-    )
+    assert not suggestion.reached
+    assert suggestion.sqnr > report.outputs["output"] + 20
+    assert "This falls short" in str(suggestion)
     assert "150 dB is out of reach" in str(suggestion)
 
 

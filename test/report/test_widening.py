@@ -96,9 +96,9 @@ def test_one_tensor_is_widened_before_a_chain_that_is_as_noisy():
 def test_it_says_when_16_bits_everywhere_fall_short():
     report = explain(calibrated(with_a_huge_channel(), layers(INT8)), inputs=[X])
     advice = report.suggest_widening(80)
-    assert advice == []
     assert not advice.reached
-    assert "even with 16 bits everywhere" in advice.note
+    assert advice.sqnr >= advice.ceiling - 0.5 > min(report.outputs.values()) + 3
+    assert "This falls short" in advice.note
 
 
 @pytest.mark.parametrize("cure, target", [("suggest_widening", 38), ("suggest_float", 42)])

@@ -16,7 +16,6 @@ from harness.graphs import FIXED, INT8, UINT8, Builder, Shared, annotate, aten, 
 from harness.oracle import Oracle, Unresolvable
 from harness.random_graphs import random_graph
 from harness.sides import PREPARE, observers_of
-from torchao_pt2e_fix import AnnotationError
 from torchao_pt2e_fix import prepare as ours_module
 from torchao_pt2e_fix.compat.names import torchaos_prepare
 from torchao_pt2e_fix.prepare import _get_edge_or_node_to_qspec, _union
@@ -215,9 +214,7 @@ def test_a_ring_takes_the_fallback_last_and_passes_it_on():
         (y, (y, near)),
         (first, (first, second)),
     }
-    ring = r"(?s)\(x, neg_default\) .*-> neg_default \[.*-> \(x, neg_default\) [^>]*$"
-    with pytest.raises(AnnotationError, match=ring):
-        grouped(model)
+    assert grouped(model).resolution.specs[x, first] is INT8  # that of the other activations
 
 
 def test_specs_and_constructors_compare_by_value():
@@ -246,7 +243,7 @@ def test_small_and_random_annotations_have_the_oracles_groups_and_specs():
     tally = Counter(exhaustive.compare(model) for models in (small, others) for model in models)
     assert not tally["different"]
     assert tally["same groups"] > 2000
-    assert tally["both refuse"] > 1000
+    assert tally["both refuse"] > 100
 
 
 def test_any_three_sites_of_a_graph_are_among_the_small_graphs():

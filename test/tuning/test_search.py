@@ -3,7 +3,7 @@
 import math
 
 from torchao_pt2e_fix.tuning import Cost, Trial
-from torchao_pt2e_fix.tuning.ranking import Cure, Ranking
+from torchao_pt2e_fix.tuning.ranking import Cure, CureOrder
 from torchao_pt2e_fix.tuning.search import LEAST_SAVING, Search
 
 NOISE = {op: 8 - at for at, op in enumerate("abcdefgh")}
@@ -12,7 +12,7 @@ NOISE = {op: 8 - at for at, op in enumerate("abcdefgh")}
 def ranking_of(noise, prices, layers=None):
     cures = [Cure(frozenset((op,) for op in ops), value) for ops, value in noise.items()]
     prices = {(op,): prices.get(op, 0.1) for ops in noise for op in ops}
-    return Ranking(prices, cures, set(prices) if layers is None else {(op,) for op in layers})
+    return CureOrder(prices, cures, set(prices) if layers is None else {(op,) for op in layers})
 
 
 def searched(score, noise=NOISE, layers=None, **prices):

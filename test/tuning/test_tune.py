@@ -305,7 +305,9 @@ def test_all_of_wide_is_shown_and_wins_only_by_cost():
     def by_narrow_ops(model):
         return model.code.count("torch.int8")
 
-    shown, chosen = (tuned(wide=every_op(INT16), cost=cost) for cost in (None, by_narrow_ops))
+    shown, chosen = (
+        tuned(wide=every_op(INT16), cost=cost, widen_io=True) for cost in (None, by_narrow_ops)
+    )
     assert shown.all_wide.score > shown.score > -0.02
     assert f"With all of wide: score {shown.all_wide.score:.6g}" in str(shown)
     assert (chosen.reached, chosen.recipe, chosen.measured_cost) == (True, ["*"], 0)

@@ -363,22 +363,6 @@ def test_a_write_in_nested_blocks():
     assert is_right(net, prepared(net), OURS)
 
 
-@pytest.mark.parametrize("error", [RuntimeError, KeyError])
-def test_only_torchs_refusal_of_a_write_makes_us_rewrite_it(error):
-    class Failing(ByFunction):
-        def transform_for_annotation(self, model):
-            if model.graph.find_nodes(op="call_function", target=aten.add_.Tensor):
-                raise error("no writes")
-            return model
-
-    net = example_net(lambda m, x, y: ((h := m.fc(x))[:2].add_(y[:2]), h)[1])
-    if error is KeyError:
-        with pytest.raises(KeyError):
-            OURS.prepare(export(net, *X), Failing(len))
-    else:
-        assert is_right(net, OURS.prepare(export(net, *X), Failing(len)), OURS)
-
-
 def test_the_writes_are_traced_again_only_after_the_graph_has_changed():
     def traces(step):
         model = export(example_net(step), *X)
@@ -388,3 +372,28 @@ def test_the_writes_are_traced_again_only_after_the_graph_has_changed():
 
     assert traces(lambda m, x, y: m.fc(x).relu_()) == 1
     assert traces(EXAMPLES["a slice of an intermediate"]) == 2  # An alias is added.
+
+
+@pytest.mark.parametrize(
+    "target", [aten.add_.Tensor, aten.linear.default], ids=["a write", "another op"]
+)
+def test_only_a_failure_at_a_write_makes_us_rewrite_it(target):
+    class Refusing(torch.fx.Transformer):
+        def call_function(self, called, args, kwargs):
+            if called is target and has_write:
+                raise RuntimeError("not this op")
+            return super().call_function(called, args, kwargs)
+
+    class Failing(ByFunction):
+        def transform_for_annotation(self, model):
+            nonlocal has_write
+            has_write = model.graph.find_nodes(op="call_function", target=aten.add_.Tensor)
+            Refusing(model).transform()
+            return model
+
+    net, has_write = example_net(lambda m, x, y: ((h := m.fc(x))[:2].add_(y[:2]), h)[1]), None
+    if target is aten.add_.Tensor:
+        assert is_right(net, OURS.prepare(export(net, *X), Failing(len)), OURS)
+    else:
+        with pytest.raises(RuntimeError, match="not this op"):
+            OURS.prepare(export(net, *X), Failing(len))

@@ -9,9 +9,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from .names import Quantizer
+
+_ARMS_MARK = "_arm_annotation_info"  # in `meta["custom"]`
 
 
 class Backend(NamedTuple):
@@ -49,4 +51,10 @@ def backend_of(quantizer: object) -> Backend | None:
 def backend_by_marks(model: GraphModule) -> Backend:
     """Where the quantizer is not known. Only Arm's leave a mark on what they annotate."""
     marks = (node.meta.get("custom", ()) for node in model.graph.nodes)
-    return ARM if any("_arm_annotation_info" in mark for mark in marks) else Backend()
+    return ARM if any(_ARMS_MARK in mark for mark in marks) else Backend()
+
+
+def mark_as_float(node: Node) -> None:
+    """Arm's and Cortex-M's passes take the quantize ops around a marked op into that op."""
+    if (mark := node.meta.get("custom", {}).get(_ARMS_MARK)) is not None:
+        node.meta["custom"] = {**node.meta["custom"], _ARMS_MARK: type(mark)(quantized=False)}

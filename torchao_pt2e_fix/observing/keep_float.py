@@ -7,6 +7,7 @@ from collections import defaultdict
 
 from torch.fx import Node
 
+from ..compat.backends import mark_as_float
 from ..compat.names import Q_ANNOTATION_KEY
 from ..graph.index import GraphIndex
 from ..sharing.annotations import Spec, SpecBySite, is_annotated
@@ -24,6 +25,7 @@ def write_annotations(nodes: list[Node], specs: SpecBySite, kept_float: set[Node
         annotation = copy.copy(node.meta.pop(Q_ANNOTATION_KEY))  # It may serve several nodes.
         if node in kept_float:
             node.meta[KEPT_FLOAT] = True
+            mark_as_float(node)
             continue
         annotation.input_qspec_map, annotation.output_qspec = inputs[node], specs.get(node)
         node.meta[Q_ANNOTATION_KEY] = annotation

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from torch.fx import Node
 
@@ -132,18 +132,19 @@ def _not_float(
 
 
 def find_notices(
-    grouping: Grouping,
-    observers: Mapping[EdgeOrNode, Observer],
-    index: GraphIndex,
-    rings: Iterable[EdgeOrNode] = (),
+    grouping: Grouping, observers: Mapping[EdgeOrNode, Observer], index: GraphIndex
 ) -> list[Problem]:
-    """`rings` are those that have left the grouping, since they stay in float."""
     resolution, specs = grouping.resolution, grouping.resolution.specs
     found: dict[str, list[EdgeOrNode]] = defaultdict(list)
-    found["ring"] += dict.fromkeys([*resolution.donors, *rings])
+    found["ring"] += resolution.donors
     found["derived-split"] += grouping.split_by_sources()
     found["written-state"] += index.writes.blocked
-    found["output-ignored"] += _ignored_outputs(specs, index, observers)
+    not_in_rings = {
+        x: spec
+        for x, spec in specs.items()
+        if spec or resolution.ends.get(x) not in resolution.donors
+    }
+    found["output-ignored"] += _ignored_outputs(not_in_rings, index, observers)
     found["edge-ignored"] += _ignored_edges(resolution, index, observers)
     found["not-float"] += _not_float(specs, index, observers)
     for kind, site in _channel_axes(resolution, observers):

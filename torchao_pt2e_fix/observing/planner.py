@@ -17,7 +17,6 @@ from ..sharing.implicit import Rule
 from ..sharing.patterns import OpIndex
 from ..sharing.planning import make_plan
 from ..sharing.resolution import Resolution
-from ..sites import EdgeOrNode
 from . import checks, foreign
 from .insertion import insert_observers
 from .keep_float import put_observers_first, write_annotations
@@ -39,7 +38,6 @@ class Planner:
         self.model, self.index, self.options = model, GraphIndex(model, storages), options
         self.backend = backend or backend_by_marks(model)
         self.kept_float: set[Node] = set()
-        self.float_rings: list[EdgeOrNode] = []
 
     def checked_specs(self) -> SpecBySite:
         specs, names = checked_specs(self.model), OpIndex(self.model)
@@ -51,7 +49,6 @@ class Planner:
 
     def apply_options(self, resolution: Resolution) -> tuple[Resolution, Rule]:
         """The specs that are left once some ops are in float, and the rule for their links."""
-        self.float_rings = [ring for ring in resolution.donors if resolution.specs[ring] is None]
         resolution, rule, self.kept_float = make_plan(
             self.index, resolution, self.options, self.backend
         )
@@ -62,7 +59,7 @@ class Planner:
     def check(self, grouping: Grouping, observers: ObserverBySite) -> None:
         self.device = device_of(self.model)
         warn_of(checks.find_doubtful_specs(grouping, observers, self.index))
-        warn_of(find_notices(grouping, observers, self.index, self.float_rings))
+        warn_of(find_notices(grouping, observers, self.index))
         warn_of(find_lost_clips(grouping.resolution, self.backend))
 
     def insert(self, grouping: Grouping, observers: ObserverBySite) -> None:

@@ -75,3 +75,8 @@ def is_finite(value: object) -> bool:
         return True
     ends = (value if value.element_size() > 1 else value.float()).aminmax()  # NaN spreads to both.
     return all(map(math.isfinite, ends))
+
+
+def non_finite_in(value: torch.Tensor) -> set[str]:
+    tests = {"-inf": value.isneginf, "inf": value.isposinf, "NaN": value.isnan}
+    return {name for name, test in tests.items() if test().any()}

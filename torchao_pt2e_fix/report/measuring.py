@@ -92,5 +92,8 @@ def measure(simulation: Simulation, groups: list[Group]) -> Measurement:
     ranking = NoiseRanking(simulation, simulation.scores([simulation.everything])[0])
     ranking.confirm()
     findings = [_erased_finding(part, ranking, groups) for part in simulation.erased]
+    if score.non_finite:
+        message = f"The converted model's output holds {' and '.join(sorted(score.non_finite))}."
+        findings.append(Finding("non-finite", message))
     parts = ranking.estimates.parts_of_groups()
     return Measurement(*figures, noise_records(ranking, groups), findings, parts)

@@ -10,7 +10,6 @@ from torch.fx import Node
 from ..compat.backends import Backend
 from ..graph.index import GraphIndex
 from ..options import Options
-from ..sites import op_of
 from . import floating
 from .clips import sides_of_clips
 from .fusion import fused_kernels
@@ -32,7 +31,6 @@ def _ops_in_float(index: GraphIndex, resolution: Resolution, options: Options) -
         ops = fused_kernels(index, resolution.specs).whole(ops)
     elif ops and options.layout == "0.5":
         ops = older_kernels(index.float_edges(), resolution.specs).whole(ops)
-    ops |= set(map(op_of, resolution.in_float_rings()))
     return floating.with_their_weights(ops, index.edges()) if ops else ops
 
 

@@ -44,10 +44,6 @@ class Resolution:
         found = {id(spec) for spec in self.distinct_specs if sources(spec)}
         return {site: spec for site, spec in self.specs.items() if id(spec) in found}
 
-    def in_float_rings(self) -> list[EdgeOrNode]:
-        """The sites of the rings that found no spec to adopt."""
-        return [x for x, end in self.ends.items() if end in self.donors and self.specs[x] is None]
-
     def cycle(self, ring: EdgeOrNode) -> list[EdgeOrNode]:
         """The sites of a ring, from this one on."""
         sites = [ring]

@@ -83,7 +83,8 @@ class Evaluator:
             self.remark = why_never_quantized(prepared, hidden)
         with torch.inference_mode(False):
             inputs = self.scorer.sample.calls or self.batches
-            self.replica = Replica(prepared, inputs, once=False)
+            # It holds nodes of the model that it gets, which would keep the converted one alive.
+            self.replica = Replica(copy_model(prepared, shares_weights=True), inputs, once=False)
         if self.fit_weights:
             self.fitted = fit(prepared, self.batches)
             for weight, integers in fitted_weights(

@@ -30,7 +30,6 @@ from ..problems import Problem, warn_of
 from .assignments import assign_results, bypass_copies, can_be_assigned
 from .blocks import keep_writing_blocks
 from .buffers import hide_written_tensors, reveal_written_tensors
-from .clearing import clear_observers
 from .lost import (
     BUFFER,
     INPUT,
@@ -133,6 +132,8 @@ class Writes:
         """Take the annotations out of the way of the writes."""
         if not self.has_any or options.writes != "in-place":
             return []
+        from .clearing import clear_observers
+
         cleared = clear_observers(model, self.storages.of(model), options)
         if cleared.has_moved_observers:
             self.unlike.add("buffers")

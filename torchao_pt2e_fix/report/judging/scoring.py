@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
+from ...observing.statistics import non_finite_in
 from .entries import Expected, Part
 from .signal import Signal, squared_error
 
@@ -38,6 +39,7 @@ class Score:
     def __init__(self, signal: Signal, parts: Iterable[Part]) -> None:
         self.signal, self.noise_together = signal, 0.0
         self.noise = dict.fromkeys(parts, 0.0)
+        self.non_finite: set[str] = set()  # what the outputs hold where float's are finite
         self._equal, self._entries = Counter[str](), Counter[str]()  # of the integer outputs
 
     def add(self, expected: Mapping[str, Expected], given: Mapping[str, torch.Tensor]) -> None:
@@ -46,6 +48,8 @@ class Score:
             for path, x in with_a_figure(expected).items()
         }
         self.noise_together += sum(errors.values())
+        for path in (path for path, error in errors.items() if error == math.inf):
+            self.non_finite |= non_finite_in(given[path])
         for part in self.noise:
             output, error = expected[part.output], errors[part.output]
             if (entries := part.entries(output)) is not output.finite:

@@ -1,9 +1,10 @@
 """How much information each part of the float outputs holds.
 
 An output of 290 ± 0.2 is told apart from others by the 0.2 alone. So the signal is how much each
-entry varies from one batch to the next, whatever the layout. With a single batch, the inputs are
-taken to lie along the first axis. With a single input, it is how much the entries differ from each
-other. If they do not, it is their size.
+entry varies from one input to the next. Inputs are taken to lie along the first axis, unless the
+batches show that it mostly holds a constant, such as a table of anchors. Then each batch is one
+input. With a single input, it is how much the entries differ from each other. If they do not, it is
+their size.
 """
 
 from __future__ import annotations
@@ -86,8 +87,9 @@ class _Accumulator:
 
     def signal(self) -> float:
         float_noise = self.squares * (4 * torch.finfo(torch.float32).eps) ** 2
-        spreads = self.across_batches, self.across_inputs, self.across_entries
-        variations = (spread.variation() for spread in spreads)
+        batches, inputs = self.across_batches.variation(), self.across_inputs.variation()
+        # Rows are the more reliable, unless most of what tells them apart is in every batch alike.
+        variations = batches * (batches < inputs / 2), inputs, self.across_entries.variation()
         return next((x for x in variations if x > float_noise), self.squares)
 
 

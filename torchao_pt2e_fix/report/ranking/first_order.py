@@ -19,7 +19,7 @@ from torch.fx import Interpreter, Node
 
 from ...calibrating.batches import Arguments
 from ...compat.tensors import fake_mode, tree_leaves, tree_map_only
-from ...graph.editing import tensors_of
+from ...graph.ops import attribute
 from ..judging.scoring import Score
 from ..running.replica import Gate, in_float
 from ..running.segments import SizeRecorder, plan_segments, run_in_segments
@@ -191,19 +191,17 @@ class _Estimator:
     def _has_derivative(self, batch: Arguments) -> bool:
         """Not if an op has none, or a write or a loop is in its way. Fake tensors tell for free."""
         with fake_mode() as fake, torch.enable_grad():
-            t, self.replica.mode = (
-                torch.zeros((), requires_grad=True),
-                lambda _, x: x + t if is_roundable(x) else x,
-            )
-            state = {name: fake(x) for name, x in tensors_of(self.replica.model).items()}
+            t = torch.zeros((), requires_grad=True)
+            model = self.replica.model
+            attributes = model.graph.find_nodes(op="get_attr")
+            values = {x: tree_map_only(torch.Tensor, fake, attribute(x)) for x in attributes}
+            self.replica.mode = lambda _, x: x + t if is_roundable(x) else x
             try:
-                inputs = tree_map_only(torch.Tensor, fake, batch)
-                results = torch.func.functional_call(
-                    self.replica.model, state, inputs, tie_weights=False
+                results = Interpreter(model).run(
+                    *tree_map_only(torch.Tensor, fake, batch), initial_env=values
                 )
-                torch.autograd.grad(
-                    [x.sum() for x in tree_leaves(results) if getattr(x, "requires_grad", False)], t
-                )
+                sums = [x.sum() for x in tree_leaves(results) if getattr(x, "requires_grad", False)]
+                torch.autograd.grad(sums, t)
             except RuntimeError:
                 return False
             finally:

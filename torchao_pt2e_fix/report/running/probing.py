@@ -19,6 +19,7 @@ from ...observing.statistics import (
     is_finite,
     is_waiting_for_calibration,
     levels_of,
+    non_finite_in,
 )
 from .replica import Gate, Replica
 
@@ -37,8 +38,7 @@ class RangeRecorder:
         value = value.detach() if value.element_size() > 1 else value.float()
         low, high = map(float, value.aminmax())
         if not math.isfinite(high - low):
-            tests = {"-inf": value.isneginf, "inf": value.isposinf, "NaN": value.isnan}
-            self.non_finite |= {name for name, test in tests.items() if test().any()}
+            self.non_finite |= non_finite_in(value)
             value = value[value.isfinite()]
             if not value.numel():
                 return

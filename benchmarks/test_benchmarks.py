@@ -65,7 +65,14 @@ def test_a_failing_model_shrinks_to_its_cause():
 
 
 def test_never_worse(tmp_path):
-    sizes = "--first=2", "--programs=2", "--softmaxes=1", "--architectures=resnet", "--convnets=1"
+    sizes = (
+        "--first=2",
+        "--programs=2",
+        "--softmaxes=1",
+        "--architectures=resnet",
+        "--convnets=1",
+        "--variants=1",
+    )
     result = python(
         "-m", "benchmarks.never_worse", *sizes, "--quantizers=xnnpack", "--keep", tmp_path
     )

@@ -1,0 +1,224 @@
+"""A clip that lowering deletes still clips, as each backend's integer reference shows."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from harness.fingerprint import describe
+from harness.lowering import is_old_executorch
+from harness.models import conv_net
+from harness.quantizers import BACKENDS
+from harness.random_convnets import MARGIN, images, in_python_and_in_integers, random_convnet
+from harness.sides import OURS, STOCK, warning_kinds
+from torchao_pt2e_fix.graph.bounds import BoundsChecker
+from torchao_pt2e_fix.graph.index import GraphIndex
+
+pytestmark = pytest.mark.usefixtures("without_gradients")
+NEEDS_THE_REFERENCE_MODEL = pytest.mark.skipif(is_old_executorch(), reason="it has none")
+
+X = images()[0]
+LOST = {
+    "cat": lambda m, x: torch.cat([m.a(x).relu(), m.b(x)], 1),
+    "hardtanh": lambda m, x: torch.cat([functional.hardtanh(m.a(x), 0, 6), m.b(x)], 1),
+    "pad": lambda m, x: functional.pad(m.a(x).relu_(), (1, 1), value=-1.0),
+    "a cast": lambda m, x: torch.cat([m.a(x).relu(), (x.clamp(-2, 2) > 0).int().neg().float()], 1),
+    "a higher top": lambda m, x: torch.cat(
+        [functional.hardtanh(m.a(x * 9), 0, 6), m.b(x * 9).relu()], 1
+    ),
+    "after an add": lambda m, x: torch.cat([(m.a(x) + x).relu(), m.b(x)], 1),
+    "a view between": lambda m, x: torch.cat([m.a(x).relu().flatten(1), m.b(x).flatten(1)], 1),
+}
+SOUND = {
+    "two relus": lambda m, x: torch.cat([m.a(x).relu(), m.b(x).relu()], 1),
+    "a pool and zeros": lambda m, x: functional.pad(
+        functional.max_pool2d(m.a(x).relu(), 2), (1, 1)
+    ),
+    "the end of a convnet": lambda m, x: functional.adaptive_avg_pool2d(m.a(x).relu(), 1),
+    "a higher top": lambda m, x: torch.cat([functional.hardtanh(m.a(x), 0, 6), m.b(x).relu()], 1),
+    "a sigmoid": lambda m, x: torch.cat([m.a(x).relu(), m.b(x).sigmoid()], 1),
+    "a relu that is not fused": lambda m, x: torch.cat([(m.a(x) + x).relu(), m.b(x)], 1),
+}
+
+
+def graphs(step, name):
+    backend, net = BACKENDS[name], conv_net(step, "a", "b")
+    inputs = (X.contiguous(memory_format=torch.channels_last),)
+    flows = STOCK, OURS
+    return [describe(x.prepare(backend.export(net, inputs), backend.quantizer())) for x in flows]
+
+
+@NEEDS_THE_REFERENCE_MODEL
+@pytest.mark.parametrize(
+    ("case", "name"),
+    [
+        *((case, "ethos-u") for case in ("cat", "hardtanh", "pad", "a view between")),
+        *(("cat", name) for name in ("ethos-u-legacy", "cortex-m", "cadence-fused")),
+        *((case, "cortex-m") for case in ("hardtanh", "a cast", "a higher top", "after an add")),
+    ],
+)
+def test_a_fused_relu_shares_no_scale_with_negative_values(case, name):
+    assert min(in_python_and_in_integers(conv_net(LOST[case], "a", "b"), name, OURS)) > 35
+
+
+@NEEDS_THE_REFERENCE_MODEL
+@pytest.mark.parametrize("name", ["ethos-u", "cortex-m", "cadence-fused"])
+def test_with_stock_the_relu_is_lost(name):
+    net = conv_net(LOST["cat"], "a", "b")
+    in_python, in_integers = in_python_and_in_integers(net, name, STOCK)
+    assert in_integers < 10 < 35 < in_python
+
+
+@pytest.mark.parametrize("step", SOUND.values(), ids=SOUND)
+def test_a_group_that_keeps_its_clip_stays_as_with_stock(step):
+    theirs, ours = graphs(step, "ethos-u")
+    assert ours == theirs
+
+
+@pytest.mark.parametrize("name", ["xnnpack", "samsung", "cadence-wakeword", "ethos-u-16a8w"])
+def test_other_backends_and_unfused_relus_stay_as_with_stock(name):
+    theirs, ours = graphs(LOST["cat"], name)
+    assert ours == theirs
+
+
+@NEEDS_THE_REFERENCE_MODEL
+@pytest.mark.parametrize("seed", range(2))
+def test_random_convnets_keep_their_figure_in_integers(seed):
+    name = ["ethos-u", "ethos-u-legacy"][seed % 2]
+    in_python, in_integers = in_python_and_in_integers(random_convnet(seed), name, OURS)
+    assert in_integers > in_python - MARGIN
+
+
+@NEEDS_THE_REFERENCE_MODEL
+@pytest.mark.parametrize("least", [-128, -64])
+def test_a_spec_that_defeats_the_saturation_warns(least):
+    from executorch.backends.arm.quantizer import get_symmetric_quantization_config as config
+
+    net = conv_net(lambda m, x: m.b(m.a(x).relu()), "a", "b")
+    quantizer = BACKENDS["ethos-u"].quantizer().set_global(config(act_qmin=least))
+    with warning_kinds() as kinds:
+        _, in_integers = in_python_and_in_integers(net, "ethos-u", OURS, quantizer)
+    assert kinds == ["clip-lost"] * (in_integers < 10) == ["clip-lost"] * (least == -64)
+
+
+def through_every_shared_op(h, other):
+    """The ops that Arm's quantizers share through. `h` is never negative, and `other` is."""
+    aten, index, mask = torch.ops.aten, torch.tensor([1, 0]), other > 0
+    copies = [
+        aten.alias_copy(h),
+        aten.detach_copy(h),
+        aten.unfold_copy(h, 2, 2, 1),
+        aten.permute_copy(h, [0, 2, 1, 3]),
+    ]
+    copies += [
+        aten.transpose_copy(h, 1, 2),
+        aten.t_copy(h[0, 0]),
+        aten.expand_copy(h, [2, 4, 8, 8]),
+        aten.select_copy(h, 1, 0),
+    ]
+    copies += [
+        aten.slice_copy(h, 1, 0, 2),
+        *aten.split_copy(h, 2, 1),
+        aten.as_strided_copy(h, [4], [2]),
+        aten.view_copy(h, [-1]),
+    ]
+    copies += [
+        aten.squeeze_copy(h),
+        aten.squeeze_copy(h, 0),
+        aten.unsqueeze_copy(h, 0),
+        aten._unsafe_view(h, [-1]),
+        aten.alias(h),
+    ]
+    views = [
+        h.permute(0, 2, 1, 3).contiguous(),
+        h.transpose(1, 2),
+        h[0, 0].t(),
+        h.expand(2, -1, -1, -1),
+        h[:, :2],
+        *h.unbind(1),
+    ]
+    views += [
+        *h.split(2, 1),
+        *h.split([1, 3], 1),
+        *h.chunk(2, 1),
+        h.squeeze(),
+        h.squeeze(0),
+        h.squeeze((0,)),
+        h.unsqueeze(0),
+    ]
+    views += [
+        h.reshape(-1),
+        h.view(-1),
+        h.view_as(other),
+        h.unflatten(1, (2, 2)),
+        h.flatten(),
+        h.clone().squeeze_(0),
+    ]
+    moves = [
+        h.repeat(2, 1, 1, 1),
+        h.repeat_interleave(2, 1),
+        h.tile(2),
+        h.flip(1),
+        h.roll(1, 1),
+        h.index_select(1, index),
+        h[:, index],
+    ]
+    moves += [
+        h.gather(1, mask.long()),
+        functional.pixel_shuffle(h, 2),
+        functional.pixel_unshuffle(h, 2),
+        functional.dropout(h, 0.5, False),
+    ]
+    moves += [
+        h.min(1)[0],
+        h.max(1)[0],
+        h.amin(1),
+        h.amax(1),
+        h.mean(1),
+        h.sum(1),
+        -h,
+        h.abs(),
+        functional.interpolate(h, scale_factor=2),
+    ]
+    moves += [
+        functional.adaptive_avg_pool2d(h, 3),
+        functional.avg_pool2d(h, 2),
+        functional.max_pool2d(h, 2),
+        functional.interpolate(h, 16, mode="bilinear"),
+    ]
+    moves += [functional.pad(h, (1, 1), value=x) for x in (0.0, -1.0)] + [
+        functional.pad(h, (1, 1, 1, 1), "reflect"),
+        aten.constant_pad_nd(h, [1, 1], -1),
+    ]
+    moves += [h.clamp(max=x) for x in (1, -1)] + [
+        functional.hardtanh(h),
+        functional.hardtanh(h, -2, -1),
+        h.masked_fill(mask, -1),
+        h.masked_fill(mask, 1),
+    ]
+    for y in (h * 2, other):
+        moves += [
+            torch.minimum(h, y),
+            torch.maximum(h, y),
+            torch.where(mask, h, y),
+            h.clamp(max=y),
+            h.clamp(min=y),
+            y.relu(),
+        ]
+        moves += [
+            join([h, y]) for join in (torch.cat, torch.concat, torch.concatenate, torch.stack)
+        ]
+        moves += [h.index_copy(1, index, y[:, :2]), h.index_put((index[1:],), y)]
+    return *copies, *views, *moves, other.long().float(), mask.float()
+
+
+def test_a_tensor_counts_as_negative_just_where_real_runs_make_it_so():
+    net = conv_net(lambda m, x: through_every_shared_op(x.relu(), x.flip(1) - 0.1))
+    model = BACKENDS["ethos-u"].export(net, (X * 3,))
+    checker, results = (
+        BoundsChecker(GraphIndex(model), (0, float("inf"))),
+        model.graph.output_node().args[0],
+    )
+    assert len(results) > 90
+    assert [x.name for x in results if not checker.stays_within(x)] == [
+        node.name for node, value in zip(results, model(X * 3), strict=True) if value.min() < 0
+    ]
