@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from packaging.version import Version
 
+from torchao_pt2e_fix.graph.ops import arguments, name_of
+
 from .quantizers import BACKENDS
 
 
@@ -164,7 +166,14 @@ def after_cadence(
     program = torch.export.export(converted, inputs, strict=True)
     QuantFusionPass([x.pattern for x in quantizer.quantizers], program)(program.graph_module)
     program.graph_module.graph.eliminate_dead_code()
-    return program.module()
+    model = program.module()
+    # These three references take the multiplier with the other sign than the fusion gives it.
+    for node in model.graph.nodes:
+        if name_of(node).removeprefix("cadence::quantized_") in ("linear", "relu", "matmul"):
+            given = arguments(node)
+            node.args, node.kwargs = (), given | {"out_multiplier": -given["out_multiplier"]}
+    model.recompile()
+    return model
 
 
 def lowering_for(name: str) -> Callable[..., Callable[..., Any]] | None:

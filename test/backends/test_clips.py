@@ -21,7 +21,7 @@ LOST = {
     "cat": lambda m, x: torch.cat([m.a(x).relu(), m.b(x)], 1),
     "hardtanh": lambda m, x: torch.cat([functional.hardtanh(m.a(x), 0, 6), m.b(x)], 1),
     "pad": lambda m, x: functional.pad(m.a(x).relu_(), (1, 1), value=-1.0),
-    "a cast": lambda m, x: torch.cat([m.a(x).relu(), (x.clamp(-2, 2) > 0).int().neg().float()], 1),
+    "a cast": lambda m, x: torch.cat([m.a(x).relu(), (x * 3).int().float()], 1),
     "a higher top": lambda m, x: torch.cat(
         [functional.hardtanh(m.a(x * 9), 0, 6), m.b(x * 9).relu()], 1
     ),
@@ -57,7 +57,8 @@ def graphs(step, name):
     ],
 )
 def test_a_fused_relu_shares_no_scale_with_negative_values(case, name):
-    assert min(in_python_and_in_integers(conv_net(LOST[case], "a", "b"), name, OURS)) > 35
+    least = 22 if case == "a cast" else 35  # A cast makes a whole step of a small error.
+    assert min(in_python_and_in_integers(conv_net(LOST[case], "a", "b"), name, OURS)) > least
 
 
 @NEEDS_THE_REFERENCE_MODEL

@@ -58,17 +58,17 @@ def test_grey_to_rgb_works_on_cadence_with_install_alone():
     net = Net(lambda m, x: m.conv(torch.cat([x, x, x], 1) / 255), conv=nn.Conv2d(3, 4, 3))
     x, quantizer = torch.rand(1, 1, 8, 8) * 255, BACKENDS["cadence-wakeword"].quantizer
     with pytest.raises(RecursionError):
-        STOCK.prepare(export(net, x), quantizer())
+        STOCK.prepare(export(net, x, strict=True), quantizer())
     install()
     with warning_kinds() as kinds:
-        model = calibrate(STOCK.prepare(export(net, x), quantizer()), [x])
+        model = calibrate(STOCK.prepare(export(net, x, strict=True), quantizer()), [x])
     assert kinds == ["ring"]
     assert snr(net(x), after_cadence(STOCK.convert(model), (x,), quantizer())(x)) > 30
 
 
 @pytest.mark.parametrize("name", ["cortex-m", "ethos-u"])
 def test_an_export_with_guards_is_prepared_and_keeps_them(name):
-    net, quantizer = conv_net(lambda m, x: m.conv(x) * 3), BACKENDS[name].quantizer
+    net, quantizer = conv_net(lambda m, x: m.conv(x) + 3), BACKENDS[name].quantizer
     with pytest.raises(Exception, match="call_module is not supported|running the '.*Pass' pass"):
         STOCK.prepare(export(net, image()), quantizer())
     model = OURS.convert(calibrate(OURS.prepare(export(net, image()), quantizer()), [image()]))

@@ -25,7 +25,7 @@ def check_opens(model, prepared_state, converted_state, output):
     model.load_state_dict(prepared_state)
     model = OURS.convert(model)
     assert torch.equal(copy.deepcopy(model)(X.clone()), output)
-    model._frozen_param0.zero_()
+    next(iter(model.state_dict().values())).zero_()
     model.load_state_dict(converted_state)
     assert torch.equal(model(X.clone()), output)
 
@@ -44,7 +44,10 @@ def test_a_state_needs_the_layout_of_its_release_only_if_observers_have_moved(na
     for release, commit in COMMITS.items():
         saved = torch.load(SAVED["FOLDER"] / f"{commit}.pt")[name]
         if release in moved_since:
-            check_refused(present, saved[0], release)
+            if name == "only weights":  # It had no observer at all, so its state is the float one.
+                assert copy.deepcopy(present).load_state_dict(saved[0], strict=False).missing_keys
+            else:
+                check_refused(present, saved[0], release)
             check_opens(make(layout=release), *saved)
         else:
             check_opens(copy.deepcopy(present), *saved)

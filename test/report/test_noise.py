@@ -78,8 +78,9 @@ def test_the_ranking_and_the_decibels_are_those_of_a_sweep_and_of_the_converted_
     assert report.sqnr == pytest.approx(snr(*results), abs=0.01)
     lines = str(report).splitlines()
     assert lines[0] == f"Output: {centred_snr(*results):.1f} dB, on 128 inputs in 2 batches."
-    assert "rounding of" in lines[3]
-    assert "layers.3 at " in lines[4]
+    first = lines.index("The noisiest groups:") + 1
+    assert "layers.3, activation: tune" in lines[first]
+    assert "rounding of" in lines[first + 1]
 
 
 @pytest.mark.parametrize("axis", [0, 1, -1])

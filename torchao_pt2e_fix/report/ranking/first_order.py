@@ -195,7 +195,8 @@ class _Estimator:
             model = self.replica.model
             attributes = model.graph.find_nodes(op="get_attr")
             values = {x: tree_map_only(torch.Tensor, fake, attribute(x)) for x in attributes}
-            self.replica.mode = lambda _, x: x + t if is_roundable(x) else x
+            tap = t, lambda: None, torch.empty(0)  # with no error to note
+            self.replica.mode = lambda _, x: _Tap.apply(x, *tap) if is_roundable(x) else x
             try:
                 results = Interpreter(model).run(
                     *tree_map_only(torch.Tensor, fake, batch), initial_env=values
