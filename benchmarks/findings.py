@@ -52,7 +52,7 @@ def _traps() -> dict[str, tuple[nn.Module, tuple[int, ...]]]:
 
 
 @torch.no_grad()
-def measure(name: str, quantizer: str = "xnnpack") -> tuple[list[object], float]:
+def measure(name: str, quantizer: str = "xnnpack") -> tuple[list[str], float]:
     """A row, and how far the report is from the converted model."""
     backend, seen, unseen = BACKENDS[quantizer], list[Any](), list[Any]()
     if name in SUBJECTS:

@@ -116,7 +116,7 @@ def in_4_bits(subject: Subject) -> Result:
     four = XNNPACK.quantizer(is_per_channel=True, is_dynamic=True, weight_qmin=-8, weight_qmax=7)
     eight = XNNPACK.quantizer(is_per_channel=True, is_dynamic=True)
     grouped = copy.deepcopy(subject.net)
-    quantize_(grouped, Int8DynamicActivationIntxWeightConfig(torch.int4, PerGroup(32)))
+    quantize_(grouped, Int8DynamicActivationIntxWeightConfig(vars(torch)["int4"], PerGroup(32)))
     files = {"float": lower(subject.net), "groups of 32": lower(grouped)}
     files["4 bits"] = lower(_converted(subject, four))
     files["fitted"] = lower(_converted(subject, four, fits=True))

@@ -56,6 +56,8 @@ def test_the_page_shows_findings_bars_and_pictures_and_filters(browser):
     assert "dB, on 1 input in 1 batch" in page.locator("h1").inner_text()
     assert "rounding" in page.locator("#noise tr").nth(1).inner_text()
     assert "precision-loss" in page.locator(".finding").inner_text()
+    assert not page.locator("img").first.is_visible()  # The drawings must not crowd out the answer.
+    page.click("#sharing > summary")
     assert page.locator("img").first.evaluate("img => img.naturalWidth") > 100
     own, group = (page.locator(f".bar .{part}").first.bounding_box() for part in ("own", "group"))
     assert group["width"] / own["width"] == pytest.approx(16, rel=0.05)
@@ -72,7 +74,7 @@ def test_users_text_stays_text_in_the_page_and_the_notebook(browser, text):
     for frame in (open_page(browser, report.to_html()).main_frame, notebook.frames[1]):
         assert frame.locator(".finding .line").inner_text() == text
         assert f"in {text} at model.py:7" in frame.locator(".finding").inner_text()
-        assert f"in {text} at model.py:7" in frame.locator("#noise").inner_text()
+        assert f"in {text} at model.py:7" in frame.locator("#noise").text_content()
         assert frame.locator("script").count() == 1
         assert frame.evaluate("window.ran") is None
 
@@ -93,7 +95,7 @@ def test_users_text_stays_text_in_the_picture(text):
 def test_without_graphviz_the_page_says_how_to_get_pictures(browser, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     page = open_page(browser, report_with().to_html())
-    assert "install Graphviz" in page.locator(".notice").inner_text()
+    assert "install Graphviz" in page.locator(".notice").text_content()
     assert (page.locator("img").count(), page.locator("#groups > tbody > tr").count()) == (0, 2)
 
 

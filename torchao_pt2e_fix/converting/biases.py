@@ -8,6 +8,7 @@ channel's weights hardly count beside its bias, so they can be rounded more coar
 from __future__ import annotations
 
 import copy
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -34,7 +35,9 @@ _MESSAGE = (
 def derived_scale(observer: torch.nn.Module, tensor: Node) -> torch.Tensor | None:
     """What a derived observer gives for `tensor`, if its sources are calibrated. If the user's
     `derive_qparams_fn` gives nothing of use, the error says where."""
-    sources = observer.obs_or_fqs if isinstance(observer, DerivedObserverOrFakeQuantize) else [None]
+    sources: Any = (
+        observer.obs_or_fqs if isinstance(observer, DerivedObserverOrFakeQuantize) else [None]
+    )
     if any(x is None or is_waiting_for_calibration(x) for x in sources):
         return None
     where = f"The derive_qparams_fn of the spec on {describe(tensor)}"
@@ -64,7 +67,7 @@ def derived_scale(observer: torch.nn.Module, tensor: Node) -> torch.Tensor | Non
 def _biases(index: GraphIndex) -> dict[Node, torch.Tensor]:
     """By the call of a derived observer, the constant that it will round, with any norm in it."""
     changing = [s for s in index.storages if any(op.target != BATCH_NORM for _, op in s.writes)]
-    constants, values = Constants(index.model, changing), {}
+    constants, values = Constants(index.model, changing), dict[Node, torch.Tensor]()
     fused = {x.conv: x for x in find_fused(index.model)}
     for call, observer in index.observer_at.items():
         layer = next((x for x in call.users if ops.arguments(x).get("bias") is call), None)

@@ -44,7 +44,7 @@ _PART = (
 )
 
 State: TypeAlias = Mapping[str, Any]
-Scales: TypeAlias = dict[str, list[list[float]]]  # by digest: each op's scale and zero point
+Scales: TypeAlias = dict[str, list[list[Any]]]  # by digest: each op's scale and zero point
 
 
 def _digest(value: object) -> str:
@@ -80,10 +80,10 @@ def _scales_of(model: GraphModule) -> Scales:
     return {key: [list(x.args[1:3]) for x in nodes] for key, nodes in _ops_by_tensor(model).items()}
 
 
-def _matched(model: GraphModule, saved: Scales) -> dict[Node, list[float]]:
+def _matched(model: GraphModule, saved: Scales) -> dict[Node, list[Any]]:
     """Another export may round a tensor more often, as around a view. If it has several scales,
     only their order tells them apart, so there must be as many."""
-    own, matched = _ops_by_tensor(model), {}
+    own, matched = _ops_by_tensor(model), dict[Node, list[Any]]()
     for key in own.keys() | saved.keys():
         nodes, qparams = own.get(key, []), saved.get(key, [])
         if nodes and qparams and qparams.count(qparams[0]) == len(qparams):
@@ -94,7 +94,7 @@ def _matched(model: GraphModule, saved: Scales) -> dict[Node, list[float]]:
     return matched
 
 
-def _matched_as_in_0_5(model: GraphModule, saved: Mapping[str, Any]) -> dict[Node, list[float]]:
+def _matched_as_in_0_5(model: GraphModule, saved: Mapping[str, Any]) -> dict[Node, list[Any]]:
     """That release saved the scales in their order, with one digest of the whole graph."""
 
     def describe(node: Node) -> str:
@@ -141,7 +141,7 @@ def _save(model: GraphModule, state: State, prefix: str, metadata: dict[str, obj
                 setattr(tensor, _KEY, scales)
 
 
-def _set_scales(model: GraphModule, matched: dict[Node, list[float]]) -> None:
+def _set_scales(model: GraphModule, matched: dict[Node, list[Any]]) -> None:
     for node, qparams in matched.items():
         node.args = (node.args[0], *qparams, *node.args[3:])
     for graph in ops.graphs_of(model):

@@ -74,8 +74,7 @@ def convert_fitted(
     converted = convert(prepared)
     for name, tensor in converted.named_buffers(recurse=False):
         if name.startswith("_frozen_param") and tensor.ndim > 1 and not tensor.is_floating_point():
-            if (integers := fitted.get(digest_of(tensor))) is not None:
-                tensor.copy_(integers)
+            tensor.copy_(fitted.get(digest_of(tensor), tensor))
     # Without `fold_quantize` the float weight stays. It gets values that round to the integers.
     attributes = converted.graph.find_nodes(op="get_attr")
     read_in_float = {x.target for x in attributes if not all(map(ops.is_quantize, x.users))}

@@ -25,7 +25,7 @@ _CONVS = {"conv1d", "conv2d", "conv3d", "convolution"}
 def digest_of(integers: Tensor) -> str:
     """Equal for equal values and shapes, whatever the dtype."""
     values = integers.to("cpu", torch.int16).contiguous().numpy()
-    return f"{tuple(integers.shape)} {hashlib.sha256(values).hexdigest()}"
+    return f"{tuple(integers.shape)} {hashlib.sha256(values.data).hexdigest()}"
 
 
 def input_of(layer: Node) -> Node:
@@ -110,7 +110,7 @@ def _grid_of(call: Node, observer: torch.nn.Module, value: Tensor) -> WeightGrid
         return None
     if is_waiting_for_calibration(observer):
         raise ValueError(
-            f"The observer of {describe(call.args[0])} has seen no data, so there is no scale to "
+            f"The observer of {describe(call.all_input_nodes[0])} has seen no data, so there is no scale to "
             "fit to. Calibrate the model before you convert it."
         )
     grid, rounded = weight_grid(observer, value), as_converted(observer, None)(value)
@@ -126,7 +126,10 @@ def find_weights(index: GraphIndex) -> dict[str, Weight]:
     rounded too, as a tied embedding may, is left out."""
     constants, weights, unfit = Constants(index.model, index.storages), dict[str, Weight](), set()
     for call, observer in index.observer_at.items():
-        if call.args[0] not in constants or (value := constants.value(call.args[0])).ndim < 2:
+        if (
+            call.all_input_nodes[0] not in constants
+            or (value := constants.value(call.all_input_nodes[0])).ndim < 2
+        ):
             continue
         if (
             not value.is_floating_point()

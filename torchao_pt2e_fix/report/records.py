@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import pickle
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -251,13 +251,13 @@ class Contents:
         noise = [entry for entry in self.noise or () if entry.share and entry.next_step]
         if not noise:
             return ""
-        steps = Counter[str]()
+        steps: dict[str, float] = defaultdict(float)
         for entry in noise:
             steps[entry.next_step] += entry.share
         weights = share_of_weights(noise)
         return (
             f"Weights make {weights:.0%} of the noise, and activations {max(1 - weights, 0):.0%}. "
-            f"Next: {steps.most_common(1)[0][0]}."
+            f"Next: {max(steps, key=steps.__getitem__)}."
         )
 
     def noisiest(self, most: int) -> list[Noise]:

@@ -51,7 +51,7 @@ def _non_negative(index: GraphIndex) -> set[Node]:
         if name in _NEVER_NEGATIVE or (isinstance(bound, int | float) and bound >= 0):
             found.add(node)
         elif node.op == "call_function" and _keeps_the_sign(node):
-            if found.issuperset(filter(index.carries_floats, node.all_input_nodes)):
+            if found.issuperset(x for x in node.all_input_nodes if index.carries_floats(x)):
                 found.add(node)
     return found
 

@@ -81,7 +81,7 @@ class _Clearing:
         if storage.base.op == "placeholder" or (storage.is_state and any(map(is_our_copy, writes))):
             views = [op for _, op in storage.views_behind(storage.ends) if writes[0] < op]
             for op in (*writes, *views):
-                sites = [op, *((tensor, op) for tensor in op.all_input_nodes)]
+                sites: list[EdgeOrNode] = [op, *((tensor, op) for tensor in op.all_input_nodes)]
                 owners = [self.ends.get(x, x) for x in sites if self.specs.get(x)]
                 if len(set(owners)) < len(owners) and (
                     op in views or op.target is aten.copy_.default

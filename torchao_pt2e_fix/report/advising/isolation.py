@@ -14,7 +14,7 @@ import networkx as nx
 
 from ...observing.statistics import Range
 from ...sites import Site
-from ..grid import hull
+from ..grid import Grid, hull
 from ..links import Links
 from ..records import Chain, Loss
 
@@ -81,7 +81,7 @@ class _Parts:
         return self.losses[site].group.grid.width(self.spans[self.parts[site]])
 
     def try_to_join(self, op: str) -> bool:
-        joined = defaultdict(set)
+        joined: dict[tuple[Hashable, Grid], set[Hashable]] = defaultdict(set)
         for site, hub in self.hubs[op].items():
             joined[self.parts[site], self.losses[site].group.grid] |= {
                 self.parts[site],

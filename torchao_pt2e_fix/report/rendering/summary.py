@@ -48,7 +48,8 @@ def _precision(report: Contents) -> Iterator[str]:
         source = entry.site.source
         line = f" at {os.path.basename(source.file)}:{source.line}" if source else ""
         alone = f"alone {show_decibels(entry.sqnr)} (group {entry.group.index})"
-        yield f"    {entry.cause} of {entry.site.name}{line}, {alone}"
+        name = f"the weight of {entry.site.consumer}" if entry.is_weight else entry.site.name
+        yield f"    {entry.cause} of {name}{line}, {alone}"
 
 
 def _sums(report: Contents, depth: int | None) -> Iterator[str]:
