@@ -6,7 +6,7 @@ from torch import nn
 
 from harness.against_stock import faults_against
 from harness.fingerprint import describe
-from harness.lowering import after_cadence, is_old_executorch, lowered
+from harness.lowering import after_cadence, as_tosa, is_old_executorch, lowered
 from harness.matrix import Row
 from harness.models import Net, conv_net, image
 from harness.ordinary import attempt_ordinary
@@ -129,6 +129,8 @@ def test_tune_keeps_the_types_of_inputs_and_outputs(names):
     assert (kept.recipe, widened.recipe) == (["*", "!io"], ["*"])
     assert [x.itemsize for x in types_at_the_ends(kept.model)] == [1]
     assert [x.itemsize > 1 for x in types_at_the_ends(widened.model)] == [True]
+    if names[0] == "ethos-u":
+        assert snr(net(x), as_tosa(kept.model, (x,))(x)) > 35
     again = prepare_pt2e(export(net, x), MixedQuantizer(narrow(), wide(), widen=kept.recipe))
     assert torch.equal(OURS.convert(calibrate(again, [x]))(x), kept.model(x))
 

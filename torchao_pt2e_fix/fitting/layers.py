@@ -110,8 +110,8 @@ def _grid_of(call: Node, observer: torch.nn.Module, value: Tensor) -> WeightGrid
         return None
     if is_waiting_for_calibration(observer):
         raise ValueError(
-            f"The observer of {describe(call.all_input_nodes[0])} has seen no data, so there is no scale to "
-            "fit to. Calibrate the model before you convert it."
+            f"The observer of {describe(call.all_input_nodes[0])} has seen no data, so there is "
+            "no scale to fit to. Calibrate the model before you convert it."
         )
     grid, rounded = weight_grid(observer, value), as_converted(observer, None)(value)
     return (
