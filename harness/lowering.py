@@ -169,7 +169,7 @@ def after_cadence(
     model = program.module()
     # These three references take the multiplier with the other sign than the fusion gives it.
     for node in model.graph.nodes:
-        if name_of(node).removeprefix("cadence::quantized_") in ("linear", "relu", "matmul"):
+        if name_of(node) in (f"cadence::quantized_{x}" for x in ("linear", "relu", "matmul")):
             given = arguments(node)
             node.args, node.kwargs = (), given | {"out_multiplier": -given["out_multiplier"]}
     model.recompile()
