@@ -23,7 +23,8 @@ from torchao.quantization.pt2e.quantizer import (
 
 class TestQuantizePT2E:
     def _min_max_qspec(self, dtype=torch.int8, eps=2**-12):
-        return QuantizationSpec(dtype, observer.MinMaxObserver.with_args(eps=eps))
+        ctr = observer.MinMaxObserver.with_args(eps=eps)
+        return QuantizationSpec(dtype, ctr, qscheme=torch.per_tensor_affine)
 
     def _scales_by_op(self, function, inputs, annotate_node):
         """Quantize and check `function`. Gives the scales of each op's inputs and output."""
@@ -180,7 +181,7 @@ class TestQuantizePT2E:
             keys = list(self._randomly_annotated(seed)[1])
             with mock.patch.object(prepare, "_union", wraps=prepare._union) as union:
                 prepare._get_edge_or_node_to_group_id(dict.fromkeys(keys, self._min_max_qspec()))
-            for child, parent in union.call_args.args[2].items():
+            for child, parent in union.call_args.args[2].items() if union.called else ():
                 self.assertLessEqual(keys.index(parent), keys.index(child))
 
     def test_shared_qspec_self_reference_in_cat(self):

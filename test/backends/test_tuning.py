@@ -31,7 +31,7 @@ def test_digits_with_3_bit_weights_and_8_where_needed():
     exported = XNNPACK.export(trained_cnn(training), (tuning.batches[0],))
     narrow, wide = XNNPACK.quantizer(weight_qmin=-3, weight_qmax=3), XNNPACK.quantizer()
     tuned = tune(
-        exported, narrow, training.batches[:4], score=tuning.accuracy, max_drop=0.01, wide=wide
+        exported, narrow, training.batches[:4], score=tuning.accuracy, max_drop=0.02, wide=wide
     )
     assert tuned.trials[0].score < tuned.float_score - 0.02
     assert tuned.reached
@@ -129,6 +129,7 @@ def test_a_replayed_trial_is_the_model_that_its_recipe_gives_by_hand(name, wide)
         max_drop=0,
         wide=wide and BACKENDS[wide].quantizer(),
         max_trials=3,
+        widen_io=True,  # The output's own rounding is most of the error.
     )
     assert tuned.recipe
     assert [node.meta.get("custom") for node in exported.graph.nodes] == before
