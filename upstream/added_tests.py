@@ -52,11 +52,13 @@ class TestQuantizePT2E:
         first, *others = node.args[0] if node.name == "cat" else node.all_input_nodes
         shared = SharedQuantizationSpec((first, node))
         inputs = {first: self._min_max_qspec(), **dict.fromkeys(others, shared)}
-        return QuantizationAnnotation(inputs, None if node.name == "eq" else shared)
+        output = {"eq": None, "neg": self._min_max_qspec()}.get(node.name, shared)
+        return QuantizationAnnotation(inputs, output)
 
     def _randomly_annotated(self, seed):
         """A graph of a few adds with qspecs of every kind, and those qspecs in graph order"""
         rng, graph = random.Random(seed), torch.fx.Graph()
+        affine = torch.per_tensor_affine
         nodes, keys, qspecs, sources = [graph.placeholder("x")], [], {}, []
         for _ in range(rng.randint(2, 6)):
             nodes.append(add := graph.call_function(torch.add, tuple(rng.choices(nodes[-3:], k=2))))
@@ -70,7 +72,7 @@ class TestQuantizePT2E:
             if draw < 0.4:
                 qspecs[key] = SharedQuantizationSpec(rng.choice(keys))
             elif draw < 0.5:
-                qspecs[key] = FixedQParamsQuantizationSpec(dtype, 0.5, 0, 0, 127)
+                qspecs[key] = FixedQParamsQuantizationSpec(dtype, 0.5, 0, 0, 127, affine)
             elif draw < 0.6 and sources:
                 qspecs[key] = DerivedQuantizationSpec([rng.choice(sources)], None, torch.int32)
             elif draw < 0.7 and isinstance(key, tuple):
@@ -93,23 +95,25 @@ class TestQuantizePT2E:
 
     def test_shared_qspec_clone_eq(self):
         """
-        x --> clone --> eq      Each op shares with its first input, and implicit
-        +---------------^       sharing closes the loop.
+        x --> clone --> neg     clone and eq each share with their first input, and
+        +----> eq <-+           implicit sharing closes the loop.
         """
         inputs = (torch.linspace(-1, 2, 16),)
         scales = self._scales_by_op(
-            lambda x: x.clone() == x, inputs, self._sharing_with_first_input
+            lambda x: ((y := x.clone()) == x, -y), inputs, self._sharing_with_first_input
         )
         torch.testing.assert_close(scales["clone"] + scales["eq"], [3 / 255] * 4)
 
     def test_shared_qspec_minimum_eq(self):
         """
-        y --> minimum --> eq    The same, so x gets the wider range of y.
-        x ------^---------^
+        x, y --> minimum --> neg    The same, so x gets the wider range of y.
+        x -----> eq <--+
         """
         inputs = torch.linspace(-1, 1, 16), torch.linspace(3, -3, 16)
         scales = self._scales_by_op(
-            lambda x, y: torch.minimum(x, y) == x, inputs, self._sharing_with_first_input
+            lambda x, y: ((z := torch.minimum(x, y)) == x, -z),
+            inputs,
+            self._sharing_with_first_input,
         )
         torch.testing.assert_close(scales["minimum"] + scales["eq"], [6 / 255] * 5)
 
