@@ -130,7 +130,9 @@ def on_ethos(subject: Subject) -> Result:
     example, last_score = subject.calibration[0], subject.score_on(subject.unseen)
     narrow, wide = (BACKENDS[name].quantizer for name in ("ethos-u", "ethos-u-16a8w"))
     lower = partial(as_tosa, inputs=example)
-    seconds, tuned = _tuned(subject, narrow(), max_drop=OF_COSINE, wide=wide(), lower=lower)
+    seconds, tuned = _tuned(
+        subject, narrow(), max_drop=OF_COSINE, wide=wide(), lower=lower, widen_io=True
+    )
     models = {"int8": _converted(subject, narrow()), "all 16 bits": _converted(subject, wide())}
     models["all 16 bits, fitted"] = _converted(subject, wide(), fits=True)
     rows = {}
