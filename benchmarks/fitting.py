@@ -45,7 +45,7 @@ def _gain(net: nn.Module, name: str, seen: Sequence[Any], unseen: Sequence[Any])
     if name == "ethos-u":
         models = [as_tosa(model, seen[0]) for model in models]
     expected, plain, fitted = (torch.cat([x(*batch) for batch in unseen]) for x in (net, *models))
-    return snr(expected, fitted) - snr(expected, plain)
+    return min(snr(expected, fitted), 100) - min(snr(expected, plain), 100)  # GPT-2 stays in float.
 
 
 def cost() -> bool:
