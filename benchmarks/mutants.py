@@ -35,7 +35,7 @@ from cosmic_ray.mutating import mutate_code
 from harness.processes import ROOT
 from upstream.transplant import new_prepare
 
-FILES = ["forest.py", "resolution.py", "implicit.py", "specs.py", "groups.py", "derived.py"]
+FILES = ["forest.py", "resolution.py", "implicit.py", "groups.py", "derived.py"]
 TESTS = ["torchao_pt2e_fix/sharing", "test/sharing/test_grouping.py"]
 PATCHED = "prepare.py"
 # Faults in statements and arguments, which cosmic-ray has no operator for. Each changes a result.

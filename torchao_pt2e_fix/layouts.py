@@ -22,12 +22,12 @@ from .compat.fx import add_state_hooks
 from .compat.tensors import memory_of
 from .converting.saved_scales import lacks_scales
 from .graph.index import GraphIndex
+from .observing.planner import make_plan
 from .observing.records import record_alike
 from .observing.write_edges import find_write_edges
 from .options import LAYOUTS, WRITES, Options
 from .sharing.annotations import checked_specs
 from .sharing.groups import group_sites
-from .sharing.planning import make_plan
 from .sharing.resolution import resolve
 
 # In the metadata that torch keeps beside a state_dict. Only release 0.5 wrote `_IS_EARLIER`.

@@ -11,7 +11,6 @@ A tensor on the border is rounded once for each side.
 
 from __future__ import annotations
 
-import copy
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -29,6 +28,7 @@ from .compat.names import (
     Quantizer,
 )
 from .graph.index import GraphIndex
+from .observing.copying import metadata_of
 from .observing.keep_float import write_annotations
 from .observing.observers import ObserverBySite
 from .options import LAYOUTS, as_patterns
@@ -76,16 +76,10 @@ def _narrow_borders(narrow: SpecBySite, wide: SpecBySite, widened: set[Node]) ->
     """The narrow specs for the model's inputs and outputs that widening would give another type."""
     borders: SpecBySite = {}
     for site, spec in narrow.items():
-        is_static = (
-            isinstance(spec, QuantizationSpec | FixedQParamsQuantizationSpec)
-            and not spec.is_dynamic
-        )
-        tensor, dtype = tensor_of(site), getattr(spec, "dtype", None)
-        if (
-            is_static
-            and op_of(site) in widened
-            and getattr(wide.get(site), "dtype", dtype) != dtype
-        ):
+        if not isinstance(spec, QuantizationSpec | FixedQParamsQuantizationSpec) or spec.is_dynamic:
+            continue
+        if op_of(site) in widened and getattr(wide.get(site), "dtype", spec.dtype) != spec.dtype:
+            tensor = tensor_of(site)
             if tensor.op == "placeholder":
                 borders[tensor] = spec
             elif site is tensor or op_of(site).op == "output":
@@ -99,11 +93,6 @@ def _specs_on(resolution: Resolution, others: set[Node]) -> SpecBySite:
     # A derived spec whose sources are all on the other side can go on deriving from them.
     specs = resolution.derived | specs
     return {x: specs[x] for x in resolution.specs if x in specs and op_of(x) not in others}
-
-
-def metadata_of(meta: dict[str, object]) -> dict[str, object]:
-    """A quantizer may change an annotation, or a dict such as `meta["custom"]`, in place."""
-    return {k: copy.copy(x) if k in (Q_ANNOTATION_KEY, "custom") else x for k, x in meta.items()}
 
 
 def _snapshot(model: GraphModule) -> Metadata:

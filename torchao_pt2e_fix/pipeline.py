@@ -12,31 +12,32 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
+from torch.nn import Module
 
 from . import guarding, norms
 from .compat.backends import Backend, backend_of
 from .compat.names import Quantizer
-from .converting import Conversion
 from .converting.biases import make_room_for_biases
 from .converting.dropped import delete_unread_tensors, drop_state, keep_a_parameter
-from .converting.fences import separate_float_readers
+from .converting.fences import fence_float_ops, separate_float_readers
 from .converting.saved_scales import save_scales_with_the_state
 from .converting.trained_scales import keep_trained_scales
-from .graph.aside import SetAside
 from .graph.collector import collector_paused
+from .graph.editing import SetAside
 from .graph.index import GraphIndex
-from .graph.ops import GUARDS
+from .graph.ops import GUARDS, graphs_of
 from .layouts import add_layout_hooks, alike_in_grouping
 from .norms.pairs import CONVS
+from .observing.notices import find_lack_of_rounding
 from .observing.planner import Planner
 from .observing.records import record_problems, recorded_alike, recorded_options
-from .observing.training import find_lack_of_rounding
 from .options import LAYOUTS, WRITES, Options
 from .prepare import Callback, prepare
 from .problems import Problem, warn_of
 from .sharing.patterns import OpIndex
 from .writes import Writes
+from .writes.buffers import hide_written_tensors, reveal_written_tensors
 
 
 class StockStep(NamedTuple):
@@ -82,7 +83,8 @@ class Call:
     # What our steps note for later ones.
     problems: list[Problem] = field(default_factory=list)
     writes: Writes = field(default_factory=Writes)
-    conversion: Conversion = field(default_factory=Conversion)
+    nested: list[tuple[GraphModule, str, Module]] = field(default_factory=list)  # subgraphs
+    hiding_views: list[Node] = field(default_factory=list)
     backend: Backend | None = None
     guards: SetAside | None = None
     # The values of `Options.layout` and of `Options.writes` that give the same observers.
@@ -187,7 +189,8 @@ def insert_observers(call: Call) -> None:
 
 def put_counters_back(call: Call) -> None:
     """They were set aside from the quantizer's passes, and need no observer."""
-    call.writes.put_counters_back(call.model)
+    if call.writes.counters:
+        call.writes.counters.put_back(call.model)
 
 
 def keep_problems_for_the_report(call: Call) -> None:
@@ -202,9 +205,8 @@ def guard_against_stocks_switch(call: Call) -> None:
 
 def guard_against_stocks_convert(call: Call) -> None:
     """Adds a hook. If torchao's own convert gets the model, it keeps norms and writes right."""
-    guarding.guard_against_stocks_convert(
-        call.model, bool(call.writes.counts or call.writes.counters)
-    )
+    has_writes = bool(call.writes.counts or call.writes.counters)
+    guarding.guard_against_stocks_convert(call.model, has_writes)
 
 
 def refuse_states_of_other_layouts(call: Call) -> None:
@@ -279,7 +281,9 @@ def keep_biases_from_overflowing(call: Call) -> None:
 
 def fence_float_ops_and_save_subgraphs(call: Call) -> None:
     """A backend would take those ops for int8 ones, and the next step deletes nested subgraphs."""
-    call.conversion.before_observers(call.model)
+    fence_float_ops(call.model)
+    inner = set(graphs_of(call.model)) - {call.model}
+    call.nested = [(x, *item) for x in inner for item in x.named_children() if item[1] in inner]
 
 
 REPLACE_OBSERVERS = StockStep("replace_observers", "Each becomes a quantize and a dequantize op.")
@@ -287,7 +291,8 @@ REPLACE_OBSERVERS = StockStep("replace_observers", "Each becomes a quantize and 
 
 def restore_subgraphs(call: Call) -> None:
     """The graph still calls them."""
-    call.conversion.after_observers()
+    for parent, name, child in call.nested:
+        setattr(parent, name, child)
 
 
 def give_float_ops_their_own_dequantize(call: Call) -> None:
@@ -314,7 +319,7 @@ TIDY = (
 
 def hide_written_buffers(call: Call) -> None:
     """`constant_fold` would freeze mutated buffers, and even run their writes."""
-    call.writes.hide(call.model)
+    call.hiding_views = hide_written_tensors(call.model)
 
 
 FOLD_CONSTANTS = StockStep("fold_constants", "A weight is rounded once, and stored as integers.")
@@ -322,7 +327,7 @@ FOLD_CONSTANTS = StockStep("fold_constants", "A weight is rounded once, and stor
 
 def reveal_written_buffers(call: Call) -> None:
     """The views that hid them are of no further use."""
-    call.writes.reveal(call.model)
+    reveal_written_tensors(call.model, call.hiding_views)
 
 
 def drop_unread_tensors(call: Call) -> None:

@@ -18,8 +18,8 @@ from torch.fx import GraphModule, Node
 from .compat.flow import mark_prepared
 from .compat.names import is_observer
 from .graph.collector import collector_paused
-from .observing import foreign, notices
-from .observing.observers import ObserverBySite
+from .observing import notices
+from .observing.observers import ObserverBySite, observers_for, observers_one_by_one
 from .observing.planner import Planner
 from .observing.records import record_options
 from .options import Options, check_options
@@ -65,7 +65,7 @@ def prepare(
     resolution, rule = planner.apply_options(resolution)
     grouping = group_sites(resolution, rule)  # by `_union`, with `resolution.ordering`
 
-    observers = foreign.observers_for(grouping, is_qat)
+    observers = observers_for(grouping, is_qat)
     if obs_or_fq_callback:
         obs_or_fq_callback(model, observers)
     planner.check(grouping, observers)
@@ -97,7 +97,7 @@ def _get_obs_or_fq_map(
 ) -> ObserverBySite:
     """Make one observer for each group, from the spec of its owner."""
     grouping = Grouping(resolve(edge_or_node_to_qspec), Rule(), edge_or_node_to_group_id)
-    return foreign.observers_one_by_one(grouping, is_qat)
+    return observers_one_by_one(grouping, is_qat)
 
 
 def _is_activation_post_process_node(

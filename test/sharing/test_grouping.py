@@ -19,11 +19,11 @@ from harness.sides import PREPARE, observers_of
 from torchao_pt2e_fix import prepare as ours_module
 from torchao_pt2e_fix.compat.names import torchaos_prepare
 from torchao_pt2e_fix.prepare import _get_edge_or_node_to_qspec, _union
+from torchao_pt2e_fix.sharing.annotations import constructor_key, fields_key
 from torchao_pt2e_fix.sharing.forest import find_root, ordering_map
 from torchao_pt2e_fix.sharing.groups import Grouping, group_sites
 from torchao_pt2e_fix.sharing.implicit import Rule
 from torchao_pt2e_fix.sharing.resolution import resolve
-from torchao_pt2e_fix.sharing.specs import constructor_key, fields_key
 
 DIFFERENT = {
     "dtype": (INT8, {"dtype": torch.int16}),

@@ -25,7 +25,7 @@ from torchao_pt2e_fix import (
     prepare_pt2e,
     tune,
 )
-from torchao_pt2e_fix.tuning.sampling import InputSampler
+from torchao_pt2e_fix.tuning.scoring import InputSampler
 
 X = torch.randn(64, 8, generator=torch.Generator().manual_seed(0))
 

@@ -20,13 +20,11 @@ from ..compat.flow import prepared_for_qat
 from ..compat.names import is_observer
 from ..graph.index import GraphIndex
 from ..problems import warn_of
-from .batches import Batches
-from .feeder import NotFinite, ObserverFeeder
+from .batches import Batches, NotFinite
+from .feeder import ObserverFeeder, find_observers_without_data
 from .floors import FloorFinder
-from .no_data import find_observers_without_data
 from .non_finite import find_harm
-from .progress import progress
-from .state import StateRestorer
+from .runs import StateRestorer, progress
 
 
 def require_prepared(model: object, function: str) -> None:
@@ -61,13 +59,8 @@ class Calibration:
             progress("Calibrating", batches.expected, "batch") as tick,
         ):
             for number, arguments in enumerate(batches, start=1):
-                try:
+                with batches.failure_explained(arguments, number):
                     self.model(*self.restorer.own_inputs(arguments))
-                except NotFinite as harm:
-                    raise ValueError(f"Batch {number} {harm}") from None
-                except Exception as error:
-                    batches.explain_failure(error, arguments, number)
-                    raise
                 tick()
 
     @contextlib.contextmanager

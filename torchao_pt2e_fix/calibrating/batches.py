@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -18,6 +19,10 @@ _REMEDY = "Pass an iterable of argument tuples or dicts, such as [(x, y)] or a D
 _CONSTANTS = (bool, int, float, str, type(None))
 
 Arguments = tuple[object, ...]
+
+
+class NotFinite(Exception):
+    """An observer would get a NaN or an inf."""
 
 
 def _has_structure(value: object, example: object) -> bool:
@@ -132,14 +137,21 @@ class Batches:
             raise ValueError(f"{self.name} gave no batches; a generator may be used up. {_REMEDY}")
         self.count, self.samples = count, samples
 
-    def explain_failure(self, error: Exception, arguments: Arguments, number: int) -> None:
-        """Raise a `ValueError` if the batch does not fit the model, or else name it in `error`."""
-        failed = f"The model failed on batch {number} of {self.name}"
-        values, placeholders = map(tree_leaves, (arguments, self.examples))
-        if cause := next(filter(None, map(_mismatch, values, placeholders)), None):
-            raise ValueError(f"{failed}: {cause}") from error
-        if hasattr(error, "add_note"):
-            error.add_note(f"{failed}.")
+    @contextlib.contextmanager
+    def failure_explained(self, arguments: Arguments, number: int) -> Iterator[None]:
+        """An error names the batch. If that does not fit the model, it is a `ValueError`."""
+        try:
+            yield
+        except Exception as error:
+            failed = f"The model failed on batch {number} of {self.name}"
+            values, placeholders = map(tree_leaves, (arguments, self.examples))
+            if isinstance(error, NotFinite):
+                raise ValueError(f"Batch {number} {error}") from None
+            if cause := next(filter(None, map(_mismatch, values, placeholders)), None):
+                raise ValueError(f"{failed}: {cause}") from error
+            if hasattr(error, "add_note"):
+                error.add_note(f"{failed}.")
+            raise
 
     def _with_keywords(self, args: Sequence[object], keywords: Mapping[str, object]) -> object:
         rest, keywords = list(self.parameters)[len(args) :], {**self.constants, **keywords}

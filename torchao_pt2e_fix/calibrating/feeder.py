@@ -7,25 +7,26 @@ from collections import Counter
 from collections.abc import Container
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from ..compat.names import DerivedObserverOrFakeQuantize, pt2e
 from ..compat.observers import behaves_as_torchaos, restorer
 from ..graph.constants import Constants
 from ..graph.index import GraphIndex
 from ..graph.ops import graphs_of
-from ..observing.statistics import inner, is_finite, is_waiting_for_calibration
-from .batches import Arguments
+from ..observing.statistics import calibrated_range, inner, is_finite, is_waiting_for_calibration
+from ..problems import Problem
+from .batches import Arguments, NotFinite
 from .floors import Floors
 from .runs import Run
 
 _TAKES_EXTREMES = (pt2e.MinMaxObserver, pt2e.PerChannelMinMaxObserver)
 _AVERAGES = (pt2e.MovingAverageMinMaxObserver, pt2e.MovingAveragePerChannelMinMaxObserver)
 _HAS_NO_STATE = (pt2e.PlaceholderObserver, pt2e.FixedQParamsObserver, DerivedObserverOrFakeQuantize)
-
-
-class NotFinite(Exception):
-    """An observer would get a NaN or an inf."""
+_NO_DATA = (
+    "This tensor's observer has seen no data, so convert gives it a scale of 1. Calibrate on "
+    "inputs that reach this part of the model, or keep it in float."
+)
 
 
 def tolerates_non_finite(observer: torch.nn.Module, value: torch.Tensor) -> bool:
@@ -135,3 +136,23 @@ class ObserverFeeder:
             is_enabled = getattr(observer, "observer_enabled", True)
             if isinstance(inner(observer), _AVERAGES) and is_enabled:
                 inner(observer).min_val.clamp_(max=self.lowest[node])
+
+
+def _needs_data(observer: torch.nn.Module, tensor: Node) -> bool:
+    value = tensor.meta.get("val")
+    if isinstance(value, torch.Tensor):
+        is_always_empty = any(isinstance(size, int) and not size for size in value.shape)
+        if is_always_empty or value.is_meta:
+            return False
+    is_dynamic = getattr(inner(observer), "is_dynamic", False)
+    return not is_dynamic and is_waiting_for_calibration(observer)
+
+
+def find_observers_without_data(model: GraphModule) -> list[Problem]:
+    """As those of an expert that got no input. None if the model is simply not calibrated yet."""
+    indices = [GraphIndex(x) for x in graphs_of(model)]
+    calls = [(x, index.tensor(call)) for index in indices for call, x in index.observer_at.items()]
+    tensors = [tensor for observer, tensor in calls if _needs_data(observer, tensor)]
+    if not tensors or not any(calibrated_range(observer) for observer, _ in calls):
+        return []
+    return [Problem.at("no-data", _NO_DATA, *dict.fromkeys(tensors))]

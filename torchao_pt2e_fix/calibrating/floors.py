@@ -4,12 +4,9 @@
     kept                        [-3.1 ..... 2.0]     with zero, which every range holds
     floor                 -20                        so far below the kept that softmax gives 0
 
-No size makes a value a mask. A floor must pass two checks, on the batch's real values:
-
-- It is *sound*: the region is run again with the tensor clipped, and each row's softmax is the same
-  to within `TOLERANCE`. Or else the floor goes deeper, until nothing is left to raise.
-- What it raises lies *apart*, beyond an empty stretch as wide as all that is kept, and twice as
-  deep as the floor. The low end of ordinary data is not apart, and on other inputs it may matter.
+What a floor raises must be a mask by `masks.py`, at twice the floor's depth. It must also be
+*sound* on the batch's real values: the region is run again with the tensor clipped, and each row's
+softmax is the same to within `TOLERANCE`. Or else it goes deeper, until nothing is left to raise.
 """
 
 from __future__ import annotations
@@ -27,21 +24,14 @@ from ..graph.constants import run_op
 from ..graph.index import GraphIndex
 from ..observing.statistics import Range, is_finite, levels_of
 from .batches import Arguments
+from .masks import TOLERANCE, lowest_not_apart, masking_depth
 from .regions import Region, find_regions
-from .runs import Run
-from .state import StateRestorer
+from .runs import Run, StateRestorer
 
-TOLERANCE = 2**-16  # of the weight in a row: one step of a probability in 16 bits
 _DEEPER = 1.5  # each try after an unsound one
 
 Floors: TypeAlias = dict[Node, float]  # by the node that calls the observer
 Operands: TypeAlias = Mapping[Node, Mapping[Node, torch.Tensor]]  # what each op was given
-
-
-def masking_depth(entries: int) -> float:
-    """How far below a score so many entries must lie to weigh under `TOLERANCE` of it together,
-    and each too little for a float32 to add to it."""
-    return math.log(max(entries / TOLERANCE, 2 / torch.finfo(torch.float32).eps))
 
 
 def lowest_needed(
@@ -66,8 +56,7 @@ def lowest_needed(
         depth = tried * (1 if tried == least_depth else _DEEPER) + rounding_margin((low, high))
         if not max(least, limit) < low - depth:
             return None, (min(low, least) if least > -math.inf else low, high)
-        reach = max(low - max(high - low, 2 * depth), limit)
-        if (near := float(value.where(value >= reach, low).min())) < low:
+        if (near := lowest_not_apart(value, (low, high), 2 * depth)) < low:
             low, tried = near, least_depth
         elif is_sound(low - tried):
             return low - depth, (low, high)
@@ -134,6 +123,9 @@ class _ClippingTest:
         is_kept = change <= TOLERANCE * self._weights.sum(-1)
         return bool(is_kept.all()) or self._are_blank(self._scores[~is_kept], levels)
 
+    def is_sound_alone(self, node: Node, levels: int, floor: float) -> bool:
+        return self.is_sound({node: floor}, levels)
+
     def _are_blank(self, rows: torch.Tensor, levels: int) -> bool:
         """Whether these rows have nothing to lose, as the rows of padding that are all masked.
 
@@ -177,7 +169,7 @@ class FloorFinder:
             if not value.is_floating_point() or not value.numel() or value.is_meta:
                 continue
             levels = levels_of(self.index.observer_at[node])
-            is_sound = functools.partial(_is_sound_alone, test, node, levels)
+            is_sound = functools.partial(test.is_sound_alone, node, levels)
             margin = functools.partial(test.rounding_margin, gain, levels)
             depth = test.depth / gain
             floor, self.kept[node] = lowest_needed(value, self.kept[node], depth, margin, is_sound)
@@ -186,15 +178,11 @@ class FloorFinder:
         return floors if len(floors) < 2 or test.is_sound(floors, finest) else {}
 
 
-def _is_sound_alone(test: _ClippingTest, node: Node, levels: int, floor: float) -> bool:
-    return test.is_sound({node: floor}, levels)
-
-
 class _FloorPass(Run):
     """A float pass that stops at each softmax. A mask of several layers gets its lowest floor."""
 
     def __init__(self, finder: FloorFinder) -> None:
-        super().__init__(finder.index.model, lambda _, value: value)
+        super().__init__(finder.index.model)
         self.finder = finder
         self.operands: dict[Node, dict[Node, torch.Tensor]] = {}
         self.floors: Floors = {}

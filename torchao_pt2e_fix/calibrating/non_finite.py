@@ -20,8 +20,7 @@ from ..sites import describe
 from .batches import Arguments
 from .feeder import clamp_to_finite, tolerates_non_finite
 from .floors import Floors
-from .runs import Run
-from .state import StateRestorer
+from .runs import Run, StateRestorer
 
 
 class _NonFiniteTracer(Run):

@@ -1,21 +1,29 @@
-"""Run a prepared model node by node, with a function in the place of its observers."""
+"""Run a prepared model node by node, and undo what that does to its buffers and its inputs."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
 from ..compat.names import is_observer
+from ..compat.tensors import tree_map_only
+from ..graph import ops
+from ..graph.index import GraphIndex
+from .batches import Arguments
 
 AtObserver = Callable[[Node, torch.Tensor], torch.Tensor]
+State: TypeAlias = list[torch.Tensor]  # copies of the buffers that a model writes to
 
 
 class Run(Interpreter):
-    """`at_observer` takes the place of each call of an observer, in loop bodies too."""
+    """`at_observer` takes the place of each call of an observer, in loop bodies too. By default
+    the pass is in float."""
 
-    def __init__(self, model: GraphModule, at_observer: AtObserver) -> None:
+    def __init__(self, model: GraphModule, at_observer: AtObserver = lambda _, x: x) -> None:
         super().__init__(model)
         self.at_observer, self.extra_traceback = at_observer, False
 
@@ -26,3 +34,67 @@ class Run(Interpreter):
         if isinstance(result, GraphModule) and any(map(is_observer, result.modules())):
             return lambda *operands: Run(result, self.at_observer).run(*operands)
         return result
+
+
+@contextlib.contextmanager
+def random_state_restored(seed: int | None = None) -> Iterator[None]:
+    with torch.random.fork_rng(range(len(torch.cuda.default_generators))):
+        if seed is not None:
+            for generator in (torch.default_generator, *torch.cuda.default_generators):
+                generator.manual_seed(seed)
+        yield
+
+
+class StateRestorer:
+    """Lets a pass leave no trace, so that a batch can be run more than once."""
+
+    def __init__(self, index: GraphIndex) -> None:
+        self.index = index
+        written = (x for storage in index.storages for x in storage.tensors if x.op == "get_attr")
+        self.buffers: list[torch.Tensor] = list(map(ops.attribute, written))
+        self.writes_inputs = any(storage.base.op == "placeholder" for storage in index.storages)
+
+    def save(self) -> State:
+        return [buffer.detach().clone() for buffer in self.buffers]
+
+    @torch.no_grad()
+    def restore(self, state: State) -> None:
+        for buffer, saved in zip(self.buffers, state, strict=True):
+            if buffer.grad_fn:  # A pass with gradients has written to it.
+                buffer.detach_()
+            buffer.copy_(saved)
+
+    def own_inputs(self, arguments: Arguments) -> Arguments:
+        if self.writes_inputs:
+            return tree_map_only(torch.Tensor, torch.clone, arguments)
+        return arguments
+
+    def buffers_restored(self) -> contextlib.ExitStack:
+        undo = contextlib.ExitStack()
+        undo.callback(self.restore, self.save())
+        return undo
+
+    @contextlib.contextmanager
+    def undone(self, arguments: Arguments) -> Iterator[Arguments]:
+        """Gives the arguments to run on."""
+        with self.buffers_restored(), random_state_restored():
+            yield self.own_inputs(arguments)
+
+    @contextlib.contextmanager
+    def undone_on_error(self, arguments: Arguments) -> Iterator[Arguments]:
+        with self.buffers_restored() as undo:
+            undo.callback(torch.set_rng_state, torch.get_rng_state())
+            yield self.own_inputs(arguments)
+            undo.pop_all()
+
+
+@contextlib.contextmanager
+def progress(title: str, total: int | None, unit: str) -> Iterator[Callable[[], object]]:
+    """Gives the function that counts one more. A bar needs tqdm, and a terminal."""
+    try:
+        from tqdm.auto import tqdm
+    except ImportError:
+        yield lambda: None
+    else:
+        with tqdm(desc=title, total=total, unit=unit, leave=False, disable=None) as bar:
+            yield bar.update

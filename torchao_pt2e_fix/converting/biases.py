@@ -35,9 +35,8 @@ _MESSAGE = (
 def derived_scale(observer: torch.nn.Module, tensor: Node) -> torch.Tensor | None:
     """What a derived observer gives for `tensor`, if its sources are calibrated. If the user's
     `derive_qparams_fn` gives nothing of use, the error says where."""
-    sources: Any = (
-        observer.obs_or_fqs if isinstance(observer, DerivedObserverOrFakeQuantize) else [None]
-    )
+    is_derived = isinstance(observer, DerivedObserverOrFakeQuantize)
+    sources: Any = observer.obs_or_fqs if is_derived else [None]
     if any(x is None or is_waiting_for_calibration(x) for x in sources):
         return None
     where = f"The derive_qparams_fn of the spec on {describe(tensor)}"
@@ -49,14 +48,10 @@ def derived_scale(observer: torch.nn.Module, tensor: Node) -> torch.Tensor | Non
         raise AnnotationError(
             f"{where} raised {error!r}. Have it return a scale and a zero point."
         ) from error
-    is_per_channel, shape = (
-        "channel" in str(observer.qscheme),
-        getattr(tensor.meta.get("val"), "shape", None),
-    )
-    if shape and scale.numel() not in (
-        1,
-        shape[vars(observer)["ch_axis"] or 0] if is_per_channel else 1,
-    ):
+    is_per_channel = "channel" in str(observer.qscheme)
+    shape = getattr(tensor.meta.get("val"), "shape", None)
+    channels = shape[vars(observer)["ch_axis"] or 0] if shape and is_per_channel else 1
+    if shape and scale.numel() not in (1, channels):
         raise AnnotationError(
             f"{where} gives {scale.numel()} scales for the shape {tuple(shape)}. Have it give "
             f"one{' for each channel' * is_per_channel}."

@@ -17,7 +17,7 @@ from torch.fx import GraphModule
 
 from ..calibrating import require_prepared
 from ..calibrating.batches import Batches
-from ..calibrating.progress import progress
+from ..calibrating.runs import progress
 from ..compat.flow import prepared_for_qat
 from ..compat.observers import nncf_bits, override_nncf_integers
 from ..compat.tensors import tree_leaves

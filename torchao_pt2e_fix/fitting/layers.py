@@ -37,12 +37,8 @@ def _form(layer: Node, call: Node) -> tuple[int, bool] | None:
     name, given = ops.name_of(layer), ops.arguments(layer)
     if name in _CONVS and given["weight"] is call and not given.get("transposed"):
         return given["groups"], False
-    if (
-        name in _PRODUCTS
-        and layer.args[_PRODUCTS[name] + 1] is call
-        and input_of(layer) is not call
-    ):
-        return 1, name != "linear"
+    if name in _PRODUCTS and layer.args[_PRODUCTS[name] + 1] is call:
+        return None if input_of(layer) is call else (1, name != "linear")
     return None
 
 
@@ -104,9 +100,8 @@ def _grid_of(call: Node, observer: torch.nn.Module, value: Tensor) -> WeightGrid
     """None unless convert stores it as small integers, and rounds to them as the grid does."""
     if nncf_bits(observer):
         return weight_grid(observer, value)
-    if dtype_of(observer) not in (torch.int8, torch.uint8, torch.int16) or getattr(
-        inner(observer), "is_dynamic", False
-    ):
+    is_dynamic = getattr(inner(observer), "is_dynamic", False)
+    if is_dynamic or dtype_of(observer) not in (torch.int8, torch.uint8, torch.int16):
         return None
     if is_waiting_for_calibration(observer):
         raise ValueError(
@@ -114,11 +109,8 @@ def _grid_of(call: Node, observer: torch.nn.Module, value: Tensor) -> WeightGrid
             "no scale to fit to. Calibrate the model before you convert it."
         )
     grid, rounded = weight_grid(observer, value), as_converted(observer, None)(value)
-    return (
-        grid
-        if torch.allclose(grid.dequantized(grid.nearest(value)), rounded.float(), atol=0)
-        else None
-    )
+    is_same = torch.allclose(grid.dequantized(grid.nearest(value)), rounded.float(), atol=0)
+    return grid if is_same else None
 
 
 def find_weights(index: GraphIndex) -> dict[str, Weight]:
@@ -126,16 +118,11 @@ def find_weights(index: GraphIndex) -> dict[str, Weight]:
     rounded too, as a tied embedding may, is left out."""
     constants, weights, unfit = Constants(index.model, index.storages), dict[str, Weight](), set()
     for call, observer in index.observer_at.items():
-        if (
-            call.all_input_nodes[0] not in constants
-            or (value := constants.value(call.all_input_nodes[0])).ndim < 2
-        ):
+        tensor = call.all_input_nodes[0]
+        value = constants.value(tensor) if tensor in constants else None
+        if value is None or value.ndim < 2 or not value.is_floating_point() or not value.numel():
             continue
-        if (
-            not value.is_floating_point()
-            or not value.numel()
-            or not (grid := _grid_of(call, observer, value))
-        ):
+        if not (grid := _grid_of(call, observer, value)):
             continue
         key = digest_of(grid.nearest(value))
         forms = {_form(layer, call) for layer in call.users if ops.reads_values(layer)}
@@ -143,9 +130,8 @@ def find_weights(index: GraphIndex) -> dict[str, Weight]:
         if form and (value.ndim == 2 or not form[1]):
             weight = weights.setdefault(key, Weight(value.detach(), grid, *form))
             weight.calls.append(call)
-            if (weight.groups, weight.is_transposed) == form and torch.equal(
-                weight.grid.scale, grid.scale
-            ):
+            has_same_form = (weight.groups, weight.is_transposed) == form
+            if has_same_form and torch.equal(weight.grid.scale, grid.scale):
                 continue
         unfit.add(key)
     return {key: weight for key, weight in weights.items() if key not in unfit}

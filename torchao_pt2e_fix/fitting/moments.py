@@ -14,8 +14,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..calibrating.batches import Batches
-from ..calibrating.runs import Run
-from ..calibrating.state import StateRestorer, random_state_restored
+from ..calibrating.runs import Run, StateRestorer, random_state_restored
 from ..graph.index import GraphIndex
 from .gptq import Matrix, fit_matrix
 from .layers import Weight, input_of
@@ -66,7 +65,7 @@ class Moments:
 
 class _Pass(Run):
     def __init__(self, index: GraphIndex, turn: list[Moments]) -> None:
-        super().__init__(index.model, lambda _, value: value)
+        super().__init__(index.model)
         self.moments_of = {layer: moments for moments in turn for layer in moments.weight.layers}
 
     def run_node(self, node: Node) -> object:
@@ -96,10 +95,7 @@ def sum_moments(index: GraphIndex, batches: Batches, weights: list[Weight]) -> I
         waiting = list(map(Moments, turn))
         with restorer.buffers_restored(), random_state_restored(seed=0):
             for number, batch in enumerate(batches, start=1):
-                try:
+                with batches.failure_explained(batch, number):
                     _Pass(index, waiting).run(*restorer.own_inputs(batch))
-                except Exception as error:
-                    batches.explain_failure(error, batch, number)
-                    raise
         while waiting:
             yield waiting.pop(0)

@@ -1,4 +1,4 @@
-"""Make nodes and attributes as export would have made them."""
+"""Make nodes and attributes as export would have made them, erase them, or set them aside."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import Argument
 
 from ..compat.fx import PATTERN_METADATA
 from ..compat.tensors import is_fake, run_on_fakes, set_value
+from . import ops
 
 _WHERE = ("stack_trace", "nn_module_stack", "from_node", "custom")
 
@@ -121,3 +122,41 @@ class Attributes:
     def add(self, wanted: str, value: torch.Tensor, before: Node) -> Node:
         self.set(name := self.unused_name(wanted), value)
         return self.fetch(name, before)
+
+
+class SetAside:
+    """Takes ops out of a graph while a quantizer's passes run. The `nodes` may read the model's
+    inputs and each other, and no other op may read them."""
+
+    def __init__(self, model: GraphModule, nodes: Iterable[Node]) -> None:
+        nodes, self.graph = sorted(nodes), Graph()
+        copies = {
+            x: self.graph.placeholder(x.name) for x in model.graph.find_nodes(op="placeholder")
+        }
+        for node in nodes:
+            copies[node] = self.graph.node_copy(node, copies.__getitem__)
+        self.parts = {str(x.target): ops.attribute(x) for x in nodes if x.op != "call_function"}
+        erase_unused(nodes)
+        model.recompile()
+
+    def put_back(self, model: GraphModule) -> None:
+        """They go first, under their old names. Passes may rename inputs, but keep their order."""
+        for name, part in self.parts.items():
+            path = name.rpartition(".")[0]
+            if path not in dict(model.named_modules(remove_duplicate=False)):
+                model.add_submodule(path, torch.nn.Module())
+            if isinstance(part, torch.Tensor):
+                Attributes(model).set(name, part)
+            else:
+                model.add_submodule(name, part)
+        inputs = model.graph.find_nodes(op="placeholder")
+        copies = dict(zip(self.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        with model.graph.inserting_before(inputs[-1].next):
+            model.graph.graph_copy(self.graph, copies)
+        taken = {node.name for node in model.graph.nodes}
+        for old, new in copies.items():
+            if old.op == "placeholder":
+                new.users = dict.fromkeys(sorted(new.users, key=lambda x: x not in copies.values()))
+            elif old.name not in taken:
+                new.name = old.name
+        model.recompile()

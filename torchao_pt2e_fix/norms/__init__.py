@@ -11,7 +11,7 @@ right the result is stock's, down to the names, but every norm keeps its own eps
 `switch_dropouts` does for dropouts what `switch_norms` does for norms.
 """
 
-from .fold_ptq import fold_norms  # noqa: F401
 from .fold_qat import fold_fused_norms  # noqa: F401
+from .folding import fold_norms  # noqa: F401
 from .fuse_qat import fuse_norms  # noqa: F401
 from .modes import switch_dropouts, switch_norms  # noqa: F401

@@ -11,16 +11,21 @@ from typing import Any, TypeAlias
 
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.nn import Parameter
 
 from ..compat.fx import copy_graph
 from ..compat.names import Q_ANNOTATION_KEY, is_observer
 from ..compat.tensors import memory_of
 from ..graph.index import GraphIndex
 from ..graph.ops import attribute
-from ..sharing.annotations import Spec, is_annotated, redirected
-from ..sharing.specs import unwrap
+from ..sharing.annotations import Spec, redirected, unwrap
 
 Memo: TypeAlias = dict[int, Any]  # as `copy.deepcopy` keeps it: each copy by its original's id
+
+
+def metadata_of(meta: dict[str, Any]) -> dict[str, Any]:
+    """A quantizer may change an annotation, or a dict such as `meta["custom"]`, in place."""
+    return {k: copy.copy(x) if k in (Q_ANNOTATION_KEY, "custom") else x for k, x in meta.items()}
 
 
 def copy_metadata(source: Graph, target: Graph, memo: Memo) -> None:
@@ -40,11 +45,10 @@ def copy_metadata(source: Graph, target: Graph, memo: Memo) -> None:
         return memo[id(spec)]
 
     for node in source.nodes:
-        meta = twins[node.name].meta = dict(node.meta)
+        meta = twins[node.name].meta = metadata_of(node.meta)
         if "custom" in meta:
             meta["custom"] = copy.deepcopy(meta["custom"], memo)
-        if is_annotated(node):
-            annotation = meta[Q_ANNOTATION_KEY] = copy.copy(meta[Q_ANNOTATION_KEY])
+        if (annotation := meta.get(Q_ANNOTATION_KEY)) is not None:
             inputs = annotation.input_qspec_map
             annotation.input_qspec_map = {local(key): own(spec) for key, spec in inputs.items()}
             annotation.output_qspec = own(annotation.output_qspec)
@@ -67,12 +71,8 @@ def copy_model(
             part = copy_model(part, shares_weights, copy_observer)
         elif is_observer(part):
             part = copy_observer(part, memo)
-        elif (
-            shares_weights
-            and isinstance(part, torch.nn.Parameter)
-            and memory_of(part) not in written
-        ):
-            part = torch.nn.Parameter(part.detach(), part.requires_grad)
+        elif shares_weights and isinstance(part, Parameter) and memory_of(part) not in written:
+            part = Parameter(part.detach(), part.requires_grad)
         else:
             part = copy.deepcopy(part.detach() if getattr(part, "grad_fn", None) else part, memo)
         parts[str(node.target)] = memo[id(attribute(node))] = part

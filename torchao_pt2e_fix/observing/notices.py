@@ -10,16 +10,16 @@ import operator
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from ..compat.fx import is_erased
-from ..compat.names import QuantizationSpec
+from ..compat.names import QuantizationSpec, pt2e
 from ..graph.index import GraphIndex
 from ..problems import Problem
-from ..sharing.annotations import SpecBySite
+from ..sharing.annotations import SpecBySite, distinct, read_specs, unwrap
 from ..sharing.groups import Grouping
 from ..sharing.resolution import Resolution
-from ..sites import EdgeOrNode, tensor_of
+from ..sites import EdgeOrNode, op_of, tensor_of
 from .observers import Observer, axis_is_ours_to_set, stock_drops_axis
 
 MESSAGES = {
@@ -56,6 +56,10 @@ MESSAGES = {
         "the quantizer skip tensors that are not floating point."
     ),
 }
+_NO_ROUNDING = (
+    "prepare_qat_pt2e got a quantizer that asks for observers and no fake quantize, so training "
+    "will see no rounding. Configure it for QAT, as with is_qat=True, or use prepare_pt2e."
+)
 
 
 def _reaches_elements(node: Node, observers: Mapping[EdgeOrNode, Observer]) -> bool:
@@ -150,3 +154,18 @@ def find_notices(
     for kind, site in _channel_axes(resolution, observers):
         found[kind].append(site)
     return [Problem.at(kind, MESSAGES[kind], *found[kind]) for kind in MESSAGES if found[kind]]
+
+
+def find_lack_of_rounding(model: GraphModule) -> list[Problem]:
+    """For QAT. A spec with a fixed or a derived scale names no observer, so it tells nothing."""
+    classes = {
+        site: unwrap(spec.observer_or_fake_quant_ctr)[0]
+        for site, spec in distinct(read_specs(model))
+        if isinstance(spec, QuantizationSpec)
+    }
+    only_observe = (
+        isinstance(x, type) and issubclass(x, pt2e.ObserverBase) for x in classes.values()
+    )
+    if not classes or not all(only_observe):
+        return []
+    return [Problem.at("no-rounding", _NO_ROUNDING, op_of(next(iter(classes))))]

@@ -1,15 +1,20 @@
-"""From a group's spec to its observer or fake quantize."""
+"""From a group's spec to its observer or fake quantize.
+
+Another library may have put helpers into stock's `prepare` module, to make observers for spec
+classes of its own. Those are honoured.
+"""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
 import graphlib
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import TypeAlias
 
 import torch
 
+from ..compat.flow import replaced_helpers
 from ..compat.names import (
     IMMUTABLE,
     DerivedObserverOrFakeQuantize,
@@ -21,21 +26,20 @@ from ..compat.names import (
     FusedMovingAvgObsFakeQuantize,
     QuantizationSpec,
 )
-from ..problems import AnnotationError
-from ..sharing.annotations import Spec, sources
+from ..problems import AnnotationError, Problem
+from ..sharing.annotations import Spec, sources, unwrap
 from ..sharing.groups import Grouping
-from ..sharing.specs import unwrap
 from ..sites import EdgeOrNode, describe, describe_cycle
 
 Observer: TypeAlias = torch.nn.Module | None
 ObserverBySite: TypeAlias = dict[EdgeOrNode, Observer]
-Create: TypeAlias = Callable[[Spec, ObserverBySite, bool], Observer]
 
 PER_CHANNEL = (
     torch.per_channel_affine,
     torch.per_channel_symmetric,
     torch.per_channel_affine_float_qparams,
 )
+_MAP, _CREATE = "_get_obs_or_fq_map", "_create_obs_or_fq_from_qspec"
 
 
 def _arguments(spec: QuantizationSpec | FixedQParamsQuantizationSpec) -> dict[str, object]:
@@ -134,8 +138,9 @@ def creation_order(grouping: Grouping) -> list[int]:
     return plain + [group for group in order if isinstance(group, int) and group in needs]
 
 
-def make_observers(grouping: Grouping, is_qat: bool, create: Create) -> ObserverBySite:
+def observers_one_by_one(grouping: Grouping, is_qat: bool) -> ObserverBySite:
     """One observer a group, by site. A constructor that fails is reported with its site."""
+    create = replaced_helpers().get(_CREATE, create_observer)
     made: dict[int, Observer] = {}
     of_sources: ObserverBySite = {}
     served: set[int] = set()  # the specs whose sources are in `of_sources`
@@ -152,3 +157,25 @@ def make_observers(grouping: Grouping, is_qat: bool, create: Create) -> Observer
                 f"Give it a spec whose fields suit its observer class. The spec is {spec!r}."
             ) from error
     return {site: made[grouping.group_of[site]] for site in grouping.resolution.written}
+
+
+def makes_own_observers() -> bool:
+    return not replaced_helpers().keys().isdisjoint((_MAP, _CREATE))
+
+
+def observers_for(grouping: Grouping, is_qat: bool) -> ObserverBySite:
+    """Each site's observer, made by the other library if there is one."""
+    replaced = replaced_helpers()
+    if ignored := [f"{name}: {f!r}" for name, f in replaced.items() if name not in (_MAP, _CREATE)]:
+        message = (
+            "Another library has replaced a helper of torchao's prepare that torchao_pt2e_fix "
+            "does not call. Use torchao's own prepare if you need what it does."
+        )
+        Problem("helper-ignored", "\n  ".join([message, *ignored])).warn()
+    if _MAP not in replaced:
+        return observers_one_by_one(grouping, is_qat)
+    # Such a function makes a group's observer from its first site, which need not be the owner.
+    specs = dict(grouping.resolution.written)
+    first_sites = {group: site for site, group in reversed(grouping.group_of.items())}
+    specs |= {site: grouping.spec(group) for group, site in first_sites.items()}
+    return replaced[_MAP](grouping.group_of, specs, is_qat)

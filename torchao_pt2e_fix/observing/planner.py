@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from typing import NamedTuple
+
 from torch.fx import GraphModule, Node
 
 from ..compat.backends import Backend, backend_by_marks
@@ -10,19 +13,49 @@ from ..graph.index import GraphIndex
 from ..graph.storages import StorageCache
 from ..options import PATTERN_OPTIONS, Options
 from ..problems import warn_of
+from ..sharing import floating
 from ..sharing.annotations import SpecBySite, check_classes, checked_specs
-from ..sharing.clips import find_lost_clips
+from ..sharing.clips import find_lost_clips, sides_of_clips
+from ..sharing.fusion import fused_kernels
 from ..sharing.groups import Grouping
 from ..sharing.implicit import Rule
+from ..sharing.older import older_kernels, older_sides
 from ..sharing.patterns import OpIndex
-from ..sharing.planning import make_plan
-from ..sharing.resolution import Resolution
-from . import checks, foreign
+from ..sharing.resolution import Resolution, resolve
+from . import checks
 from .insertion import insert_observers
 from .keep_float import put_observers_first, write_annotations
 from .notices import find_notices
-from .observers import ObserverBySite
+from .observers import ObserverBySite, makes_own_observers
 from .write_edges import find_write_edges
+
+
+class Plan(NamedTuple):
+    resolution: Resolution  # without the ops in float
+    rule: Rule  # for the links
+    kept_float: set[Node]
+
+
+def _ops_in_float(index: GraphIndex, resolution: Resolution, options: Options) -> set[Node]:
+    ops = OpIndex(index.model).ops(options.keep_float)
+    if ops and options.layout is None:
+        ops = fused_kernels(index, resolution.specs).whole(ops)
+    elif ops and options.layout == "0.5":
+        ops = older_kernels(index.float_edges(), resolution.specs).whole(ops)
+    return floating.with_their_weights(ops, index.edges()) if ops else ops
+
+
+def make_plan(
+    index: GraphIndex, resolution: Resolution, options: Options, backend: Backend
+) -> Plan:
+    """Apply the user's options and the backend's needs to the resolved specs, before any union."""
+    if kept_float := _ops_in_float(index, resolution, options):
+        resolution = resolve(floating.without_ops(resolution, kept_float), options.fallback_spec)
+    rule = Rule(OpIndex(index.model).ops(options.isolate), options.exact)
+    if options.layout != "0.4":
+        find_sides = older_sides if options.layout else sides_of_clips
+        rule = replace(rule, sides=find_sides(index, resolution, rule, backend))
+    return Plan(resolution, rule, kept_float)
 
 
 class Planner:
@@ -41,7 +74,7 @@ class Planner:
 
     def checked_specs(self) -> SpecBySite:
         specs, names = checked_specs(self.model), OpIndex(self.model)
-        if not foreign.makes_own_observers():
+        if not makes_own_observers():
             check_classes(specs)
         for option in PATTERN_OPTIONS:
             names.require(option, getattr(self.options, option))

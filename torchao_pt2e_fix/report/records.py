@@ -13,8 +13,7 @@ import torch
 
 from ..observing.statistics import Range, dtype_of
 from ..problems import Problem
-from ..sharing.annotations import Spec, references
-from ..sharing.specs import COMPARED_FIELDS
+from ..sharing.annotations import COMPARED_FIELDS, Spec, references
 from ..sites import Site
 from .grid import Grid
 

@@ -91,9 +91,8 @@ def sides_of_clips(
         by_bounds[bounds].append(clip)
     sides: dict[EdgeOrNode, Hashable] = {}
     for bounds, clips in by_bounds.items():
-        for site in sites_around(
-            clips, resolution, rule, BoundsChecker(index, bounds).stays_within
-        ):
+        is_safe = BoundsChecker(index, bounds).stays_within
+        for site in sites_around(clips, resolution, rule, is_safe):
             sides[site] = sides.get(site), bounds
     return sides
 

@@ -63,16 +63,10 @@ def fused_kernels(index: GraphIndex, *annotations: SpecBySite) -> FusedKernels:
     constants = independent_of_inputs(index)
 
     def borders(specs: SpecBySite) -> list[EdgeOrNode]:
-        static = {
-            x: spec for x, spec in specs.items() if spec and not getattr(spec, "is_dynamic", False)
-        }
+        static = {x: s for x, s in specs.items() if s and not getattr(s, "is_dynamic", False)}
         results = [spec for x, spec in static.items() if isinstance(x, Node) and x not in constants]
         # A layer may work on a constant, such as a learned query. That is rounded as results are.
         of_results = set(map(id, results))
-        return [
-            x
-            for x, spec in static.items()
-            if tensor_of(x) not in constants or id(spec) in of_results
-        ]
+        return [x for x in static if tensor_of(x) not in constants or id(static[x]) in of_results]
 
     return FusedKernels(index.float_edges(), [(specs, borders(specs)) for specs in annotations])

@@ -15,8 +15,7 @@ from torch.fx import Node
 
 from ..compat.names import Q_ANNOTATION_KEY
 from ..sites import Edge, EdgeOrNode, op_of, tensor_of
-from .annotations import SpecBySite, distinct
-from .specs import constructor_key, fields_key
+from .annotations import SpecBySite, constructor_key, distinct, fields_key
 
 
 @dataclass

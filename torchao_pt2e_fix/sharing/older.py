@@ -32,10 +32,8 @@ def older_kernels(edges: list[Edge], *annotations: SpecBySite) -> FusedKernels:
 
 
 def _keeps_the_sign(node: Node) -> bool:
-    name, numbers = (
-        ops.plain_name(node),
-        map(ops.arguments(node).get, ("self", "other", "value", "alpha")),
-    )
+    name = ops.plain_name(node)
+    numbers = map(ops.arguments(node).get, ("self", "other", "value", "alpha"))
     if any(isinstance(x, int | float) and x < 0 for x in numbers):
         return False
     if name in _KEEP_THE_SIGN or "pool" in name or name.startswith(("upsample_n", "upsample_bil")):

@@ -17,9 +17,8 @@ from torch.fx import Node
 
 from ..compat.names import DerivedQuantizationSpec, QuantizationSpec, SharedQuantizationSpec
 from ..sites import EdgeOrNode, op_of, tensor_of
-from .annotations import Spec, SpecBySite, distinct, sources
+from .annotations import Spec, SpecBySite, distinct, fields_key, sources
 from .forest import ordering_map
-from .specs import fields_key
 
 
 @dataclass(frozen=True)

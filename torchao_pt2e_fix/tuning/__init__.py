@@ -3,7 +3,7 @@
 checks.py       refuses a setup in which a result would mean nothing
 evaluating.py   one recipe: prepare, calibrate, convert and score
 replay.py       runs the quantizer once for all recipes
-scoring.py      calls the user's functions, and sampling.py keeps some inputs of `score`
+scoring.py      calls the user's functions, and keeps some inputs of `score`
 costs.py        counts bytes and multiply-adds
 ranking.py      which ops to cure first
 search.py       which recipes to try

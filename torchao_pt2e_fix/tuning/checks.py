@@ -11,7 +11,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ..calibrating.batches import Batches
-from ..calibrating.state import StateRestorer, random_state_restored
+from ..calibrating.runs import StateRestorer, random_state_restored
 from ..compat.flow import prepared_for_qat
 from ..compat.tensors import tree_leaves
 from ..graph import ops
@@ -83,11 +83,8 @@ def check_repeatable(model: GraphModule, batches: Batches) -> None:
     restorer, results, batch = StateRestorer(GraphIndex(model)), [], next(iter(batches))
     for seed in range(2):
         with restorer.buffers_restored(), random_state_restored(seed):
-            try:
+            with batches.failure_explained(batch, number=1):
                 outputs = tree_leaves(model(*restorer.own_inputs(batch)))
-            except Exception as error:
-                batches.explain_failure(error, batch, number=1)
-                raise
             results.append([x.clone() for x in outputs if isinstance(x, torch.Tensor)])
     if all(map(_are_alike, *results)):
         return

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import GraphModule
 
-from ..calibrating.state import StateRestorer
+from ..calibrating.runs import StateRestorer
 from ..graph.index import GraphIndex
 from .evaluating import Evaluator, describe_model
 from .records import ALL, Trial

@@ -13,8 +13,7 @@ from torch.fx import GraphModule
 from ..compat.names import Quantizer
 from ..graph.ops import graphs_of
 from ..graph.storages import find_storages
-from ..mixing import metadata_of
-from ..observing.copying import copy_metadata, copy_model
+from ..observing.copying import copy_metadata, copy_model, metadata_of
 
 
 def can_replay(model: GraphModule, quantizer: Quantizer) -> bool:

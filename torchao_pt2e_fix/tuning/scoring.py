@@ -12,15 +12,41 @@ import torch
 from torch.fx import GraphModule
 
 from ..calibrating.batches import Batches
-from ..calibrating.state import StateRestorer
+from ..calibrating.runs import StateRestorer
+from ..compat.tensors import tree_map_only
 from ..graph.index import GraphIndex
 from ..norms.modes import ops_in_train_mode
 from ..observing.copying import copy_model
 from ..sites import describe
 from .checks import SetupError, check_repeatable
-from .sampling import InputSampler
 
 _DAMAGE, _SERIES = (0.5, 1, 2), 3  # the spreads of the logs of the factors, and how often to try
+_MOST_CALLS = 16
+
+Call = tuple[tuple[object, ...], dict[str, object]]
+
+
+class InputSampler:
+    """A hook for before `forward`. Its `calls` are evenly spread over all that it has seen.
+
+    The ops are ranked on these. A range fits the batches that calibrate it, so a ranking on those
+    can put last an op whose range is too narrow for the data that are scored.
+    """
+
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self._seen, self._stride = 0, 1
+
+    def __call__(
+        self, model: torch.nn.Module, args: tuple[object, ...], keywords: dict[str, object]
+    ) -> None:
+        if torch.compiler.is_compiling():  # `score` lowers the model, and these tensors are fake.
+            return
+        if self._seen == _MOST_CALLS * self._stride:
+            self.calls, self._stride = self.calls[::2], self._stride * 2
+        if self._seen % self._stride == 0:
+            self.calls.append(tree_map_only(torch.Tensor, torch.clone, (args, keywords)))
+        self._seen += 1
 
 
 class CallbackError(RuntimeError):

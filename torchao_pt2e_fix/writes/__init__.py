@@ -8,7 +8,7 @@ the write lands on a copy of `v` that nothing reads:
     copy_(v, y)                      copy_(v, y)
     fc(*h)*                          fc(*alias(h))*
 
-    protect    before the quantizer sees the model      out_of_place.py, assignments.py, blocks.py
+    protect    before the quantizer sees the model      out_of_place.py, assignments.py
     check      once it has annotated                    lost.py
     clear      likewise                                 clearing.py
                while `prepare` inserts observers        observing/write_edges.py
@@ -19,28 +19,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from ..compat.names import Quantizer
 from ..graph import ops
-from ..graph.aside import SetAside
+from ..graph.editing import SetAside
 from ..graph.storages import Storage, StorageCache
 from ..options import LAYOUTS, WRITES, Options
 from ..problems import Problem, warn_of
-from .assignments import assign_results, bypass_copies, can_be_assigned
-from .blocks import keep_writing_blocks
-from .buffers import hide_written_tensors, reveal_written_tensors
-from .lost import (
-    BUFFER,
-    INPUT,
-    INTERMEDIATE,
-    WriteCount,
-    count_writes,
-    find_counters,
-    find_lost_writes,
-    kinds_at_risk,
-)
-from .strides import can_be_traced, is_copy_by_strides
+from . import lost
+from .assignments import assign_results, bypass_copies, can_be_assigned, keep_writing_blocks
+from .lost import BUFFER, INPUT, INTERMEDIATE, WriteCount, count_writes
+from .views import can_be_traced, is_copy_by_strides
 
 
 def depend_on_the_option(storages: list[Storage]) -> bool:
@@ -71,8 +61,7 @@ class Writes:
     has_any: bool = False
     counts: list[WriteCount] = field(default_factory=list)  # before the quantizer's own passes
     storages: StorageCache = field(default_factory=StorageCache)
-    counters: list[SetAside] = field(default_factory=list)
-    hiding_views: list[Node] = field(default_factory=list)
+    counters: SetAside | None = None
     # The values of `Options.writes` and `Options.layout` that would give other observers.
     unlike: set[str | None] = field(default_factory=set)
 
@@ -89,19 +78,16 @@ class Writes:
         if options.writes == "rewrite":
             write_out_of_place(model, storages, joins_in_float=False)
         if at_risk := _kinds_to_protect(storages, options):
-            at_risk &= kinds_at_risk(model, quantizer)  # It copies the model, so only if need be.
+            at_risk &= lost.kinds_at_risk(model, quantizer)  # Only if need be: it copies the model.
         if INTERMEDIATE in at_risk:
             write_out_of_place(model, storages, joins_in_float=True)
             self.unlike.add("buffers")
-        if (
-            BUFFER in at_risk
-            and not options.layout
-            and (counters := find_counters(model, self.storages.of(model)))
-        ):
-            self.counters.append(SetAside(model, counters))
+        if BUFFER in at_risk and not options.layout:
+            if counters := lost.find_counters(model, self.storages.of(model)):
+                self.counters = SetAside(model, counters)
         self._assign(model, at_risk, options)
         keep_writing_blocks(model)
-        self.counts = self._count(model)
+        self.counts = count_writes(model, self.storages.of(model))
         self.has_any = True
 
     def _assign(self, model: GraphModule, at_risk: set[str], options: Options) -> None:
@@ -117,16 +103,13 @@ class Writes:
                     bypass_copies(storage)
             model.recompile()
 
-    def _count(self, model: GraphModule) -> list[WriteCount]:
-        return count_writes(model, self.storages.of(model))
-
     def check(self, model: GraphModule, options: Options) -> list[Problem]:
         """Raise or warn if the quantizer's own passes have lost a write all the same."""
         if not self.has_any:
             return []
-        is_strict = options.layout != "0.4"
-        warn_of(lost := find_lost_writes(self.counts, self._count(model), is_strict))
-        return lost
+        now = count_writes(model, self.storages.of(model))
+        warn_of(found := lost.find_lost_writes(self.counts, now, options.layout != "0.4"))
+        return found
 
     def clear(self, model: GraphModule, options: Options) -> list[Problem]:
         """Take the annotations out of the way of the writes."""
@@ -140,13 +123,3 @@ class Writes:
         if cleared.has_parted_values:
             self.unlike |= set(LAYOUTS) - {options.layout}
         return cleared.in_float
-
-    def put_counters_back(self, model: GraphModule) -> None:
-        for counters in self.counters:
-            counters.put_back(model)
-
-    def hide(self, model: GraphModule) -> None:
-        self.hiding_views = hide_written_tensors(model)
-
-    def reveal(self, model: GraphModule) -> None:
-        reveal_written_tensors(model, self.hiding_views)

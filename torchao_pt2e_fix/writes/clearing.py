@@ -30,7 +30,7 @@ from ..sharing.resolution import Resolution, resolve
 from ..sites import Edge, EdgeOrNode, op_of, tensor_of
 from .assignments import JOIN, is_our_copy
 from .counterparts import is_unset
-from .strides import is_copy_by_strides
+from .views import is_copy_by_strides
 
 aten = torch.ops.aten
 

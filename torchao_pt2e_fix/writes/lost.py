@@ -64,19 +64,15 @@ def _behind_the_outputs(model: GraphModule, storages: list[Storage]) -> set[Node
             found.add(node)
             worklist += node.all_input_nodes
             if storage := storage_of.pop(node, None):
-                worklist += [
-                    storage.base,
-                    *(op for _, op in storage.writes if node is storage.base),
-                ]
+                worklist.append(storage.base)
+                worklist += (op for _, op in storage.writes if node is storage.base)
     return found
 
 
 def find_counters(model: GraphModule, storages: list[Storage]) -> set[Node]:
     """The ops that only keep buffers up to date which nothing else depends on, as `self.n += 1`."""
-    needed, buffers = (
-        _behind_the_outputs(model, storages),
-        [x for x in storages if x.base.op == BUFFER],
-    )
+    needed = _behind_the_outputs(model, storages)
+    buffers = [x for x in storages if x.base.op == BUFFER]
     storage_of = {tensor: storage for storage in buffers for tensor in storage.tensors}
     links = nx.Graph((x, node) for node in model.graph.nodes for x in node.all_input_nodes)
     links.add_edges_from((tensor, storage.base) for tensor, storage in storage_of.items())

@@ -21,7 +21,7 @@ from ..graph.storages import Storage, find_storages
 from . import counterparts, views
 from .assignments import JOIN, assign_results
 from .pieces import Pieces
-from .strides import can_be_traced, is_copy_by_strides, layout_of, memory_order
+from .views import can_be_traced, is_copy_by_strides, layout_of, memory_order
 
 aten = torch.ops.aten
 

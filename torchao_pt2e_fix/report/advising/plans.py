@@ -14,10 +14,9 @@ from ...mixing import WIDENED, ops_to_widen
 from ...observing.observers import PER_CHANNEL, create_observer
 from ...observing.statistics import Range, calibrated_range, inner, is_waiting_for_calibration
 from ...sharing import floating
-from ...sharing.annotations import Spec, sources
+from ...sharing.annotations import Spec, fields_key, sources
 from ...sharing.groups import group_sites
 from ...sharing.resolution import resolve
-from ...sharing.specs import fields_key
 from ...sites import EdgeOrNode, op_of, tensor_of
 from ..grid import Grid
 from ..prepared_graph import UNKNOWN_SPEC

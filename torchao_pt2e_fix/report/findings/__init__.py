@@ -10,8 +10,8 @@ from collections.abc import Iterator
 import torch
 from torch.fx import GraphModule, Node
 
+from ...calibrating.feeder import find_observers_without_data
 from ...calibrating.floors import Floors
-from ...calibrating.no_data import find_observers_without_data
 from ...compat.flow import loop_bodies, prepared_for_qat
 from ...compat.names import (
     DerivedQuantizationSpec,
@@ -27,9 +27,8 @@ from ...observing.keep_float import KEPT_FLOAT
 from ...observing.notices import find_notices
 from ...observing.records import recorded_problems
 from ...problems import AnnotationError, Problem, merged
-from ...sharing.annotations import Spec
+from ...sharing.annotations import COMPARED_FIELDS, Spec, unwrap
 from ...sharing.implicit import allows_sharing
-from ...sharing.specs import COMPARED_FIELDS, unwrap
 from ...sites import EdgeOrNode, Site, tensor_of
 from ..prepared_graph import PreparedGraph
 from ..records import Noise

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Node
 
-from ...calibrating.floors import Floors, masking_depth
+from ...calibrating.floors import Floors
+from ...calibrating.masks import masking_depth
 from ...calibrating.regions import find_regions
 from ...graph.constants import Constants
 from ...observing.statistics import (
@@ -75,7 +76,7 @@ def find_masks(prepared: PreparedGraph, ranges: Ranges, floors: Floors | None) -
         ends = calibrated_range(prepared.original(prepared.observers[owner])) or ()
         is_at_the_limit = any(torch.finfo().max <= abs(end) < math.inf for end in ends)
         recorders = ranges.get(group, {}).values()
-        if is_at_the_limit or any(recorder.has_huge_value for recorder in recorders):
+        if is_at_the_limit or any(recorder.is_drowned for recorder in recorders):
             messages.setdefault(group, _FILL)
         if group in messages:
             yield Problem.at("mask-range", messages[group], owner)

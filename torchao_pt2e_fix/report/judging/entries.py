@@ -15,12 +15,9 @@ from typing import NamedTuple
 
 import torch
 
-from ...calibrating.floors import masking_depth
+from ...calibrating.masks import lowest_unmasked
 from ...observing.statistics import is_finite
 from .origins import FILLED
-
-_FAR = 4  # A mask lies beyond a gap of so many times the range above it.
-_ONE_MASK = 1.5  # Entries up to this factor deeper are of the same mask. Two masks give twice.
 
 
 class Expected(NamedTuple):
@@ -52,28 +49,12 @@ class Part:
         return both(expected.matters, expected.origins == self.source)
 
 
-def _lowest_unmasked(value: torch.Tensor) -> float:
-    """The entries below it are masked: they lie beyond a gap that is deeper than a softmax can
-    see, and far wider than both the range above it and the spread of the entries just below it."""
-    least, greatest = map(float, value.aminmax())
-    low, high, depth = min(greatest, 0), max(greatest, 0), masking_depth(1)
-    while least < (reach := low - max(_FAR * (high - low), depth)):
-        near = float(value.where(value >= reach, low).min())
-        if near == low:
-            top = float(value.where(value < reach, least).max())
-            near = float(value.where(value >= top * _ONE_MASK, top).min())
-            if low - top > _FAR * (top - near):
-                return low
-        low = near
-    return -math.inf
-
-
 def _masked(value: torch.Tensor, sources: list[torch.Tensor | None]) -> torch.Tensor | None:
     """Each source is judged alone, since two tensors may simply have other offsets."""
     masked = None
     for entries in sources:
         own = value if entries is None else value[entries]
-        if own.numel() and (lowest := _lowest_unmasked(own)) > -math.inf:
+        if own.numel() and (lowest := lowest_unmasked(own)) > -math.inf:
             below = both(value < lowest, entries)
             masked = below if masked is None or below is None else masked | below
     return masked

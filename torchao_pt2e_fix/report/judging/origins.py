@@ -78,7 +78,7 @@ class OriginTracer(Run):
     """A float pass. Afterwards `origins` has the numbers for each output, or None."""
 
     def __init__(self, output_ops: OutputOps) -> None:
-        super().__init__(output_ops.index.model, lambda _, value: value)
+        super().__init__(output_ops.index.model)
         self.output_ops = output_ops
         self.stand_ins: tuple[dict[Node, torch.Tensor], dict[Node, torch.Tensor]] = {}, {}
         self.origins: dict[Node, torch.Tensor] = {}

@@ -11,7 +11,8 @@ import torch
 from ...calibrating import Calibration
 from ...calibrating.feeder import clamp_to_finite
 from ...calibrating.floors import FloorFinder
-from ...calibrating.state import random_state_restored
+from ...calibrating.masks import is_drowned_by_a_mask
+from ...calibrating.runs import random_state_restored
 from ...graph.constants import independent_of_inputs
 from ...observing.statistics import (
     Range,
@@ -30,7 +31,7 @@ class RangeRecorder:
     def __init__(self) -> None:
         self.range: Range | None = None
         self.non_finite: set[str] = set()  # of "-inf", "inf" and "NaN"
-        self.has_huge_value = False  # Beside one huge value, its others vary within one step.
+        self.is_drowned = False  # by a mask
 
     def see(self, value: object, levels: int) -> None:
         if not isinstance(value, torch.Tensor) or not value.numel():
@@ -45,10 +46,8 @@ class RangeRecorder:
             low, high = map(float, value.aminmax())
         old = self.range or (low, high)
         self.range = min(low, old[0]), max(high, old[1])
-        huge, other_end = (low, high) if -low > high else (high, low)
-        if abs(other_end) * levels < abs(huge) and (value == huge).sum() > 1:
-            least, most = map(float, value.where(value != huge, other_end).aminmax())
-            self.has_huge_value |= least < most and max(-least, most) * levels < abs(huge)
+        if min(abs(low), abs(high)) * levels < max(-low, high):  # A fill may have either sign.
+            self.is_drowned |= is_drowned_by_a_mask(value if -low > high else -value, levels)
 
 
 Ranges: TypeAlias = dict[int, dict[str, RangeRecorder]]  # by group and by tensor

@@ -17,8 +17,7 @@ from torch.fx import GraphModule, Node
 from ...api import convert_pt2e
 from ...calibrating.batches import Arguments, Batches
 from ...calibrating.floors import Floors
-from ...calibrating.progress import progress
-from ...calibrating.state import State, StateRestorer, random_state_restored
+from ...calibrating.runs import State, StateRestorer, progress, random_state_restored
 from ...compat.flow import forget_converted_models, mark_prepared, prepared_for_qat
 from ...compat.fx import copy_graph
 from ...compat.names import is_observer
@@ -210,12 +209,9 @@ class Replica:
     def call(self, model: Callable[..., object], batch: Arguments, own_random: bool) -> Outputs:
         """All passes over a batch draw the same random numbers, but for those with their own."""
         arguments = tree_map_only(torch.Tensor, torch.clone, batch)
-        try:
+        with self.batches.failure_explained(batch, self.number):
             with random_state_restored(seed=2 * self.number + own_random):
                 result = model(*arguments)
-        except Exception as error:
-            self.batches.explain_failure(error, batch, self.number)
-            raise
         self.tick()
         return outputs_by_path(result)
 
