@@ -1,7 +1,5 @@
 """Run an unmodified script or module, and its child processes, with our steps installed."""
 
-from __future__ import annotations
-
 import argparse
 import importlib.util
 import json

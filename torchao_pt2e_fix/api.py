@@ -1,7 +1,5 @@
 """The entry points. Each is torchao's own function, with the steps of `pipeline.py` in it."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Iterable
 from typing import Any

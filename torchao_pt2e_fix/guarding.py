@@ -5,8 +5,6 @@ hooks about that. The hooks are no part of the graph or the `state_dict`, and a 
 They do nothing unless torchao's switch or convert is running.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 
 import torch

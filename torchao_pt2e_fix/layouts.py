@@ -6,8 +6,6 @@ while a model is prepared, we note which other layouts would give it the same ob
 for which that matters also saves its layout with its state.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import re
 from collections.abc import Hashable, Mapping

@@ -9,8 +9,6 @@ Each of the two annotates the whole graph in turn. Every op then keeps the metad
 A tensor on the border is rounded once for each side.
 """
 
-from __future__ import annotations
-
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,5 @@
 """The choices that a caller can make."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

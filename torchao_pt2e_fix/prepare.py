@@ -8,8 +8,6 @@
 Stock looks specs up in the forest while it is still uniting, and that search need not end.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch

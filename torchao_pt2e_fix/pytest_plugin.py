@@ -1,7 +1,5 @@
 """`pytest -p torchao_pt2e_fix.pytest_plugin`: run a test suite with our steps installed."""
 
-from __future__ import annotations
-
 from contextlib import ExitStack
 
 import pytest

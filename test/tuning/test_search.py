@@ -2,9 +2,9 @@
 
 import math
 
+from torchao_pt2e_fix.report.advising.cures import Cure, CureOrder
 from torchao_pt2e_fix.tuning import Cost, Trial
-from torchao_pt2e_fix.tuning.ranking import Cure, CureOrder
-from torchao_pt2e_fix.tuning.search import LEAST_SAVING, Search
+from torchao_pt2e_fix.tuning.search import LEAST_SAVING, TrialSearch
 
 NOISE = {op: 8 - at for at, op in enumerate("abcdefgh")}
 
@@ -24,7 +24,7 @@ def searched(score, noise=NOISE, layers=None, **prices):
         cost = Cost(0, len(ranking.layers), narrow, cured_weights=0)
         return Trial(list(recipe), score(set(recipe)), cost, 0, 0), "model"
 
-    search = Search(evaluate, target=1, max_trials=100, show=lambda line: None)
+    search = TrialSearch(evaluate, target=1, max_trials=100, show=lambda line: None)
     search.trial(())
     search.ranking = ranking
     search.run()

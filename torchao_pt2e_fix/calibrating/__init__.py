@@ -7,8 +7,6 @@ Each batch goes through up to three phases. The model's graph and observers stay
     non_finite.py   only if one would meet a NaN or an inf: does that matter?
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Iterable, Iterator

@@ -1,7 +1,5 @@
 """Turn batches, as people have them, into the model's arguments."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import operator

@@ -1,7 +1,5 @@
 """Feed one batch to the observers. If that fails, they are left as they were."""
 
-from __future__ import annotations
-
 import contextlib
 from collections import Counter
 from collections.abc import Container

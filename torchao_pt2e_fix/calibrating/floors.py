@@ -9,8 +9,6 @@ What a floor raises must be a mask by `masks.py`, at twice the floor's depth. It
 softmax is the same to within `TOLERANCE`. Or else it goes deeper, until nothing is left to raise.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Mapping

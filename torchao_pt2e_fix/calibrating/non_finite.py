@@ -5,8 +5,6 @@
 Two float passes tell: one as the model is, and one with such values clamped at the observers.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import torch

@@ -7,8 +7,6 @@ the sum and the product. They and their observers are its `Region`. It is cheap 
 is how `floors.py` tries what clipping one of those tensors would do.
 """
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
 from collections.abc import Iterator

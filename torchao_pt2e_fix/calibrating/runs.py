@@ -1,7 +1,5 @@
 """Run a prepared model node by node, and undo what that does to its buffers and its inputs."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import TypeAlias

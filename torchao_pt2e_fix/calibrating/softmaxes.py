@@ -8,8 +8,6 @@ All that counts here is that an entry far below the others has no effect on them
 and `logsumexp` are softmaxes too.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple

@@ -5,8 +5,6 @@ integer result, which saturates. That works only if the range ends where the cli
 XNNPACK, Samsung and Vulkan keep the bounds with the fused op, and Qualcomm keeps the clip.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from torch.fx import GraphModule, Node

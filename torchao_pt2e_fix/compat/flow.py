@@ -1,7 +1,5 @@
 """torchao's entry points and the steps that they call, as each release has them."""
 
-from __future__ import annotations
-
 import functools
 import importlib.util
 import inspect

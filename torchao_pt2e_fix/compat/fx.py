@@ -1,7 +1,5 @@
 """What torch.fx keeps private about graphs, their modules and their hooks."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from typing import Any

@@ -1,8 +1,6 @@
 """All that we import from torchao. With a pair that does not fit, it fails here and clearly."""
 # ruff: noqa: F401
 
-from __future__ import annotations
-
 import importlib
 import os
 import types

@@ -1,7 +1,5 @@
 """What torchao keeps private about observers."""
 
-from __future__ import annotations
-
 import array
 import functools
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Which torch and torchao are installed, and the error for a pair that we cannot work with."""
 
-from __future__ import annotations
-
 import re
 import sys
 from importlib import metadata

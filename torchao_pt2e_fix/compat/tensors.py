@@ -1,7 +1,5 @@
 """What torch keeps private about operators and fake tensors."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeAlias, TypeGuard

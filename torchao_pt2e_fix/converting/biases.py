@@ -5,8 +5,6 @@ channel that is so fine that an ordinary bias overflows an int32, which ruins th
 channel's weights hardly count beside its bias, so they can be rounded more coarsely.
 """
 
-from __future__ import annotations
-
 import copy
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Drop what the graph no longer reads, and still load a `state_dict` that has it."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -6,8 +6,6 @@ Backends know an int8 op by the ops around it. An int8 pool cannot change the sc
 XNNPACK's .pte would not load. No backend's pattern reaches through the alias, and a write does.
 """
 
-from __future__ import annotations
-
 import torch
 from torch.fx import GraphModule, Node
 

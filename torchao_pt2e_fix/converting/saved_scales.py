@@ -9,8 +9,6 @@ A scale is saved under a digest of how its tensor is computed. Ops that only mov
 that work on sizes and indices, do not count. So it fits every export of the same model.
 """
 
-from __future__ import annotations
-
 import hashlib
 from collections import defaultdict
 from collections.abc import Mapping

@@ -5,8 +5,6 @@ another formula and no scale below `eps`. At 8 bits that is as if each value wer
 which any QAT model bears, and we stay with stock. With fewer bits it can undo the training.
 """
 
-from __future__ import annotations
-
 import copy
 
 import torch

@@ -8,8 +8,6 @@ The fit only reads the prepared model. That is then converted as ever, and the f
 the place of the nearest ones.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 
 import torch
@@ -47,9 +45,8 @@ def fit(prepared: GraphModule, given: Iterable[object]) -> Fitted:
     index = GraphIndex(prepared)
     weights, fitted = find_weights(index), {}
     with progress("Fitting the weights", len(weights), "weight") as tick:
-        for key, moments in zip(
-            weights, sum_moments(index, batches, [*weights.values()]), strict=True
-        ):
+        all_moments = sum_moments(index, batches, [*weights.values()])
+        for key, moments in zip(weights, all_moments, strict=True):
             fitted[key] = moments.fit()
             tick()
     return fitted
@@ -57,7 +54,7 @@ def fit(prepared: GraphModule, given: Iterable[object]) -> Fitted:
 
 def fitted_weights(prepared: GraphModule, fitted: Fitted) -> dict[Weight, torch.Tensor]:
     """Those of this model, which may be another preparation than the one that was fitted."""
-    weights = find_weights(GraphIndex(prepared))
+    weights = find_weights(GraphIndex(prepared)) if fitted else {}
     return {weight: fitted[key] for key, weight in weights.items() if key in fitted}
 
 
@@ -72,7 +69,7 @@ def convert_fitted(
                 override_nncf_integers(observer, integers)
             unfolded[str(call.all_input_nodes[0].target)] = weight
     converted = convert(prepared)
-    for name, tensor in converted.named_buffers(recurse=False):
+    for name, tensor in converted.named_buffers(recurse=False) if fitted else ():
         if name.startswith("_frozen_param") and tensor.ndim > 1 and not tensor.is_floating_point():
             tensor.copy_(fitted.get(digest_of(tensor), tensor))
     # Without `fold_quantize` the float weight stays. It gets values that round to the integers.

@@ -1,7 +1,5 @@
 """Find the weights that can be fitted, and see each layer as a product of matrices."""
 
-from __future__ import annotations
-
 import hashlib
 from dataclasses import dataclass, field
 

@@ -4,8 +4,6 @@ No activation is held beyond its batch. If the moments of all layers would outwe
 layers take turns, and the batches are run once for each turn.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 

@@ -6,8 +6,6 @@ No list says which ops keep the bounds. Each op is run on trial operands: within
 the operand is known to stay there, and of any sign and size where it is not.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Container
 from typing import Any, TypeAlias

@@ -1,7 +1,5 @@
 """Pause Python's cycle collector, from any number of threads and nested calls at once."""
 
-from __future__ import annotations
-
 import gc
 import threading
 from collections.abc import Iterator

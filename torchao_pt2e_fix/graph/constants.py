@@ -1,7 +1,5 @@
 """Which tensors are the same in every call of a model."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Make nodes and attributes as export would have made them, erase them, or set them aside."""
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator

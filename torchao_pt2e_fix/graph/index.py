@@ -1,7 +1,5 @@
 """What a graph allows: which tensors can be observed, and which observers are there already."""
 
-from __future__ import annotations
-
 import functools
 from dataclasses import dataclass, field
 

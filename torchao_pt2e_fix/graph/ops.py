@@ -4,8 +4,6 @@ Schemas mislead both ways. `type_as` and `einsum` can return their operand witho
 `contiguous`, `reshape` and `to` say so but may copy. For such ops the fake tensors decide.
 """
 
-from __future__ import annotations
-
 import functools
 import operator
 from typing import Any, NamedTuple

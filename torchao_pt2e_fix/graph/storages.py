@@ -7,8 +7,6 @@ Then a rounded copy in the wrong place would take the write, or miss it.
 Only the tensors that are connected to a write are visited, each once.
 """
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections import defaultdict

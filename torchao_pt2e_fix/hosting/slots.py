@@ -16,8 +16,6 @@ function, reads the quantizer there, and keeps the `Call` among its locals. The 
 private to one call and one thread, and is freed when the call ends.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType

@@ -1,7 +1,5 @@
 """In convert, fold each norm that QAT fused into its conv, with the norm's own eps."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import torch

@@ -1,7 +1,5 @@
 """Fold a batch norm into the weight and the bias of its conv or linear."""
 
-from __future__ import annotations
-
 import dataclasses
 import operator
 from collections import defaultdict

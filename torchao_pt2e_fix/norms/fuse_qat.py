@@ -7,8 +7,6 @@ This is stock's graph, node for node, so that stock's convert can fold it. But t
 own eps, momentum and mode.
 """
 
-from __future__ import annotations
-
 import copy
 
 import torch

@@ -1,7 +1,5 @@
 """Recognize a conv and norm that QAT fused, with or without observers and quantize ops in it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

@@ -1,7 +1,5 @@
 """Switch dropouts and norms between train and eval, and keep their settings."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

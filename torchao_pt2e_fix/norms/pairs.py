@@ -1,7 +1,5 @@
 """Find each batch norm, and the conv or linear before it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -4,8 +4,6 @@ Stock puts the new ops just before their first user, and so do we, unless that w
 past a write to something that they read.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 
 from torch.fx import GraphModule, Node

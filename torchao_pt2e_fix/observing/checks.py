@@ -3,8 +3,6 @@
 A doubtful spec with which the model would still run gets a warning instead.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -80,27 +78,16 @@ class _SpecChecker:
             return inner(observer)
         return None
 
-    def _on_sites(self, problems: dict[int, str]) -> Iterator[tuple[EdgeOrNode, Spec, str]]:
-        if problems:
-            for site, spec in self.specs.items():
-                if id(spec) in problems:
-                    yield site, spec, problems[id(spec)]
-
-    def ranges(self) -> Iterator[Problem]:
-        problems = {id(s): text for s in self.distinct if (text := _range_problem(s))}
-        for site, _, problem in self._on_sites(problems):
-            yield _doubtful_spec(site, problem, bool(_range_problem(self._in_effect(site))))
-
-    def scales(self) -> Iterator[Problem]:
-        problems = {
-            id(spec): f"has the fixed scale {spec.scale}. Give it a scale above 0."
-            for spec in self.distinct
-            if isinstance(spec, FixedQParamsQuantizationSpec) and not spec.scale > 0
-        }
-        for site, _, problem in self._on_sites(problems):
-            # A negative scale mirrors the grid, and runs. Zero is divided by.
-            scale = getattr(self._in_effect(site), "scale", None)
-            yield _doubtful_spec(site, problem, scale is not None and bool(scale == 0))
+    def ranges_and_scales(self) -> Iterator[Problem]:
+        outside = {id(spec): text for spec in self.distinct if (text := _range_problem(spec))}
+        for site, spec in self.specs.items():
+            if problem := outside.get(id(spec)):
+                yield _doubtful_spec(site, problem, bool(_range_problem(self._in_effect(site))))
+            if isinstance(spec, FixedQParamsQuantizationSpec) and not spec.scale > 0:
+                # A negative scale mirrors the grid, and runs. Zero is divided by.
+                scale = getattr(self._in_effect(site), "scale", None)
+                problem = f"has the fixed scale {spec.scale}. Give it a scale above 0."
+                yield _doubtful_spec(site, problem, scale is not None and bool(scale == 0))
 
     def axes(self) -> Iterator[Problem]:
         first: dict[int, tuple[EdgeOrNode, int]] = {}  # by observer: a site and its channels
@@ -137,4 +124,4 @@ def find_doubtful_specs(
     grouping: Grouping, observers: Mapping[EdgeOrNode, Observer], index: GraphIndex
 ) -> list[Problem]:
     checker = _SpecChecker(grouping, observers, index)
-    return [*checker.ranges(), *checker.scales(), *checker.axes()]
+    return [*checker.ranges_and_scales(), *checker.axes()]

@@ -3,8 +3,6 @@
 Unlike `copy.deepcopy`, it gives the copy annotations that name its own nodes, and no hooks.
 """
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable
 from typing import Any, TypeAlias

@@ -1,7 +1,5 @@
 """The integers that an observer offers to each entry of a weight, whatever its granularity."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import torch

@@ -7,15 +7,13 @@ rewired as each input gets its observer, as in stock, unless it is wide enough t
 quadratic.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
 import torch
-from torch.fx import GraphModule, Node, map_arg
+from torch.fx import Node, map_arg
 
 from ..compat.fx import has_create_hooks, has_replace_hooks
 from ..compat.names import FROM_NODE_KEY, is_equalization_observer, is_observer
@@ -27,15 +25,14 @@ from .observers import ObserverBySite
 WIDE = 32  # An unannotated op with more inputs than this is rewired once, at its own turn.
 
 
-class _Inserter:
+class Inserter:
+    """Attaches the observers to the model, and calls them in its graph, under stock's names."""
+
     def __init__(
-        self,
-        model: GraphModule,
-        index: GraphIndex,
-        observers: ObserverBySite,
-        device: torch.device | None,
+        self, index: GraphIndex, observers: ObserverBySite, device: torch.device | None
     ) -> None:
-        self.model, self.index, self.observers, self.device = model, index, observers, device
+        self.model = model = index.model
+        self.index, self.observers, self.device = index, observers, device
         self.numbers: dict[str, Iterator[int]] = defaultdict(itertools.count)
         self.taken = set(dir(model))
         self.moved: set[int] = set()  # the observers that are on the device
@@ -148,13 +145,3 @@ class _Inserter:
 
     def _can_wait(self, node: Node) -> bool:
         return not self.hooked and (node in self.postponed or len(node.all_input_nodes) > WIDE)
-
-
-def insert_observers(
-    model: GraphModule,
-    index: GraphIndex,
-    observers: ObserverBySite,
-    device: torch.device | None,
-) -> None:
-    """Attach the observers to `model` and call them in its graph, under stock's names."""
-    _Inserter(model, index, observers, device).run()

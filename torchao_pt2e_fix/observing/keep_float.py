@@ -1,7 +1,5 @@
 """Write back into the graph what is left of the annotations once some ops have gone to float."""
 
-from __future__ import annotations
-
 import copy
 from collections import defaultdict
 

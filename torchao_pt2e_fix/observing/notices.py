@@ -3,8 +3,6 @@
 `prepare` turns these into warnings, and `explain` finds them again as findings.
 """
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections import defaultdict

@@ -4,8 +4,6 @@ Another library may have put helpers into stock's `prepare` module, to make obse
 classes of its own. Those are honoured.
 """
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import graphlib

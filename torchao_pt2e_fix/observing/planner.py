@@ -1,7 +1,5 @@
 """What surrounds the grouping in one call of `prepare`: the options, the checks and the edits."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -23,7 +21,7 @@ from ..sharing.older import older_kernels, older_sides
 from ..sharing.patterns import OpIndex
 from ..sharing.resolution import Resolution, resolve
 from . import checks
-from .insertion import insert_observers
+from .insertion import Inserter
 from .keep_float import put_observers_first, write_annotations
 from .notices import find_notices
 from .observers import ObserverBySite, makes_own_observers
@@ -100,5 +98,5 @@ class Planner:
             write_annotations(self.index.nodes, grouping.resolution.written, self.kept_float)
         if self.device:
             move_scalars(self.model, self.device)
-        insert_observers(self.model, self.index, observers, self.device)
+        Inserter(self.index, observers, self.device).run()
         put_observers_first(self.index)

@@ -1,7 +1,5 @@
 """What a prepared model remembers of its preparation, as plain data that any loader takes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from torch.fx import GraphModule

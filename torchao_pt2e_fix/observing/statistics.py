@@ -1,7 +1,5 @@
 """What an observer has seen so far."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -4,8 +4,6 @@ After `convert_pt2e`, and during QAT, an observer's result is a copy. A write to
 and a copy made before a write is out of date after it.
 """
 
-from __future__ import annotations
-
 from torch.fx import GraphModule, Node
 
 from ..compat.flow import STOCK_TRACES_BUFFER_WRITES

@@ -1,7 +1,5 @@
 """What an observer's settings and state say about its quantization steps."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 

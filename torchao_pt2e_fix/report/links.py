@@ -1,7 +1,5 @@
 """The groups of a prepared model as records, and chains of the links that are their reasons."""
 
-from __future__ import annotations
-
 from collections import defaultdict, deque
 from collections.abc import Collection
 

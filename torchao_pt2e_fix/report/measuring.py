@@ -5,35 +5,65 @@
 3. Rank the groups by simulation, counting each erased part as an output.     ranking/
 """
 
-from __future__ import annotations
-
 import contextlib
 import warnings
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 
+from .advising.plans import plan_by_rows
+from .findings.losses import with_shares
 from .judging.entries import Part
-from .judging.erased import describe_erased, find_erased
+from .judging.scoring import Score
 from .ranking import NoiseRanking, noise_records, widest_site
-from .records import Finding, Group, Noise
-from .running.probing import record_ranges
+from .records import Contents, Finding, Group, show_decibels, show_range
+from .running.probing import Ranges, record_ranges
 from .running.replica import Replica
 from .running.simulation import Simulation
 
+_PER_TENSOR = (
+    "XNNPACK's runtime gives each row of a linear's dynamic input its own scale, with which the "
+    "output has {}. Every other figure here is for one scale a tensor, as the converted model runs "
+    "in Python."
+)
+_NARROWER = 4  # An erased part's range is so many times narrower than that of its output.
+_MOST_OPS = 6  # to spell out in a message
 
-class _NothingToCompare(Exception):
-    """The float model's outputs hold no finite number."""
+
+def _is_erased(part: Part, score: Score) -> bool:
+    """Whether a constant would do as well for what one tensor brought to a cat, as a detector's
+    scores beside its boxes. Channels are not judged: a quiet one cannot be told from an idle one.
+    """
+    whole = Part(part.output)
+    low, high = score.signal.ranges[part]
+    least, greatest = score.signal.ranges[whole]
+    is_narrow = (max(high, 0) - min(low, 0)) * _NARROWER < max(greatest, 0) - min(least, 0)
+    # An output that is ruined as a whole says so by its own figure.
+    return low < high and is_narrow and score.sqnr_of(part) <= 0 < score.sqnr_of(whole)
 
 
-class Measurement(NamedTuple):
-    sqnr: float  # of all outputs together
-    outputs: dict[str, float]  # the dB of each floating-point output
-    agreement: dict[str, float]  # of each other output
-    noise: list[Noise]  # worst first
-    findings: list[Finding]
-    parts: dict[tuple[int, str], float]  # of each tensor in its group's noise, if known
+def find_erased(score: Score) -> list[Part]:
+    return [part for part in score.noise if part.source and _is_erased(part, score)]
+
+
+def _erased_finding(part: Part, ranking: NoiseRanking, groups: list[Group]) -> Finding:
+    """It names the group that harms the part most."""
+    signal, output_ops = ranking.simulation.signal, ranking.simulation.output_ops
+    setter, ops = None, []
+    if ranking.alone:
+        group = groups[min(ranking.alone, key=lambda x: ranking.alone[x].sqnr_of(part))]
+        setter = widest_site(ranking.simulation, group)
+        ops = list(dict.fromkeys(site.consumer or site.tensor for site in group.sites))
+    source = next(node for node, number in output_ops.sources.items() if number == part.source)
+    message = (
+        f"{part.output}{signal.places[part]}, which comes from {source.name}, varies over "
+        f"{show_range(signal.ranges[part])} in float, but is constant or all noise once converted."
+    )
+    if setter:
+        message += f" {setter.tensor} sets its scale."
+    cure = f"keep_float={ops}" if 0 < len(ops) <= _MOST_OPS else "tune"
+    message += f" Return it as an output of its own, scale the rest down, or use {cure}."
+    return Finding("erased", message, (setter,) if setter else ())
 
 
 @contextlib.contextmanager
@@ -43,25 +73,15 @@ def obstacle_noted(replica: Replica) -> Iterator[None]:
         with torch.inference_mode(False), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "must run observer")  # That is the finding no-data.
             yield
-    except _NothingToCompare:
-        replica.obstacle = "the float model's outputs on these batches hold no finite number"
     except Exception as error:  # An observer of any class may refuse to convert.
         replica.obstacle = f"converting or running a copy of the model failed with {error!r}"
 
 
-def _with_a_signal(simulation: Simulation) -> Simulation:
-    if not simulation.signal.finite_entries:
-        raise _NothingToCompare
-    return simulation
-
-
-def _erased_finding(part: Part, ranking: NoiseRanking, groups: list[Group]) -> Finding:
-    simulation, setter, ops = ranking.simulation, None, []
-    if ranking.alone:
-        group = groups[min(ranking.alone, key=lambda x: ranking.alone[x].sqnr_of(part))]
-        setter = widest_site(simulation, group)
-        ops = list(dict.fromkeys(site.consumer or site.tensor for site in group.sites))
-    return describe_erased(part, simulation.signal, simulation.output_ops, setter, ops)
+def _simulation(replica: Replica, ranges: Ranges) -> Simulation | None:
+    simulation = None if replica.obstacle else Simulation(replica, ranges)
+    if simulation and not simulation.signal.finite_entries:
+        replica.obstacle = "the float model's outputs on these batches hold no finite number"
+    return None if replica.obstacle else simulation
 
 
 def noise_shares(replica: Replica) -> dict[int, float]:
@@ -70,9 +90,7 @@ def noise_shares(replica: Replica) -> dict[int, float]:
     It is empty if `replica` has an obstacle.
     """
     with obstacle_noted(replica):
-        ranges = record_ranges(replica, calibrate=False)
-        if not replica.obstacle:
-            simulation = _with_a_signal(Simulation(replica, ranges))
+        if simulation := _simulation(replica, record_ranges(replica, calibrate=False)):
             score = simulation.scores([simulation.everything], parts=simulation.signal.by_part)[0]
             simulation.erased = find_erased(score)
             ranking = NoiseRanking(simulation, score.only(simulation.parts))
@@ -82,18 +100,37 @@ def noise_shares(replica: Replica) -> dict[int, float]:
     return {}
 
 
-def measure(simulation: Simulation, groups: list[Group]) -> Measurement:
-    score = _with_a_signal(simulation).score_model(simulation.replica.converted())
-    wholes = [x for x in score.parts if x.source is None and x.output not in score.agreement]
-    figures = score.sqnr, {x.output: score.sqnr_of(x) for x in wholes}, score.agreement
-    if not simulation.everything:
-        return Measurement(*figures, noise=[], findings=[], parts={})
-    simulation.erased = find_erased(score)
-    ranking = NoiseRanking(simulation, simulation.scores([simulation.everything])[0])
-    ranking.confirm()
-    findings = [_erased_finding(part, ranking, groups) for part in simulation.erased]
+def _fill_in(report: Contents, simulation: Simulation) -> None:
+    """Nothing is written before all passes have run, since any of them may fail."""
+    score = simulation.score_model(simulation.replica.converted())
+    noise, findings, parts = [], [], {}
+    if simulation.everything:
+        simulation.erased = find_erased(score)
+        ranking = NoiseRanking(simulation, simulation.scores([simulation.everything])[0])
+        ranking.confirm()
+        noise, parts = noise_records(ranking, report.groups), ranking.estimates.parts_of_groups()
+        findings = [_erased_finding(part, ranking, report.groups) for part in simulation.erased]
     if score.non_finite:
         message = f"The converted model's output holds {' and '.join(sorted(score.non_finite))}."
         findings.append(Finding("non-finite", message))
-    parts = ranking.estimates.parts_of_groups()
-    return Measurement(*figures, noise_records(ranking, groups), findings, parts)
+    if by_rows := plan_by_rows(simulation):
+        message = _PER_TENSOR.format(show_decibels(simulation.score(by_rows).worst))
+        findings.append(Finding("dynamic-per-tensor", message))
+    wholes = [x for x in score.parts if x.source is None and x.output not in score.agreement]
+    report.outputs = {x.output: score.sqnr_of(x) for x in wholes}
+    report.sqnr, report.agreement, report.noise = score.sqnr, score.agreement, noise
+    report.was_uncalibrated = simulation.replica.was_uncalibrated
+    report.losses = with_shares(report.losses or [], noise, parts)
+    report.findings += findings
+
+
+def measure(report: Contents, replica: Replica, ranges: Ranges) -> Simulation | None:
+    """Give the report its figures, or else a finding that says why it has none."""
+    with obstacle_noted(replica):
+        if simulation := _simulation(replica, ranges):
+            _fill_in(report, simulation)
+            simulation.forget_weights()
+            return simulation
+    message = f"The noise at the output was not measured, because {replica.obstacle}."
+    report.findings.append(Finding("not-simulated", message))
+    return None

@@ -1,7 +1,5 @@
 """Read a prepared graph: its annotations, and the observer that each site ended up with."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any

@@ -192,9 +192,9 @@ class Weights:
         return f"{text} Largest in float: {largest}." if largest else text
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Contents:
-    """All that a report says. The text, the page and the JSON are made from this."""
+    """All that a report says. An older pickle has the defaults for the fields that it lacks."""
 
     groups: list[Group]
     findings: list[Finding]

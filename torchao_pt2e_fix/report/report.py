@@ -1,14 +1,10 @@
 """`explain`, and the report that it returns."""
 
-from __future__ import annotations
-
 import contextlib
-import copy
 import html
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import fields
 
 import torch
 from torch.fx import GraphModule, Node
@@ -19,24 +15,13 @@ from ..sites import Site, nearest
 from . import sums
 from .advising.advice import FloatSuggestion, WideningSuggestion, suggest_float, suggest_widening
 from .advising.isolation import Suggestion, suggest
-from .advising.plans import plan_by_rows, plan_with
+from .advising.plans import plan_with
 from .findings import find_findings
-from .findings.losses import find_losses, range_findings, with_shares
+from .findings.losses import find_losses, range_findings
 from .links import Links
-from .measuring import measure, obstacle_noted
+from .measuring import measure
 from .prepared_graph import PreparedGraph
-from .records import (
-    LOSSY_BITS,
-    NO_GAIN,
-    Chain,
-    Contents,
-    Finding,
-    Group,
-    Loss,
-    Noise,
-    Weights,
-    show_decibels,
-)
+from .records import LOSSY_BITS, NO_GAIN, Chain, Contents, Group, Noise, show_decibels
 from .rendering import dot, page, serial, summary
 from .running.probing import Ranges, record_ranges
 from .running.replica import Replica
@@ -45,14 +30,8 @@ from .weights import weigh
 
 SiteLike = Node | str | Site | tuple[Node | str, Node | str]
 
-_PER_TENSOR = (
-    "XNNPACK's runtime gives each row of a linear's dynamic input its own scale, with which the "
-    "output has {}. Every other figure here is for one scale a tensor, as the converted model runs "
-    "in Python."
-)
 
-
-class Report:
+class Report(Contents):
     """Where rounding hurts a prepared model, which of its sites share an observer, and why.
 
     Attributes:
@@ -71,77 +50,29 @@ class Report:
         weights: The bytes of the converted model's weights by dtype, and the largest in float.
     """
 
-    # An older pickle may lack these.
-    weights: Weights | None = None
-    outputs: dict[str, float] | None = None
-    agreement: dict[str, float] | None = None
-    was_uncalibrated = False
-
     def __init__(
         self, prepared: PreparedGraph, replica: Replica | None = None, noise: bool = True
     ) -> None:
         self._links = Links(prepared)
-        self.groups = self._links.groups
-        self.losses: list[Loss] | None = None
-        self.sqnr: float | None = None
-        self.noise: list[Noise] | None = None
-        self.batches = self.samples = 0
+        super().__init__(self._links.groups, findings=[], weights=weigh(prepared.index))
         self._simulation: Simulation | None = None
         self._isolation_sqnr: dict[tuple[str, ...], float] = {}
-        self.findings: list[Finding] = []
         ranges: Ranges = {}
         if replica:
             ranges = record_ranges(replica, calibrate=noise and not replica.obstacle)
             self.batches, self.samples = replica.batches.count, replica.batches.samples
             self.losses = find_losses(self._links, ranges)
             if noise:
-                self._measure_noise(replica, ranges)
+                self._simulation = measure(self, replica, ranges)
             self.findings += range_findings(self.losses, self._links, ranges)
         floors = replica.floors if replica else None
         self.findings += find_findings(prepared, ranges, floors, self.noise)
-        self.weights = weigh(prepared.index)
         self._nodes = {node.name: prepared.index.tensor(node).name for node in prepared.index.nodes}
         self._edges = {(tensor.name, user.name) for tensor, user in prepared.edges}
         self._sites = {site.name: site for group in self.groups for site in group.sites}
         self._on_tensor = defaultdict(list)
         for site in self._sites.values():
             self._on_tensor[site.tensor].append(site)
-
-    def _measure_noise(self, replica: Replica, ranges: Ranges) -> None:
-        if not replica.obstacle:
-            with obstacle_noted(replica):
-                simulation = Simulation(replica, ranges)
-                found = measure(simulation, self.groups)
-                self.sqnr, self.outputs, self.noise = found.sqnr, found.outputs, found.noise
-                self.agreement, self.was_uncalibrated = found.agreement, replica.was_uncalibrated
-                self.losses = with_shares(self.losses or [], found.noise, found.parts)
-                self.findings += found.findings
-                if by_rows := plan_by_rows(simulation):
-                    message = _PER_TENSOR.format(show_decibels(simulation.score(by_rows).worst))
-                    self.findings.append(Finding("dynamic-per-tensor", message))
-                simulation.forget_weights()
-                self._simulation = simulation
-        if replica.obstacle:
-            message = f"The noise at the output was not measured, because {replica.obstacle}."
-            self.findings.append(Finding("not-simulated", message))
-
-    def __getstate__(self) -> dict[str, object]:
-        """A pickle has the results, but neither the model nor the batches."""
-        return vars(self) | {"_simulation": None}
-
-    def __copy__(self) -> Report:
-        duplicate = object.__new__(Report)
-        vars(duplicate).update(vars(self))
-        return duplicate
-
-    def __deepcopy__(self, memo: dict[int, object]) -> Report:
-        duplicate = object.__new__(Report)
-        vars(duplicate).update(copy.deepcopy(vars(self), memo))
-        return duplicate
-
-    @property
-    def _contents(self) -> Contents:
-        return Contents(**{field.name: getattr(self, field.name) for field in fields(Contents)})
 
     def _node_name(self, node: object) -> str:
         name = node.name if isinstance(node, Node) else node
@@ -242,11 +173,11 @@ class Report:
 
     def to_text(self, depth: int | None = None) -> str:
         """What `print` shows. `depth` is as for `noise_by_module`."""
-        return summary.to_text(self._contents, depth)
+        return summary.to_text(self, depth)
 
     def to_json(self, depth: int | None = None) -> str:
         """The report as JSON text, in the format of docs/report-format.md."""
-        return serial.to_json(self._contents, depth)
+        return serial.to_json(self, depth)
 
     def to_dot(self, group: Group | int) -> str:
         """One group, or the group with that index, in Graphviz's DOT language."""
@@ -262,7 +193,7 @@ class Report:
     def to_html(self, depth: int | None = None) -> str:
         """One self-contained page."""
         isolation = None if self.losses is None else str(self.suggest_isolation())
-        return page.to_html(self._contents, isolation, depth)
+        return page.to_html(self, isolation, depth)
 
     def _repr_html_(self) -> str:
         # A frame keeps the page's styles and script apart from the notebook's.

@@ -1,7 +1,5 @@
 """The groups' noise summed by module, by layer and by kind of op."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass

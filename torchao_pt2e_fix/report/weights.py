@@ -1,7 +1,5 @@
 """How large the converted model's weights will be, and which of them stay in float."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 import torch

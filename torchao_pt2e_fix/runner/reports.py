@@ -1,7 +1,5 @@
 """`--report`: write a report when a model is prepared, and measure it before it is converted."""
 
-from __future__ import annotations
-
 import inspect
 import os
 import sys

@@ -1,7 +1,5 @@
 """Read the annotations off a graph, compare their specs, and refuse those that are malformed."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TypeAlias

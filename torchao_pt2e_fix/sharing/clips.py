@@ -10,8 +10,6 @@ So such a clip shares only with tensors that stay within its bounds. The links t
 are between two sites of one tensor, where they cost one requantization and no op needs them.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable

@@ -5,8 +5,6 @@ when two groups merge, the one that fewer specs derive from takes the other's la
 specs are looked at again. So a source changes its label at most log n times.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import dataclass, field
 

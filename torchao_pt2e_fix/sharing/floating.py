@@ -1,7 +1,5 @@
 """What `Options.keep_float` does to the specs: those ops lose theirs, and the rest stay valid."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable
 

@@ -16,8 +16,6 @@ True
 clone
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection
 

@@ -7,8 +7,6 @@ A backend takes such a kernel whole or not at all. With only the relu in float, 
 int8 inputs and a float result, which no kernel computes. So a cure always covers whole kernels.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable
 

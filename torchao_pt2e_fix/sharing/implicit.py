@@ -5,8 +5,6 @@ op allows implicit sharing. The links on one tensor can be quadratic in number, 
 two lists of sites, and never pair by pair.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field

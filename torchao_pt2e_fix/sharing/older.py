@@ -4,8 +4,6 @@
 0.5   Any spec on an input starts a kernel. Only Arm's relus are kept apart, by lists of names.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Hashable
 

@@ -11,8 +11,6 @@ Counting starts afresh after each conv or linear. So an op that only one export 
 in a decoder's prefill, renames no op beyond the next layer.
 """
 
-from __future__ import annotations
-
 import bisect
 import dataclasses
 import fnmatch

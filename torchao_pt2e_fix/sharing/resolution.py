@@ -3,8 +3,6 @@
 Following a shared spec ends at a site that owns a spec, or in a ring. A ring adopts a spec.
 """
 
-from __future__ import annotations
-
 import enum
 import functools
 import heapq

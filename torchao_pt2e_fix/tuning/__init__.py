@@ -4,14 +4,11 @@ checks.py       refuses a setup in which a result would mean nothing
 evaluating.py   one recipe: prepare, calibrate, convert and score
 replay.py       runs the quantizer once for all recipes
 scoring.py      calls the user's functions, and keeps some inputs of `score`
-costs.py        counts bytes and multiply-adds
-ranking.py      which ops to cure first
+costs.py        counts bytes and multiply-adds, and so prices the cures
 search.py       which recipes to try
 finals.py       lowers a few of them, and picks the winner
 records.py      what the user gets back
 """
-
-from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable
@@ -24,12 +21,12 @@ from ..compat.names import Quantizer
 from ..options import Options, check_options
 from ..problems import Problem
 from . import checks
+from .costs import rank
 from .evaluating import Evaluator
 from .finals import Finals
-from .ranking import rank
 from .records import ALL, Cost, Trial, Tuned
 from .scoring import CallbackError, Scorer
-from .search import OutOfTrials, Search
+from .search import OutOfTrials, TrialSearch
 
 __all__ = ["Cost", "Trial", "Tuned", "tune"]
 
@@ -44,7 +41,7 @@ def _show(line: str) -> None:
     print(f"tune: {line}", file=sys.stderr, flush=True)
 
 
-def _search_for_a_cure(search: Search, evaluator: Evaluator, finals: Finals) -> bool:
+def _search_for_a_cure(search: TrialSearch, evaluator: Evaluator, finals: Finals) -> bool:
     """Search, and judge the winner, until one passes. Returns whether the trials ran out."""
     finalist, is_spent = search.trial(()), len(search.trials) == search.max_trials
     if is_spent:
@@ -67,7 +64,7 @@ def _search_for_a_cure(search: Search, evaluator: Evaluator, finals: Finals) -> 
     return is_spent
 
 
-def _run(search: Search, evaluator: Evaluator, finals: Finals) -> str:
+def _run(search: TrialSearch, evaluator: Evaluator, finals: Finals) -> str:
     """Returns why the search ended."""
     plain = search.trial(())
     # A plain model that fails in Python may pass once lowered.
@@ -82,7 +79,7 @@ def _run(search: Search, evaluator: Evaluator, finals: Finals) -> str:
         return f"All {search.max_trials} trials are spent. More, with max_trials, may do better."
     if finals.is_reached(finals.winner().trial):
         return "Little is left to win."
-    if obstacle := search.ranking.obstacle:
+    if obstacle := evaluator.replica and evaluator.replica.obstacle:
         return f"{_NO_RECIPE} The noise was not measured, because {obstacle}."
     return _NO_RECIPE
 
@@ -156,7 +153,7 @@ def tune(
     evaluator = Evaluator(
         exported, quantizer, wide, options, list(calibration), scorer, fit_weights, widen_io
     )
-    search = Search(evaluator.evaluate, scorer.float_score - max_drop, max_trials, show)
+    search = TrialSearch(evaluator.evaluate, scorer.float_score - max_drop, max_trials, show)
     finals, stopped_by = Finals(search, evaluator, lower, cost), None
     try:
         reason = _run(search, evaluator, finals)

@@ -1,7 +1,5 @@
 """Refuse a setup in which "Reached" would mean nothing, and name the cause."""
 
-from __future__ import annotations
-
 import copy
 import math
 import numbers

@@ -1,8 +1,13 @@
-"""What the convs and linears of a prepared model take, in bytes and in multiply-adds."""
+"""What the convs and linears of a model take, in bytes and in multiply-adds, and what cures cost.
 
-from __future__ import annotations
+A cure's *price* is the share by which it grows the plain model's weights, plus the share of the
+model's work that it takes out of the narrow kernels.
+"""
 
+import functools
 import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -14,7 +19,14 @@ from ..graph import ops
 from ..graph.index import GraphIndex
 from ..mixing import WIDENED
 from ..observing.statistics import bits_of
+from ..report.advising.cures import CureOrder, order_cures
+from ..report.measuring import noise_shares
+from ..report.running.replica import Replica
 from .records import Cost
+
+# Moving one entry of a tensor takes a CPU or an NPU about as long as so many int8 multiply-adds.
+_WORK_OF_AN_ENTRY = 32
+_FLOAT_BITS = torch.finfo(torch.float32).bits
 
 
 class Layer(NamedTuple):
@@ -94,3 +106,27 @@ def cost_of(layers: list[Layer], converted: GraphModule) -> Cost:
         multiply_adds=sum(layer.multiply_adds for layer in layers),
         cured_multiply_adds=sum(layer.multiply_adds for layer in others),
     )
+
+
+def _prices(
+    ops: Iterable[Node], layers: dict[Node, Layer], wide: Mapping[str, Layer] | None, size: int
+) -> dict[Node, float]:
+    """`wide` has the layers with all ops wide, or is None if the cure is float."""
+    work, added_bytes = {}, defaultdict[Node, float](float)
+    for op in ops:
+        work[op] = _WORK_OF_AN_ENTRY * entries_of(op)
+        if (layer := layers.get(op)) and layer.is_narrow:
+            bits = _FLOAT_BITS if wide is None else wide.get(op.name, layer).bits
+            added_bytes[op] = layer.weights * max(bits - layer.bits, 0) / 8
+            work[op] += layer.multiply_adds
+    total_work = sum(work.values())
+    return {op: added_bytes[op] / max(size, 1) + work[op] / total_work for op in work}
+
+
+def rank(replica: Replica, wide: Mapping[str, Layer] | None, size: int) -> CureOrder:
+    """`replica` is of the plain model, whose weights take `size` bytes."""
+    prepared, layers = replica.prepared, layers_of(replica.prepared.model)
+    shares, narrow = noise_shares(replica), {op for op in layers if layers[op].is_narrow}
+    noise = {group: shares.get(group, 0) if shares else 1 for group in prepared.grouping.owners}
+    prices = functools.partial(_prices, layers=layers, wide=wide, size=size)
+    return order_cures(prepared, noise, prices, narrow, prepared.names.portable)

@@ -1,7 +1,5 @@
 """Make the converted model of one recipe, and score it."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import gc
@@ -25,10 +23,11 @@ from ..mixing import NARROW_IO, MixedQuantizer
 from ..observing.copying import copy_model
 from ..observing.records import recorded_options
 from ..options import Options
+from ..report.advising.cures import Recipe
 from ..report.running.replica import Replica
 from .checks import check_something_is_quantized, why_never_quantized
 from .costs import Layer, cost_of, layers_of
-from .records import ALL, Cost, Recipe, Trial
+from .records import ALL, Cost, Trial
 from .replay import ReplayingQuantizer, can_replay
 from .scoring import Scorer, allow_eval
 
@@ -87,12 +86,10 @@ class Evaluator:
             self.replica = Replica(copy_model(prepared, shares_weights=True), inputs, once=False)
         if self.fit_weights:
             self.fitted = fit(prepared, self.batches)
-            for weight, integers in fitted_weights(
-                self.replica.prepared.model, self.fitted
-            ).items():
-                self.replica.fitted |= dict.fromkeys(
-                    weight.calls, partial(weight.grid.dequantized, integers)
-                )
+            weights = fitted_weights(self.replica.prepared.model, self.fitted)
+            for weight, integers in weights.items():
+                dequantized = partial(weight.grid.dequantized, integers)
+                self.replica.fitted |= dict.fromkeys(weight.calls, dequantized)
 
     def replayable(self, trial: Trial) -> Trial:
         """With the recipe that gives the same model outside `tune`."""
@@ -109,11 +106,7 @@ class Evaluator:
             self._examine_plain(prepared, layers)
         elif recipe == ALL:
             self.wide_layers = {node.name: layer for node, layer in layers.items()}
-        model = (
-            convert_fitted(prepared, self.fitted, convert_pt2e)
-            if self.fitted
-            else convert_pt2e(prepared)
-        )
+        model = convert_fitted(prepared, self.fitted, convert_pt2e)
         forget_converted_models()
         return allow_eval(model), cost_of(list(layers.values()), model)
 

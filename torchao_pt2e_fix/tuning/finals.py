@@ -4,8 +4,6 @@ The search runs in Python, whose score can be better or worse than the lowered m
 finalist that fails once lowered corrects the target that the search aims at.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Callable
@@ -18,7 +16,7 @@ from ..graph.index import GraphIndex
 from .evaluating import Evaluator, describe_model
 from .records import ALL, Trial
 from .scoring import CallbackError, call, number_from
-from .search import LEAST_SAVING, Search
+from .search import LEAST_SAVING, TrialSearch
 
 _TO_COMPARE = 3  # With `cost`, so many of the cheapest recipes that pass in Python are finalists.
 
@@ -34,7 +32,7 @@ class Finals:
 
     def __init__(
         self,
-        search: Search,
+        search: TrialSearch,
         evaluator: Evaluator,
         lower: Callable[[GraphModule], Any] | None,
         cost: Callable[[Any], float] | None,
@@ -55,17 +53,8 @@ class Finals:
             return 1, -(trial.measured_cost or 0), -price
         return 0, -math.inf if math.isnan(trial.shipped_score) else trial.shipped_score, -price
 
-    def _measured(self, trial: Trial) -> Finalist:
-        kept, what = self.search.best, describe_model(trial.recipe)
-        if kept and kept[0].recipe == trial.recipe:
-            model = kept[1]
-        else:
-            model, _ = self.evaluator.convert(tuple(trial.recipe))
-        with StateRestorer(GraphIndex(model)).buffers_restored():  # `lowered` may share them.
-            return self._lowered_and_timed(trial, model, what)
-
-    def _lowered_and_timed(self, trial: Trial, model: GraphModule, what: str) -> Finalist:
-        lowered = None
+    def _measured(self, trial: Trial, model: GraphModule) -> Finalist:
+        lowered, what = None, describe_model(trial.recipe)
         if self.lower:
             lowered = call("lower", self.lower, model, what)
             score = self.scorer(lowered, f"{what}, once lowered")
@@ -80,8 +69,13 @@ class Finals:
     def judge(self, trial: Trial) -> bool:
         """Whether it reaches the target. If the plain model cannot be judged, nothing can."""
         self.judged.add(key := frozenset(trial.recipe))
+        if (kept := self.search.best) and kept[0].recipe == trial.recipe:
+            model = kept[1]
+        else:
+            model, _ = self.evaluator.convert(tuple(trial.recipe))
         try:
-            finalist = self._measured(trial)
+            with StateRestorer(GraphIndex(model)).buffers_restored():  # `lowered` may share them.
+                finalist = self._measured(trial, model)
         except CallbackError as error:
             if not trial.recipe:
                 raise
@@ -133,9 +127,8 @@ class Finals:
             trial, model, _ = self.best
             if self.lower and StateRestorer(GraphIndex(model)).buffers:
                 # The one that was scored has gone on from state to state.
-                return Finalist(
-                    trial, model, call("lower", self.lower, model, describe_model(trial.recipe))
-                )
+                fresh = call("lower", self.lower, model, describe_model(trial.recipe))
+                return Finalist(trial, model, fresh)
             return self.best
         assert self.search.best  # With nothing to lower, the search's own best needs no judging.
         return Finalist(*self.search.best, lowered=None)

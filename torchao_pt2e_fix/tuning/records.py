@@ -1,17 +1,15 @@
 """What `tune` returns."""
 
-from __future__ import annotations
-
 import math
 import textwrap
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 from torch.fx import GraphModule
 
+from ..report.advising.cures import Recipe
 from ..report.records import show_bytes
 
-Recipe: TypeAlias = tuple[str, ...]  # the addresses of the ops to cure
 ALL: Recipe = ("*",)
 _SHOWN = 8  # entries of a recipe
 

@@ -4,8 +4,6 @@ Most quantizers take longer to annotate a graph than all our steps together, and
 nothing that they see.
 """
 
-from __future__ import annotations
-
 import copy
 
 from torch.fx import GraphModule

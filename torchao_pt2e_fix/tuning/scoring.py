@@ -1,7 +1,5 @@
 """Call the user's `score` on a model, and notice a score that points the wrong way."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import math
@@ -111,10 +109,8 @@ class Scorer:
 
     def _score_with_damage(self, spread: float, seed: int) -> float:
         """Each weight gets a random factor. NaN if `score` cannot take so poor a model."""
-        model, generator = (
-            allow_eval(copy_model(self.exported)),
-            torch.Generator().manual_seed(seed),
-        )
+        model = allow_eval(copy_model(self.exported))
+        generator = torch.Generator().manual_seed(seed)
         for weight in model.parameters():
             factors = (torch.randn(weight.shape, generator=generator) * spread).exp()
             weight.data = weight.data * factors.to(weight)

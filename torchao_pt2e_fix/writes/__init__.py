@@ -15,8 +15,6 @@ the write lands on a copy of `v` that nothing reads:
     hide       around convert's `constant_fold`         buffers.py
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from torch.fx import GraphModule

@@ -5,8 +5,6 @@ out(h.mul_(a).add_(y))
 `bypass_copies`          u = h * a;               v = u + y;  h.copy_(v);  out(v)
 """
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections.abc import Iterable

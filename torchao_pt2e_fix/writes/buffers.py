@@ -5,8 +5,6 @@ for mutable only if `copy_` or `put_` writes it. So it freezes other buffers, an
 writes. It never runs a constructor, so a view that is shaped after one hides a tensor from it.
 """
 
-from __future__ import annotations
-
 import torch
 from torch.fx import GraphModule, Node
 

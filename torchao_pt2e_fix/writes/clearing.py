@@ -6,8 +6,6 @@ observer. No value from before a write shares a scale with one from after it. A 
 observer is in the way of stays as it is.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Container, Iterator
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """For an in-place op, compute the value that it would leave in its destination."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 

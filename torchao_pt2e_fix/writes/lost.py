@@ -1,7 +1,5 @@
 """Notice when a quantizer's own passes lose an in-place write, or a read that follows one."""
 
-from __future__ import annotations
-
 import traceback
 import warnings
 from collections import Counter

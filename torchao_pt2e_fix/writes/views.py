@@ -2,8 +2,6 @@
 tensor lies in memory, on which it depends whether `reshape` and the like give a view.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 

@@ -5,9 +5,6 @@ Errors can cancel on a few inputs, and a search by the runs alone would pick the
 happen to. The sum also costs nothing, and spares most of the runs.
 """
 
-from __future__ import annotations
-
-import bisect
 import functools
 import math
 from collections.abc import Callable
@@ -19,11 +16,10 @@ from ...sites import tensor_of
 from ..judging.scoring import decibels
 from ..records import Noise, share_of_weights, show_count, show_decibels
 from ..running.simulation import Plan, Simulation
+from .cures import Recipe, order_cures
 from .plans import Widening, plan_with
-from .search import Ops, fewest_steps, joined, pruned, steps_of
+from .search import Search, joined
 
-_MOST_TRIALS = 48  # in pruning
-_MOST_MISSES = 4  # runs in a row. The ops that follow are noisier, so a single one is not tried.
 _SLACK, _MARGIN = 0.5, 3.0  # Pruning may cost so many dB, or whatever is this far over the target.
 _FLOAT_LEEWAY = 3.0  # dB. A float op costs far more than a wide one, so its list is kept shorter.
 
@@ -53,73 +49,61 @@ class WideningSuggestion(_Advice):
     share: float  # of the activations, that this list puts in 16 bits
 
 
-class _Search:
-    """`plan` says what is quantized once some ops have the cure. `noise` gives the order."""
+class _SimulatedSearch(Search):
+    """`plan` says what is quantized once some ops have the cure. Each op has a price of 1.
+
+    The sum of the groups' `noise` may miss the target by `leeway`.
+    """
 
     def __init__(
-        self, simulation: Simulation, noise: list[Noise], plan: Callable[[Ops], Plan]
+        self,
+        simulation: Simulation,
+        noise: list[Noise],
+        plan: Callable[[Recipe], Plan],
+        layers: set[Node] | None,
+        leeway: float,
     ) -> None:
-        self.simulation, self.plan = simulation, functools.cache(plan)
-        self.sqnr = functools.cache(lambda ops: simulation.score(self.plan(ops)).worst)
-        self.alone = {entry.group.index: entry.sqnr for entry in noise}
-        self.steps = steps_of(entry.group for entry in noise)
+        self.simulation, self.plan, self.leeway = simulation, functools.cache(plan), leeway
+        self.alone = {entry.group.index: 10 ** (-entry.sqnr / 10) for entry in noise}
+        shares = {entry.group.index: entry.share for entry in noise}
+        ranking = order_cures(simulation.prepared, shares, lambda x: dict.fromkeys(x, 1), layers)
+        super().__init__(ranking, target=math.inf, least_saving=1)
+        self.most = joined(ranking.steps())
 
-    def first(self, count: int) -> Ops:
-        return joined(self.steps[:count])
+    def sqnr(self, ops: Recipe) -> float:
+        if ops not in self.scores:
+            self.scores[ops] = self.simulation.score(self.plan(ops)).worst
+        return self.scores[ops]
 
-    def _uncured(self, ops: Ops) -> set[int]:
+    def _uncured(self, ops: Recipe) -> set[int]:
         """The groups whose tensors are all still rounded as before, for one reader or more."""
         plan, before = self.plan(ops), self.simulation.everything
         tensors = {(x.group, tensor_of(site)) for site, x in before.items()}
         kept = {(x.group, tensor_of(site)) for site, x in before.items() if plan.get(site) is x}
         return self.alone.keys() - {group for group, _ in tensors - kept}
 
-    def _sqnr_if_noise_adds(self, ops: Ops, best: Ops) -> float:
-        """The dB if the noise of the groups that `best` cures, and `ops` do not, just adds up."""
-        parts = [self.alone[group] for group in self._uncured(ops) - self._uncured(best)]
-        return decibels(1, sum(10 ** (-part / 10) for part in (self.sqnr(best), *parts)))
+    def passes(self, recipe: Recipe) -> bool:
+        left = sum(self.alone[group] for group in self._uncured(recipe) - self._uncured(self.most))
+        if_noise_adds = decibels(1, 10 ** (-self.sqnr(self.most) / 10) + left)
+        return if_noise_adds >= self.target - self.leeway and self.sqnr(recipe) >= self.target
 
-    def shortest(self, target: float, most: int, leeway: float = 0) -> Ops:
-        """The ops that reach `target` within `most` steps, or else those that come nearest to it.
-
-        The sum of the groups' noise may miss the target by `leeway`.
-        """
+    def shortest(self, target: float) -> Recipe:
+        """The ops that reach `target`, or else those that come nearest to it."""
+        if self.sqnr(()) < target and self.sqnr(self.most) < target:
+            target, self.leeway = self.sqnr(self.most) - _SLACK, math.inf
         if self.sqnr(()) >= target:
             return ()
-        if self.sqnr(best := self.first(most)) < target:
-            target, leeway = self.sqnr(best) - _SLACK, math.inf
-            if self.sqnr(()) >= target:
-                return ()
+        self.target = target
+        ops = self.bisected(self.ranking.steps()) or self.most
+        self.target = max(target, min(self.sqnr(ops) - _SLACK, target + _MARGIN))
+        return self.trimmed(ops)
 
-        def adds_up(ops: Ops) -> bool:
-            return self._sqnr_if_noise_adds(ops, best) >= target - leeway
-
-        count = fewest_steps(
-            self.steps, range(most), lambda x: adds_up(x) and self.sqnr(x) >= target
-        )
-        return self._pruned(most if count is None else count, target, adds_up)
-
-    def _pruned(self, count: int, target: float, adds_up: Callable[[Ops], bool]) -> Ops:
-        """The ops of the first `count` steps, without those that gain almost nothing."""
-        ops, misses = self.first(count), 0
-        least = max(target, min(self.sqnr(ops) - _SLACK, target + _MARGIN))
-
-        def can_go(unit: Ops, fewer: Ops) -> bool:
-            nonlocal misses
-            if (misses >= _MOST_MISSES and len(unit) == 1) or not adds_up(fewer):
-                return False
-            misses = 0 if self.sqnr(fewer) >= least else misses + 1
-            return not misses
-
-        units = [(name,) for name in ops] if len(ops) <= _MOST_TRIALS else self.steps[:count]
-        return pruned(ops, reversed(units[-_MOST_TRIALS:]), can_go)
-
-    def fill_in(self, advice: _Advice, ops: Ops, target: float, cost: str, at_best: str) -> None:
+    def fill_in(self, advice: _Advice, ops: Recipe, target: float, cost: str, at_best: str) -> None:
         """`cost` is what the list leaves, and `at_best` what to say if no list is enough."""
         advice.sqnr, advice.reached = self.sqnr(ops), self.sqnr(ops) >= target
         old, new = show_decibels(self.sqnr(())), show_decibels(advice.sqnr)
         advice.recipe = list(map(self.simulation.prepared.names.portable, advice))
-        output = "The worst output" if self.simulation.has_several_parts else "The output"
+        output = "The worst output" if self.simulation.parts[1:] else "The output"
         if ops and advice.reached:
             note = f"{output} goes from {old} to {new}{cost}."
         elif ops:
@@ -146,18 +130,13 @@ def _weighted(plan: Plan) -> set[Node]:
 
 def suggest_float(simulation: Simulation, noise: list[Noise], target: float) -> FloatSuggestion:
     layers = _weighted(simulation.everything)
-    search = _Search(simulation, noise, lambda ops: plan_with(simulation, keep_float=ops))
-
-    def is_all_float(count: int) -> bool:
-        plan = search.plan(search.first(count))
-        return not (_weighted(plan) if layers else plan)
-
-    most = bisect.bisect_left(range(1, len(search.steps) + 1), True, key=is_all_float)
-    ops = search.shortest(target, most, _FLOAT_LEEWAY)
+    plan = functools.partial(plan_with, simulation, ())
+    search = _SimulatedSearch(simulation, noise, plan, layers, _FLOAT_LEEWAY)
+    ops = search.shortest(target)
     quantized = len(_weighted(search.plan(ops)))
     left = f", with {quantized} of {len(layers)} convs and linears still quantized"
     at_best = (
-        f"{show_decibels(search.sqnr(search.first(most)))} with all but the quietest groups in "
+        f"{show_decibels(search.sqnr(search.most))} with all but the quietest groups in "
         "float. Try a wider dtype, per-channel weights or QAT."
     )
     suggestion = FloatSuggestion([*simulation.prepared.options.keep_float, *ops])
@@ -170,12 +149,10 @@ def suggest_widening(
 ) -> WideningSuggestion:
     widening = Widening(simulation)
     of_activations = [entry for entry in noise if entry.group.index in widening.activations]
-    # Each wide tensor costs cycles, so a chain of views must be noisier to earn its place.
-    of_activations.sort(key=lambda entry: entry.sqnr + 10 * math.log10(len(entry.group.tensors)))
-    search = _Search(simulation, of_activations, widening.plan)
-    ops = search.shortest(target, len(search.steps))
+    search = _SimulatedSearch(simulation, of_activations, widening.plan, layers=None, leeway=0)
+    ops = search.shortest(target)
     suggestion = WideningSuggestion([*widening.already, *ops])
-    suggestion.ceiling = search.sqnr(search.first(len(search.steps)))
+    suggestion.ceiling = search.sqnr(search.most)
     ceiling = show_decibels(suggestion.ceiling)
     suggestion.share = widening.share(search.plan(ops))
     cost = f", with {suggestion.share:.0%} of the activations wide. All would give {ceiling}"

@@ -4,8 +4,6 @@ Sites tied by explicit links form a unit, which no cut can split. We start with 
 and let each join its neighbours again, the narrowest first, unless a tensor would lose too much.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Hashable
@@ -83,10 +81,8 @@ class _Parts:
     def try_to_join(self, op: str) -> bool:
         joined: dict[tuple[Hashable, Grid], set[Hashable]] = defaultdict(set)
         for site, hub in self.hubs[op].items():
-            joined[self.parts[site], self.losses[site].group.grid] |= {
-                self.parts[site],
-                self.parts[hub],
-            }
+            own = self.parts[site]
+            joined[own, self.losses[site].group.grid] |= {own, self.parts[hub]}
         for (_, grid), parts in joined.items():
             width = grid.width(hull(self.spans[x] for x in parts))
             if any(width > max(self.widest[x], grid.width(self.spans[x])) for x in parts):
@@ -114,10 +110,8 @@ def _cuts(parts: _Parts) -> list[Cut]:
 
 
 def suggest(losses: list[Loss], links: Links, threshold: float) -> Suggestion:
-    bad, of_tensor = (
-        [x for x in losses if x.bits > threshold],
-        {(x.group, x.tensor): x for x in losses},
-    )
+    bad = [x for x in losses if x.bits > threshold]
+    of_tensor = {(x.group, x.tensor): x for x in losses}
     groups = dict.fromkeys(loss.group for loss in bad if loss.group.grid.calibrated)
     sites = {
         x: of_tensor.get((g, x.tensor))

@@ -1,7 +1,5 @@
 """What would be quantized, and how, if the model were prepared again with a cure."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 

@@ -1,46 +1,85 @@
-"""Find a short list of ops to cure.
+"""Find a cheap recipe that passes. A subclass judges: by simulation, or by real conversions.
 
-The groups take the cure from the noisiest on, and bisection finds how many it takes. Then the ops
-that are not needed go back. `tune` bisects in the same way, over steps of its own.
+1. Bisect for how many steps of the ranking it takes.
+2. Swap the costliest kernel for cheaper ones.
+3. Take back what is not needed, starting with what removes the least noise for its price.
 """
 
-from __future__ import annotations
-
+import abc
 import bisect
-from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias
+import itertools
+import math
+from collections.abc import Iterable
 
-from ..records import Group
+from .cures import CureOrder, Recipe
 
-Ops: TypeAlias = tuple[str, ...]
-Judge: TypeAlias = Callable[[Ops], bool]
-
-
-def steps_of(groups: Iterable[Group]) -> list[Ops]:
-    """The names of the ops that each group adds to those of the groups before it."""
-    steps, seen = [], set[str]()
-    for group in groups:
-        names = dict.fromkeys(site.consumer or site.tensor for site in group.sites)
-        if new := tuple(name for name in names if name not in seen):
-            steps.append(new)
-            seen.update(new)
-    return steps
+_PRICE_STEP = 1.15  # Bisection tries prices this far apart.
+_MOST_MISSES = 3  # Taking back ends after so many failures in a row. What follows is less likely.
+_PIECES = 8  # It takes back about so large a part of the price at a time.
 
 
-def joined(steps: Iterable[Ops]) -> Ops:
+def joined(steps: Iterable[Recipe]) -> Recipe:
     return tuple(name for step in steps for name in step)
 
 
-def fewest_steps(steps: Sequence[Ops], counts: Sequence[int], passes: Judge) -> int | None:
-    """The first of the rising `counts` with which so many steps pass, if more steps never harm."""
-    at = bisect.bisect_left(counts, True, key=lambda count: passes(joined(steps[:count])))
-    return counts[at] if at < len(counts) else None
+class Search(abc.ABC):
+    """Nothing is judged for a saving in price below `least_saving`."""
 
+    def __init__(self, ranking: CureOrder, target: float, least_saving: float) -> None:
+        self.ranking, self.target, self.least_saving = ranking, target, least_saving
+        self.scores: dict[Recipe, float] = {}  # of those that were judged
 
-def pruned(ops: Ops, units: Iterable[Ops], can_go: Callable[[Ops, Ops], bool]) -> Ops:
-    """`ops` without each of the `units` in turn, if it `can_go` and leave the second argument."""
-    for unit in units:
-        fewer = tuple(name for name in ops if name not in unit)
-        if len(fewer) < len(ops) and can_go(unit, fewer):
-            ops = fewer
-    return ops
+    @abc.abstractmethod
+    def passes(self, recipe: Recipe) -> bool: ...
+
+    def _running_prices(self, steps: list[Recipe]) -> list[float]:
+        return list(itertools.accumulate(map(self.ranking.price, steps)))
+
+    def bisected(self, steps: list[Recipe]) -> Recipe | None:
+        """The fewest of the `steps` that pass, to within `_PRICE_STEP` of the price."""
+        counts: list[int] = []
+        limit = math.inf
+        for count, price in reversed(list(enumerate(self._running_prices(steps), start=1))):
+            if price <= limit:
+                counts.insert(0, count)
+                limit = min(price / _PRICE_STEP, price - self.least_saving)
+        at = bisect.bisect_left(counts, True, key=lambda count: self.passes(joined(steps[:count])))
+        return joined(steps[: counts[at]]) if at < len(counts) else None
+
+    def _swapped(self, recipe: Recipe) -> Recipe:
+        """A costly kernel may come up just when several cheap ones would have been enough."""
+        ranking, banned = self.ranking, list[Recipe]()
+        while kernels := ranking.kernels_in(recipe):
+            banned.append(max(kernels, key=ranking.prices.__getitem__))
+            steps = ranking.steps(without=banned)
+            budget = ranking.price(recipe) - self.least_saving
+            del steps[bisect.bisect(self._running_prices(steps), budget) :]
+            failed = [x for x, score in self.scores.items() if not score >= self.target]
+            # As much noise as a recipe that has failed is not worth a trial.
+            too_noisy = min(map(ranking.noise_left, failed), default=math.inf)
+            if ranking.noise_left(joined(steps)) >= too_noisy or not self.passes(joined(steps)):
+                break
+            recipe = self.bisected(steps) or ()
+        return recipe
+
+    def trimmed(self, recipe: Recipe) -> Recipe:
+        """A `recipe` that passes, made as cheap as a few more trials can make it."""
+        ranking, misses, recipe = self.ranking, 0, self._swapped(recipe)
+
+        def without(names: Recipe) -> Recipe:
+            return tuple(name for name in recipe if name not in names)
+
+        def gain_for_price(kernel: Recipe) -> float:
+            gain = ranking.noise_left(without(kernel)) - ranking.noise_left(recipe)
+            return gain / ranking.prices[kernel]
+
+        piece: Recipe = ()
+        for kernel in sorted(ranking.kernels_in(recipe), key=gain_for_price):
+            piece += kernel
+            if ranking.price(piece) >= max(self.least_saving, ranking.price(recipe) / _PIECES):
+                if self.passes(without(piece)):
+                    recipe, misses = without(piece), 0
+                elif (misses := misses + 1) == _MOST_MISSES:
+                    break
+                piece = ()
+        return recipe

@@ -3,8 +3,6 @@
 `ranges.py` has the findings about calibrated ranges, and `losses.py` those about sharing one.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import torch

@@ -1,7 +1,5 @@
 """How many bits each tensor loses to the range of its group."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -41,19 +39,8 @@ def _losses_in(group: Group, ranges: dict[str, RangeRecorder], links: Links) -> 
             bits, clipped = _against_fixed(grid, recorder.range, grid.fixed)
         chain = partial(links.chain, sites[tensor], sites[setter] if setter else ())
         odd = " and ".join(sorted(recorder.non_finite))
-        yield Loss(
-            tensor,
-            group,
-            recorder.range,
-            shared,
-            bits,
-            setter,
-            clipped,
-            bool(odd),
-            chain,
-            None,
-            odd,
-        )
+        found = recorder.range, shared, bits, setter, clipped, bool(odd), chain
+        yield Loss(tensor, group, *found, non_finite_values=odd)
 
 
 def find_losses(links: Links, ranges: Ranges) -> list[Loss]:

@@ -1,7 +1,5 @@
 """Findings about calibrated ranges: a mask in one, and an `eps` that holds a scale up."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 

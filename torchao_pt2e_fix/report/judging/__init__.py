@@ -4,5 +4,4 @@ origins.py   which tensor each entry of an output came from, or that the model f
 entries.py   which entries matter: not those that are filled in, masked or infinite
 signal.py    how much those entries vary, since a constant offset tells nothing
 scoring.py   the errors, and from them the dB of each output
-erased.py    a part of an output that is ruined, though the whole has a good figure
 """

@@ -7,8 +7,6 @@ A mask that is added to an output dwarfs all the rest, and says nothing about it
 neither as signal nor as error, unless quantizing brings them up among the others.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import NamedTuple

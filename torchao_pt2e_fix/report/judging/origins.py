@@ -7,8 +7,6 @@ each source all zeros, and once with each all its number. The difference is the 
 constant gives none.
 """
 
-from __future__ import annotations
-
 import torch
 from torch.fx import Node
 

@@ -68,11 +68,8 @@ class _Spread:
 
 class _Accumulator:
     def __init__(self) -> None:
-        self.across_batches, self.across_inputs, self.across_entries = (
-            _Spread(),
-            _Spread(),
-            _Spread(),
-        )
+        self.across_batches, self.across_inputs = _Spread(), _Spread()
+        self.across_entries = _Spread()
         self.squares, self.low, self.high = 0.0, math.inf, -math.inf
 
     def add(self, value: torch.Tensor, entries: torch.Tensor | None) -> None:

@@ -5,8 +5,6 @@ catch a group that the first order misses. All noise here is relative to the sig
 output counted on its own scale, so that a large output hides no small one.
 """
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 
@@ -16,7 +14,7 @@ from ...sites import Edge, Site
 from ..judging.scoring import Score, decibels
 from ..records import Group, Noise
 from ..running.simulation import Simulation
-from .first_order import BOTH, estimate
+from .first_order import BOTH, Estimates
 
 _CONFIRMED = 12  # So many groups are measured at first.
 _TOP = 10  # So many of the noisiest must be measured in the end.
@@ -36,10 +34,9 @@ class NoiseRanking:
 
     def __init__(self, simulation: Simulation, score: Score) -> None:
         self.total = score.relative_noise
-        self.simulation, self.estimates = simulation, estimate(simulation, score)
+        self.simulation, self.estimates = simulation, Estimates(simulation, score)
         self.alone: dict[int, Score] = {}  # of the groups that were run so
-        output, local = self.estimates.output, self.estimates.local[:, BOTH].tolist()
-        guesses = [math.nan] * len(local) if output is None else output[:, BOTH].tolist()
+        guesses, local = self.estimates.output[:, BOTH].tolist(), self.estimates.local[:, BOTH]
         groups = sorted({rounder.group for rounder in simulation.everything.values()})
         self.noise = {group: guesses[group] if local[group] else 0.0 for group in groups}
         self.measured = {group for group in groups if not local[group]}
@@ -109,9 +106,7 @@ class NoiseRanking:
         if rest:
             self._search(rest, measured[-1])
         for _ in range(_ROUNDS):
-            if unmeasured := [
-                [group] for group in self.order()[:_TOP] if group not in self.measured
-            ]:
+            if unmeasured := [[x] for x in self.order()[:_TOP] if x not in self.measured]:
                 self.measure(unmeasured)
 
 

@@ -5,13 +5,10 @@ derivative of a random ±1 projection of the outputs has, as its mean square, th
 the group would cause if the model were linear. One backward pass gives that for all groups.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -51,28 +48,6 @@ class _Tap(torch.autograd.Function):
         return gradient, torch.zeros(()), None, None
 
 
-@dataclass
-class Estimates:
-    """By group: squared errors from rounding, from clipping, and from both, in that order."""
-
-    local: torch.Tensor  # in the group's own tensors
-    output: torch.Tensor | None  # at the output, over its signal; None if the model has no gradient
-    by_tensor: dict[tuple[int, str], float]  # both, at the output, from one tensor of a group alone
-
-    def parts_of_groups(self) -> dict[tuple[int, str], float]:
-        """Each tensor's part in its group's noise, where gradients tell."""
-        sums: dict[int, float] = defaultdict(float)
-        for (group, _), noise in self.by_tensor.items():
-            sums[group] += noise
-        return {k: x / sums[k[0]] for k, x in self.by_tensor.items() if 0 < sums[k[0]] < math.inf}
-
-    def cause(self, group: int) -> str:
-        table = self.output
-        if table is None or not 0 < table[group].sum() < torch.inf:
-            table = self.local
-        return "clipping" if table[group, CLIPPING] > table[group, ROUNDING] else "rounding"
-
-
 def _projections(
     outputs: list[torch.Tensor], most: int, generator: torch.Generator
 ) -> Iterator[list[torch.Tensor]]:
@@ -102,7 +77,6 @@ class _TappedRun(Interpreter):
         self.tensor_slopes: dict[tuple[int, str], float] = defaultdict(float)
         self.counted: set[Gate] = set()  # in this batch. A segment may run many times.
         self.unclipped: set[Gate] = set()  # weights, which need no second look in later batches
-        self.gates = self.replica.gates
         storages = self.replica.prepared.index.storages
         self.written = {x for storage in storages if not storage.matters for x in storage.tensors}
 
@@ -130,7 +104,7 @@ class _TappedRun(Interpreter):
 
     def run_node(self, node: Node) -> object:
         result = super().run_node(node)
-        if not (gate := self.gates.get(node)) or not is_roundable(result):
+        if not (gate := self.replica.gates.get(node)) or not is_roundable(result):
             return result
         errors = self.errors(gate, result)
         if gate.tensor in self.written:  # The op that made it may need it for its gradient.
@@ -138,7 +112,15 @@ class _TappedRun(Interpreter):
         return _Tap.apply(result, self.t, functools.partial(self._note, gate), errors)
 
 
-class _Estimator:
+class Estimates:
+    """By group: squared errors from rounding, from clipping, and from both, in that order.
+
+    Attributes:
+        local: In the group's own tensors.
+        output: At the output, over its signal. It is NaN if the model has no gradient.
+        by_tensor: From both, at the output, for one tensor of a group alone.
+    """
+
     def __init__(self, simulation: Simulation, score: Score) -> None:
         self.simulation, self.replica, self.score = simulation, simulation.replica, score
         self.tapped_run, self.generator = _TappedRun(simulation), torch.Generator().manual_seed(0)
@@ -147,6 +129,21 @@ class _Estimator:
         is_many = self.replica.batches.count >= _MANY_BATCHES
         self.projections = _PROJECTIONS // 2 if is_many else _PROJECTIONS
         self.segments: dict[object, list[list[Node]]] = {}  # by the shapes of a batch
+        if not self._run_batches():
+            self.output.fill_(math.nan)
+            self.by_tensor.clear()
+        self.local = torch.tensor(self.tapped_run.local, dtype=torch.float64)
+
+    def parts_of_groups(self) -> dict[tuple[int, str], float]:
+        """Each tensor's part in its group's noise, where gradients tell."""
+        sums: dict[int, float] = defaultdict(float)
+        for (group, _), noise in self.by_tensor.items():
+            sums[group] += noise
+        return {k: x / sums[k[0]] for k, x in self.by_tensor.items() if 0 < sums[k[0]] < math.inf}
+
+    def cause(self, group: int) -> str:
+        table = self.output if 0 < self.output[group].sum() < torch.inf else self.local
+        return "clipping" if table[group, CLIPPING] > table[group, ROUNDING] else "rounding"
 
     def _runner(self, batch: Arguments) -> Callable[..., object]:
         shapes = tuple(getattr(x, "shape", None) for x in tree_leaves(batch))
@@ -168,7 +165,7 @@ class _Estimator:
             weights[part.output] = weights.get(part.output, 0) + on_entries
         return {path: weight**0.5 for path, weight in weights.items()}
 
-    def add_slopes(self, batch: Arguments) -> bool:
+    def _add_slopes(self, batch: Arguments) -> bool:
         """Returns whether the outputs have a gradient."""
         scales = self._scales(batch)
         results = self.replica.run(batch, in_float, gradients=True, runner=self._runner(batch))
@@ -209,24 +206,16 @@ class _Estimator:
                 self.replica.mode = in_float
         return True
 
-    def run(self) -> Estimates:
+    def _run_batches(self) -> bool:
         has_gradient, replica = True, self.replica
         for batch in replica.each_batch("Ranking the groups", passes=2 + self.projections):
             self.tapped_run.counted.clear()
             try:
-                has_gradient = has_gradient and self.add_slopes(batch)
+                has_gradient = has_gradient and self._add_slopes(batch)
             except RuntimeError as error:
                 if not isinstance(error, NotImplementedError) and self._has_derivative(batch):
                     raise  # It is something else, such as a lack of memory.
                 has_gradient = False
             if not has_gradient:
                 replica.run(batch, in_float, runner=self.tapped_run.run)
-        local = torch.tensor(self.tapped_run.local, dtype=torch.float64)
-        if not has_gradient:
-            return Estimates(local, None, {})
-        return Estimates(local, self.output, self.by_tensor)
-
-
-def estimate(simulation: Simulation, score: Score) -> Estimates:
-    """`score` is of any plan. It tells the signal of each part of the outputs."""
-    return _Estimator(simulation, score).run()
+        return has_gradient

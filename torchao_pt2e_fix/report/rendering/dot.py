@@ -1,7 +1,5 @@
 """One group as a Graphviz picture."""
 
-from __future__ import annotations
-
 import itertools
 import os
 

@@ -1,7 +1,5 @@
 """The report as JSON. docs/report-format.md describes it."""
 
-from __future__ import annotations
-
 import json
 import math
 

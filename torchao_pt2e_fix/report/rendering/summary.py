@@ -1,7 +1,5 @@
 """The report on one screen."""
 
-from __future__ import annotations
-
 import os
 import textwrap
 from collections.abc import Iterator

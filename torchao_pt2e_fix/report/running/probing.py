@@ -1,7 +1,5 @@
 """Record the float range of each observed tensor."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from typing import TypeAlias

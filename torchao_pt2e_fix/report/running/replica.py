@@ -113,9 +113,7 @@ class Replica:
         self.gates: dict[Node, Gate] = {}  # by the node of `model` that calls each
         self.mode: Mode = in_float
         self.rounds_bodies = False
-        self.fitted: dict[
-            Node, Callable[[], torch.Tensor]
-        ] = {}  # weights, by their observers' calls
+        self.fitted: dict[Node, Callable[[], torch.Tensor]] = {}  # weights, by observers' calls
         self.tick: Callable[[], object] = lambda: None
         self.model = self._with_gates()
         self.restorer = StateRestorer(self.prepared.index)

@@ -1,7 +1,5 @@
 """Round a tensor as the converted model will."""
 
-from __future__ import annotations
-
 import functools
 import math
 
@@ -19,35 +17,13 @@ _PER_CHANNEL = (pt2e.PerChannelMinMaxObserver, pt2e.MovingAveragePerChannelMinMa
 _SHORT = (torch.int8, torch.uint8, torch.int16)
 
 
-class _InPlaceRounding:
-    """The rounding of a plain observer, with the bits of its ops but several times faster."""
-
-    def __init__(self, observer: torch.nn.Module, axis: int | None) -> None:
-        self.axis, self.limits = axis, limits_of(observer)
-        self.scale, self.zero = (x.detach().float() for x in qparams_of(observer))
-
-    @classmethod
-    def of(cls, observer: torch.nn.Module) -> _InPlaceRounding | None:
-        keeper = inner(observer)
-        if type(keeper) not in (*_PER_TENSOR, *_PER_CHANNEL) or not behaves_as_torchaos(observer):
-            return None
-        has_float_zero = keeper.qscheme == torch.per_channel_affine_float_qparams
-        if keeper.dtype not in _SHORT or keeper.is_dynamic or has_float_zero:
-            return None
-        return cls(observer, keeper.ch_axis if type(keeper) in _PER_CHANNEL else None)
-
-    def round(self, value: torch.Tensor) -> torch.Tensor:
-        if self.axis is None:
-            return rounded(value, float(self.scale), int(self.zero), self.limits)
-        shape = -1, *[1] * (value.ndim - 1 - self.axis % value.ndim)
-        return rounded(value, self.scale.view(shape), self.zero.view(shape), self.limits)
-
-    def covers(self, value: torch.Tensor) -> bool:
-        """Whether no entry lies beyond the range."""
-        rows = value[None] if self.axis is None else value.movedim(self.axis, 0)
-        rows = rows.reshape(len(rows), -1)
-        least, greatest = (x / self.scale + self.zero for x in (rows.amin(1), rows.amax(1)))
-        return bool(least.min() >= self.limits[0] - 0.5 and greatest.max() <= self.limits[1] + 0.5)
+def _is_plain(observer: torch.nn.Module) -> bool:
+    """Whether `rounded` gives the bits of its ops. That is several times faster."""
+    keeper = inner(observer)
+    if type(keeper) not in (*_PER_TENSOR, *_PER_CHANNEL) or not behaves_as_torchaos(observer):
+        return False
+    has_float_zero = keeper.qscheme == torch.per_channel_affine_float_qparams
+    return keeper.dtype in _SHORT and not keeper.is_dynamic and not has_float_zero
 
 
 class Rounder:
@@ -55,18 +31,28 @@ class Rounder:
 
     def __init__(self, observer: torch.nn.Module, tensor: Node, group: int) -> None:
         self.observer, self.tensor, self.group = observer, tensor, group
-        self.in_place = _InPlaceRounding.of(observer)
+        self.qparams = [x.detach() for x in qparams_of(observer)] if _is_plain(observer) else None
 
     @functools.cached_property
     def ops(self) -> GraphModule:
         return as_converted(self.observer, self.tensor.meta.get("val"))
 
+    def _shape_of_scales(self, value: torch.Tensor) -> list[int]:
+        observer = inner(self.observer)
+        is_per_channel = "per_channel" in str(getattr(observer, "qscheme", ""))
+        axis = observer.ch_axis % value.ndim if is_per_channel else None
+        return [size if at == axis else 1 for at, size in enumerate(value.shape)]
+
     def __call__(self, value: torch.Tensor) -> torch.Tensor:
         if nncf_bits(self.observer):
             grid = weight_grid(self.observer, value)
             return grid.dequantized(grid.nearest(value)).to(value.dtype)
-        if self.in_place and value.dtype == torch.float32:
-            return self.in_place.round(value.detach())
+        if self.qparams and value.dtype == torch.float32:
+            shape = self._shape_of_scales(value)
+            scale, zero = (x.float().view(shape) for x in self.qparams)
+            if scale.numel() == 1:
+                return rounded(value.detach(), float(scale), int(zero), limits_of(self.observer))
+            return rounded(value.detach(), scale, zero, limits_of(self.observer))
         result = self.ops(value.detach()).to(value.dtype)
         return result.clone() if result.data_ptr() == value.data_ptr() else result
 
@@ -77,16 +63,15 @@ class Rounder:
             return None
         if Grid(self.observer).bits > 24:  # The limits of an int32 overflow on their way back.
             return None
-        if self.in_place and self.in_place.covers(value):
-            return None
-        shape, scheme = list(value.shape), str(getattr(observer, "qscheme", ""))
-        if not hasattr(self.observer, "convert"):  # Then one value a channel shows the limits.
-            axis = observer.ch_axis % value.ndim if "per_channel" in scheme else None
-            shape = [size if at == axis else 1 for at, size in enumerate(shape)]
+        # Unless it converts by its own code, one value a channel shows the limits.
+        shape = value.shape if hasattr(self.observer, "convert") else self._shape_of_scales(value)
         huge = value.new_full(shape, torch.finfo(value.dtype).max)
         low, high = self(-huge), self(huge)
-        excess = value.detach().clamp(low, high).sub_(value.detach())
         half_step = (high - low) / (math.pow(2, Grid(self.observer).bits) - 1) * 0.51
+        least, greatest = value.detach().aminmax()
+        if (low - half_step).max() <= least and greatest <= (high + half_step).min():
+            return None
+        excess = value.detach().clamp(low, high).sub_(value.detach())
         is_clipped = (excess > half_step).logical_or_(excess < -half_step)
         return excess.mul_(is_clipped) if is_clipped.any() else None
 

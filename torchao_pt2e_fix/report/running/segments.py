@@ -4,8 +4,6 @@ With A bytes of activations, of which the largest has L, a segment gets about sq
 tensors between the segments come to about as much as one segment holds.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Container, Sequence

@@ -56,9 +56,8 @@ class Simulation:
     def __deepcopy__(self, memo: dict[int, object]) -> Simulation:
         return self  # Each pass starts afresh, so copies of a report can share it.
 
-    @property
-    def has_several_parts(self) -> bool:
-        return len(self.parts) > 1
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(None), ()  # A pickled report has the results, but no model and no batches.
 
     def only(self, groups: Iterable[int]) -> Plan:
         return {site: self.everything[site] for group in groups for site in self.sites[group]}

@@ -70,7 +70,7 @@ def _hide_our_frames() -> None:
 
 
 class _Ledger:
-    """The file in which each process notes the models that it prepares. `session.py` writes it."""
+    """The file in which each process's `_PatternLedger` notes the models that it prepares."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self.settings, self.has_errors = settings, False

@@ -55,7 +55,7 @@ class _Finder:
             vars(sys.modules["torchao.quantization"]).setdefault("pt2e", sys.modules[_FLOW])
             try:
                 _import_ours()
-                importlib.import_module(f"{_OURS}.runner.session").start(settings)
+                importlib.import_module(f"{_OURS}.runner").start(settings)
             except ImportError as error:
                 print(
                     f"torchao-pt2e-fix: process {os.getpid()} uses stock: {error}", file=sys.stderr
