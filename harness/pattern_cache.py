@@ -1,20 +1,22 @@
 """Export each of torchao's patterns once, so that stock can get through a thousand models.
 
 Stock's convert exports some hundred small patterns for every model with a batch norm, which takes
-half a minute, and XNNPACK's quantizer exports sixteen. They depend on no model. Never time stock
-with this on.
+half a minute, and XNNPACK's quantizer exports sixteen. They depend on no model. Each lowering also has
+torch look up every composite op again, some hundred times. Never time stock with this on.
 """
 
 from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import sys
 import types
 from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
+from torch._export import utils as export_utils
 from torch.fx import GraphModule
 from torchao.quantization.pt2e import utils
 
@@ -53,7 +55,10 @@ def _rebind(old: Any, new: Any) -> None:
 @contextlib.contextmanager
 def patterns_cached() -> Iterator[None]:
     _rebind(_export_pattern, _cached)
+    look_up = export_utils._materialize_cpp_cia_ops
+    export_utils._materialize_cpp_cia_ops = functools.cache(look_up)
     try:
         yield
     finally:
+        export_utils._materialize_cpp_cia_ops = look_up
         _rebind(_cached, _export_pattern)

@@ -21,14 +21,14 @@ def short_collections():
     gc.freeze()
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True, scope="session")
 def cached_patterns():
     with patterns_cached():
         yield
 
 
 @pytest.fixture
-def without_gradients(cached_patterns):
+def without_gradients():
     torch.manual_seed(0)
     with torch.no_grad():
         yield

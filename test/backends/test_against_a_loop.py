@@ -18,8 +18,6 @@ from harness.quantizers import BACKENDS
 from harness.sides import OURS
 from torchao_pt2e_fix import MixedQuantizer, calibrate, explain
 
-pytestmark = pytest.mark.usefixtures("cached_patterns")
-
 
 def subject(name, step, data, size=16, **parts):
     def batch(seed):

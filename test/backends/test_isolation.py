@@ -10,8 +10,6 @@ from harness.quantizers import BACKENDS
 from harness.sides import snr
 from torchao_pt2e_fix import Options, explain, prepare_pt2e
 
-pytestmark = pytest.mark.usefixtures("cached_patterns")
-
 
 def narrow_result(m, x, y):
     h = m.pre(y)

@@ -10,8 +10,6 @@ from harness.quantizers import BACKENDS
 from harness.sides import FLOWS, OURS, centred_snr, snr
 from torchao_pt2e_fix import MixedQuantizer, calibrate, explain
 
-pytestmark = pytest.mark.usefixtures("cached_patterns")
-
 PAIRS = [("ethos-u", "ethos-u-16a8w"), ("qualcomm-8a8w", "qualcomm-16a8w")]
 X = image(size=8)
 

@@ -16,8 +16,6 @@ from torchao_pt2e_fix import Options, calibrate, convert_pt2e, explain, prepare_
 XNNPACK = BACKENDS["xnnpack"]
 SEEN, UNSEEN = ([(features(seed),) for seed in seeds] for seeds in (range(4), range(4, 8)))
 
-pytestmark = pytest.mark.usefixtures("cached_patterns")
-
 
 def calibrated(net, batches, name="xnnpack", quantizer=None, **options):
     exported, quantizer = (

@@ -25,8 +25,6 @@ from harness.sides import (
 )
 from torchao_pt2e_fix import Options, explain, prepare_pt2e
 
-pytestmark = pytest.mark.usefixtures("cached_patterns")
-
 
 def prepared_by(prepare, name, net, inputs):
     backend = BACKENDS[name]

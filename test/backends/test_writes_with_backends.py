@@ -13,8 +13,6 @@ from harness.random_writes import EXAMPLES, example_net, is_right
 from harness.sides import FLOWS, MIXED, OURS, STOCK, snr, verdict, warning_kinds
 from torchao_pt2e_fix import AnnotationError, Options, convert_pt2e, prepare_pt2e
 
-pytestmark = pytest.mark.usefixtures("cached_patterns")
-
 X = torch.ones(4, 4), torch.zeros(4, 4)
 
 

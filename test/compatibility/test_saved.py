@@ -95,7 +95,6 @@ def test_a_converted_model(name, commit):
 
 @pytest.mark.slow
 @NEEDS_STOCKS_NORM_STEPS
-@pytest.mark.usefixtures("cached_patterns")
 def test_a_checkpoint_that_stock_converted_and_switched():
     model = STOCK.prepare(export(saved_models.plain_norm(), X), quantizer(QAT_INT8), is_qat=True)
     model(X)

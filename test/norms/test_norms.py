@@ -167,7 +167,6 @@ def test_stock_resets_the_settings():
 
 @pytest.mark.slow
 @NEEDS_STOCKS_NORM_STEPS
-@pytest.mark.usefixtures("cached_patterns")
 def test_torchaos_convert_folds_what_we_fused_with_the_right_eps_and_weights():
     def step(m, x):
         return m.other(m.bn(m.conv(x)) + m.bn(m.conv(x * x)))

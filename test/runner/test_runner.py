@@ -1,4 +1,4 @@
-"""`python -m torchao_pt2e_fix`, the pytest plugin and the examples, each in a new process."""
+"""`python -m torchao_pt2e_fix`, the pytest plugin and the quickstart, each in a new process."""
 
 import json
 import re
@@ -187,31 +187,3 @@ def test_the_quickstart():
     assert "explicit" in result.stdout, result.stderr
     assert "left-in-float" not in result.stdout
     assert float(re.search(r"([\d.]+) dB", result.stdout)[1]) > 30
-
-
-def test_the_isolation_example():
-    result = python("examples/isolate.py")
-    before, after = map(float, re.findall(r"output has (-?[\d.]+) dB", result.stdout))
-    assert before < 10
-    assert after > 35
-    assert "isolate=['cat']" in result.stdout
-
-
-def test_the_qat_example():
-    result = python("examples/qat.py")
-    first, last = map(float, re.findall(r"loss ([\d.]+)", result.stdout))
-    assert last < first / 2, result.stderr
-    assert "0 batch norms left" in result.stdout, result.stderr
-    assert float(re.search(r"([\d.]+) dB", result.stdout)[1]) > 25
-
-
-def test_the_minilm_example(tmp_path):
-    result = python("examples/minilm_to_pte.py", tmp_path / "minilm.pte")
-    assert (tmp_path / "minilm.pte").stat().st_size < 25e6, result.stderr
-    assert float(re.search(r"([\d.]+) at worst", result.stdout)[1]) > 0.995
-
-
-def test_the_example_that_tunes():
-    result = python("examples/tune.py")
-    assert "Reached: " in result.stdout, result.stderr
-    assert "On other digits: 9" in result.stdout, result.stderr

@@ -1,0 +1,46 @@
+"""The examples run as scripts, in this process, which has ExecuTorch loaded already."""
+
+import re
+import runpy
+
+import pytest
+
+from harness.processes import ROOT
+
+
+@pytest.fixture
+def output_of(monkeypatch, capsys):
+    def run(name, *arguments):
+        monkeypatch.setattr("sys.argv", [name, *map(str, arguments)])
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_the_isolation_example(output_of):
+    output = output_of("isolate.py")
+    before, after = map(float, re.findall(r"output has (-?[\d.]+) dB", output))
+    assert before < 10
+    assert after > 35
+    assert "isolate=['cat']" in output
+
+
+def test_the_qat_example(output_of):
+    output = output_of("qat.py")
+    first, last = map(float, re.findall(r"loss ([\d.]+)", output))
+    assert last < first / 2
+    assert "0 batch norms left" in output
+    assert float(re.search(r"([\d.]+) dB", output)[1]) > 25
+
+
+def test_the_minilm_example(output_of, tmp_path):
+    output = output_of("minilm_to_pte.py", tmp_path / "minilm.pte")
+    assert (tmp_path / "minilm.pte").stat().st_size < 25e6
+    assert float(re.search(r"([\d.]+) at worst", output)[1]) > 0.995
+
+
+def test_the_example_that_tunes(output_of):
+    output = output_of("tune.py")
+    assert "Reached: " in output
+    assert "On other digits: 9" in output
