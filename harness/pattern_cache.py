@@ -1,8 +1,8 @@
 """Export each of torchao's patterns once, so that stock can get through a thousand models.
 
 Stock's convert exports some hundred small patterns for every model with a batch norm, which takes
-half a minute, and XNNPACK's quantizer exports sixteen. They depend on no model. Each lowering also has
-torch look up every composite op again, some hundred times. Never time stock with this on.
+half a minute, and XNNPACK's quantizer exports sixteen. They depend on no model. Each lowering also
+has torch look up every composite op again, some hundred times. Never time stock with this on.
 """
 
 from __future__ import annotations
