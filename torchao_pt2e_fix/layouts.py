@@ -18,7 +18,7 @@ from .compat.backends import Backend, backend_by_marks
 from .compat.flow import prepare_record
 from .compat.fx import add_state_hooks
 from .compat.tensors import memory_of
-from .converting.saved_scales import lacks_scales
+from .converting.saved_scales import State, lacks_scales
 from .graph.index import GraphIndex
 from .observing.planner import make_plan
 from .observing.records import record_alike
@@ -33,7 +33,6 @@ _LAYOUT, _ALIKE = "torchao_pt2e_fix_layout", "torchao_pt2e_fix_alike"
 _IS_EARLIER, _WRITES = "torchao_pt2e_fix_is_earlier", "torchao_pt2e_fix_writes"
 _NUMBERED = re.compile(r"activation_post_process_\d+|_frozen_param\d+")
 
-State: TypeAlias = Mapping[str, Any]
 # The values of `Options.layout` and of `Options.writes` that give a model the same observers.
 Alike: TypeAlias = set[str | None]
 

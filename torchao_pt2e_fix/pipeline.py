@@ -312,7 +312,7 @@ def fold_fused_norms(call: Call) -> None:
 
 
 TIDY = (
-    StockStep("duplicate_dequantize_ops", "Each quantized op must have its own, to be a pattern."),
+    StockStep("duplicate_dequantize_ops", "Each quantized op must have its own, to be lowered."),
     StockStep("port_metadata", "The new ops need the tags of the ops that they serve."),
 )
 

@@ -14,7 +14,7 @@ from ..graph.index import GraphIndex
 from .batches import Arguments
 
 AtObserver = Callable[[Node, torch.Tensor], torch.Tensor]
-State: TypeAlias = list[torch.Tensor]  # copies of the buffers that a model writes to
+SavedBuffers: TypeAlias = list[torch.Tensor]  # copies of the buffers that a model writes to
 
 
 class Run(Interpreter):
@@ -52,11 +52,11 @@ class StateRestorer:
         self.buffers: list[torch.Tensor] = list(map(ops.attribute, written))
         self.writes_inputs = any(storage.base.op == "placeholder" for storage in index.storages)
 
-    def save(self) -> State:
+    def save(self) -> SavedBuffers:
         return [buffer.detach().clone() for buffer in self.buffers]
 
     @torch.no_grad()
-    def restore(self, state: State) -> None:
+    def restore(self, state: SavedBuffers) -> None:
         for buffer, saved in zip(self.buffers, state, strict=True):
             if buffer.grad_fn:  # A pass with gradients has written to it.
                 buffer.detach_()

@@ -8,7 +8,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_unflatten
 
 # What a strict export records for an op, apart from its result.
-PATTERN_METADATA = (
+EXPORT_METADATA = (
     *("stack_trace", "nn_module_stack", "source_fn_stack", "from_node", "torch_fn"),
     *("original_aten", "seq_nr"),
 )

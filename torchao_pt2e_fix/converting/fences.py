@@ -3,7 +3,7 @@
     dequantize -> max_pool2d -> quantize    becomes    dequantize -> alias -> max_pool2d -> quantize
 
 Backends know an int8 op by the ops around it. An int8 pool cannot change the scale, so on the left
-XNNPACK's .pte would not load. No backend's pattern reaches through the alias, and a write does.
+XNNPACK's .pte would not load. No backend's kernel reaches through the alias, and a write does.
 """
 
 import torch

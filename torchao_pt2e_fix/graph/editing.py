@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import Argument
 
-from ..compat.fx import PATTERN_METADATA
+from ..compat.fx import EXPORT_METADATA
 from ..compat.tensors import is_fake, run_on_fakes, set_value
 from . import ops
 
@@ -24,12 +24,12 @@ def add_op(origin: Node, target: Any, *args: Argument, **kwargs: Argument) -> No
     return node
 
 
-def add_pattern_op(
+def add_op_as_stock(
     origin: Node, name: str, target: Any, args: tuple[Argument, ...], value: object
 ) -> Node:
-    """Add a call that stock copies from an exported pattern, with that one's name and metadata.
+    """Add a call that stock copies from a small exported model, with its name and metadata.
 
-    Stock's entries describe its pattern. Ours describe the model: `origin`'s line, and real shapes.
+    Stock's entries describe that model. Ours describe the user's: `origin`'s line, and real shapes.
     """
     node = origin.graph.create_node("call_function", target, args, name=name)
     op = target.overloadpacket.__name__
@@ -42,7 +42,7 @@ def add_pattern_op(
         "original_aten": target,
         "seq_nr": origin.meta.get("seq_nr", -1),
     }
-    node.meta = {key: entries[key] for key in PATTERN_METADATA}
+    node.meta = {key: entries[key] for key in EXPORT_METADATA}
     if value is not None:
         set_value(node, value)
     return node

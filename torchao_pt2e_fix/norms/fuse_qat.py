@@ -15,7 +15,7 @@ from torch.fx.node import Argument, Target
 
 from ..compat.names import Q_ANNOTATION_KEY
 from ..compat.tensors import Op
-from ..graph.editing import Attributes, add_pattern_op, tidy
+from ..graph.editing import Attributes, add_op_as_stock, tidy
 from ..graph.ops import attribute, name_of
 from ..graph.storages import find_storages
 from ..problems import Problem
@@ -109,11 +109,11 @@ class _Fuser:
         by_filter = by_channel if pair.is_transposed else [-1] + [1] * (rank - 1)
 
         def op(name: str, target: Op, *args: Argument, like: Node) -> Node:
-            return add_pattern_op(norm, name, target, args, _fake_value(like))
+            return add_op_as_stock(norm, name, target, args, _fake_value(like))
 
         def reshape(name: str, vector: Node, shape: list[int]) -> Node:
             value = _fake_value(vector, shape)
-            return add_pattern_op(norm, name, aten.reshape.default, (vector, shape), value)
+            return add_op_as_stock(norm, name, aten.reshape.default, (vector, shape), value)
 
         def replacement_of(
             old: Node, name: str, target: Target, *args: Argument, **kwargs: Argument

@@ -6,7 +6,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ..graph import ops
-from ..graph.editing import add_pattern_op
+from ..graph.editing import add_op_as_stock
 from ..graph.storages import find_storages
 from ..problems import Problem
 from ..sites import module_classes
@@ -105,7 +105,7 @@ def _switch(model: GraphModule, nodes: list[Node], training: bool) -> None:
     for node in replaced:
         with model.graph.inserting_before(placement.before(node)):
             args, value = tuple(_in_mode(node, training).values()), node.meta.get("val")
-            new = add_pattern_op(node, ops.name_of(node), node.target, args, value)
+            new = add_op_as_stock(node, ops.name_of(node), node.target, args, value)
         carry_settings(node, new, training)
         placement.replace(node, new)
 

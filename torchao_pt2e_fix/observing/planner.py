@@ -28,7 +28,7 @@ from .observers import ObserverBySite, makes_own_observers
 from .write_edges import find_write_edges
 
 
-class Plan(NamedTuple):
+class SharingPlan(NamedTuple):
     resolution: Resolution  # without the ops in float
     rule: Rule  # for the links
     kept_float: set[Node]
@@ -45,7 +45,7 @@ def _ops_in_float(index: GraphIndex, resolution: Resolution, options: Options) -
 
 def make_plan(
     index: GraphIndex, resolution: Resolution, options: Options, backend: Backend
-) -> Plan:
+) -> SharingPlan:
     """Apply the user's options and the backend's needs to the resolved specs, before any union."""
     if kept_float := _ops_in_float(index, resolution, options):
         resolution = resolve(floating.without_ops(resolution, kept_float), options.fallback_spec)
@@ -53,7 +53,7 @@ def make_plan(
     if options.layout != "0.4":
         find_sides = older_sides if options.layout else sides_of_clips
         rule = replace(rule, sides=find_sides(index, resolution, rule, backend))
-    return Plan(resolution, rule, kept_float)
+    return SharingPlan(resolution, rule, kept_float)
 
 
 class Planner:

@@ -21,8 +21,6 @@ from .checks import SetupError, check_repeatable
 _DAMAGE, _SERIES = (0.5, 1, 2), 3  # the spreads of the logs of the factors, and how often to try
 _MOST_CALLS = 16
 
-Call = tuple[tuple[object, ...], dict[str, object]]
-
 
 class InputSampler:
     """A hook for before `forward`. Its `calls` are evenly spread over all that it has seen.
@@ -32,7 +30,7 @@ class InputSampler:
     """
 
     def __init__(self) -> None:
-        self.calls: list[Call] = []
+        self.calls: list[tuple[object, object]] = []  # each with its arguments and keywords
         self._seen, self._stride = 0, 1
 
     def __call__(

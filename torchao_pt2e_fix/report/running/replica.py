@@ -17,7 +17,7 @@ from torch.fx import GraphModule, Node
 from ...api import convert_pt2e
 from ...calibrating.batches import Arguments, Batches
 from ...calibrating.floors import Floors
-from ...calibrating.runs import State, StateRestorer, progress, random_state_restored
+from ...calibrating.runs import SavedBuffers, StateRestorer, progress, random_state_restored
 from ...compat.flow import forget_converted_models, mark_prepared, prepared_for_qat
 from ...compat.fx import copy_graph
 from ...compat.names import is_observer
@@ -219,7 +219,7 @@ class Replica:
         batch: Arguments,
         mode: Mode,
         *,
-        state: State | None = None,
+        state: SavedBuffers | None = None,
         gradients: bool = False,
         as_converted: bool = False,
         runner: Callable[..., object] | None = None,
