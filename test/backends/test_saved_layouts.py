@@ -22,12 +22,14 @@ pytestmark = [
 
 
 def check_opens(model, prepared_state, converted_state, output):
+    """The tensors have the saved bits. The last bit of a float sum depends on the CPU."""
     model.load_state_dict(prepared_state)
     model = OURS.convert(model)
-    assert torch.equal(copy.deepcopy(model)(X.clone()), output)
+    assert all(torch.equal(x, converted_state[key]) for key, x in model.state_dict().items())
+    torch.testing.assert_close(copy.deepcopy(model)(X.clone()), output, atol=1e-6, rtol=0)
     next(iter(model.state_dict().values())).zero_()
     model.load_state_dict(converted_state)
-    assert torch.equal(model(X.clone()), output)
+    torch.testing.assert_close(model(X.clone()), output, atol=1e-6, rtol=0)
 
 
 def check_refused(model, state, release):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import socket
 import sys
 
@@ -65,7 +66,7 @@ def test_the_program_keeps_its_cpus_and_its_x_options(monkeypatch):
     ("flags", "command"),
     [
         ([], ["jobs/job.py", "--report", "-m", "--", "-h", "raise"]),
-        (["-O"], ["-mjobs.job", "-c"]),
+        (["-b"], ["-mjobs.job", "-c"]),
         ([], ["-c", WITNESS, "x"]),
         ([], ["jobs"]),
     ],
@@ -86,10 +87,9 @@ def read_reports(folder):
     return {path.name: json.loads(path.read_text()) for path in sorted(folder.glob("out*.json"))}
 
 
-@pytest.mark.parametrize("sin", ["sin", ":sin:0"], ids=["by name", "by address"])
-def test_reports_are_measured_and_a_pattern_needs_only_one_model(sin, tmp_path):
+def test_reports_are_measured_and_a_pattern_needs_only_one_model(tmp_path):
     script = QUANTIZE + "quantize(); quantize(lambda m, x: x.tanh().sin(), convert=False)"
-    ours = ["--report", "out.json", "--isolate=ne*", "--keep-float", sin]
+    ours = ["--report", "out.json", "--isolate=ne*", "--isolate", "tanh", "--keep-float", ":sin:0"]
     result = runner(*ours, "-c", script, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     reports = read_reports(tmp_path)
@@ -174,9 +174,9 @@ def test_a_model_on_which_stock_recurses():
 
 def test_a_backends_own_test_passes_only_under_the_plugin(tmp_path):
     (tmp_path / "test_backend.py").write_text(A_BACKENDS_TEST)
-    command = "-m", "pytest", "-q", "--tb=line"
-    assert "RecursionError" in python(*command, cwd=tmp_path).stdout
-    result = python(*command, "-p", "torchao_pt2e_fix.pytest_plugin", cwd=tmp_path)
+    with pytest.raises(RecursionError):
+        runpy.run_path(tmp_path / "test_backend.py")["test_a_model_on_which_stock_recurses"]()
+    result = python("-m", "pytest", "-q", "-p", "torchao_pt2e_fix.pytest_plugin", cwd=tmp_path)
     assert "1 passed" in result.stdout
     assert "1 call reached our prepare" in result.stdout
 
