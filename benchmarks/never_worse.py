@@ -45,8 +45,11 @@ LOOP_HEADER = ["Quantizer", "Models", "Stock ran", "Ours ran", "Over 1 dB better
 LOOP_HEADER += ["Least gain (dB)", "Median gain (dB)", "Faults"]
 PARTS = ["ordinary", "programs", "softmaxes", "architectures", "convnets"]
 SATURATING = ["ethos-u", "ethos-u-legacy", "cortex-m", "cadence-fused"]  # They delete clips.
-# By seed, how the fault begins. docs/benchmarks.md explains it.
-KNOWN_FAULTS = {1189: "its lowering fails with RuntimeError"}
+# By seed, how the fault begins. docs/benchmarks.md explains them.
+KNOWN_FAULTS = {
+    579: 'its lowering fails with RuntimeError("A delegate input is not used',
+    1189: "its lowering fails with RuntimeError",
+}
 
 
 def _stock(folder: Path | None, seed: int, case: Case) -> Result:

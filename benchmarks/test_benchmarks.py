@@ -82,8 +82,8 @@ def test_never_worse(tmp_path):
     assert len(list(tmp_path.iterdir())) >= 2
 
 
-def test_only_the_known_fault_of_a_seed_is_let_through():
-    ((seed, fault),) = KNOWN_FAULTS.items()
+@pytest.mark.parametrize(("seed", "fault"), KNOWN_FAULTS.items())
+def test_only_the_known_fault_of_a_seed_is_let_through(seed, fault):
     assert is_known(seed, f"{fault}('It failed.')")
     assert not is_known(seed, "part 0/0 has 3 dB, and 40 with stock")
     assert not is_known(seed + 1, fault)

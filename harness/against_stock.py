@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copy
 import itertools
+import math
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -158,10 +159,11 @@ def judge(
     run_stock: Callable[[Case], Result],
     run_release: Callable[[Case], Result] | None = None,
 ) -> Verdict:
-    """Stock can be too good on one part because it lost a write to another, and so needed less
-    range for the ops that follow. No right result can match that. Such a part is held to what stock
-    makes of the same program with its writes out of place, and the case `pays_for_a_write`. So does
-    one whose float model cannot be lowered, if stock's can only because it lost the write.
+    """Stock or the last release can be too good on one part because it lost a write to another, and
+    so needed less range for the ops that follow. No right result can match that. Such a part is
+    held to what stock makes of the same program with its writes out of place, and the case
+    `pays_for_a_write`. So does one whose float model cannot be lowered, if stock's can only because
+    it lost the write.
     """
     theirs = run_stock(case._replace(lowers=False))
     if theirs.error:
@@ -170,14 +172,18 @@ def judge(
     if result.error:
         return Verdict(True, faults=[f"raises {result.error}"])
     right = sum(decibels >= RIGHT for decibels in theirs.decibels.values())
-    verdict, parts = Verdict(True, result.lowering_error == "", right), lower_parts(theirs, result)
-    if parts and right < len(theirs.decibels):
+    verdict = Verdict(True, result.lowering_error == "", right)
+
+    def attainable(other: Result) -> Result:
+        parts = lower_parts(other, result)
+        if not parts or min(other.decibels.values()) >= RIGHT:
+            return other
         fair = run_stock(case._replace(lowers=False, in_place=False)).decibels
-        parts = [x for x in parts if result.decibels[x] < fair.get(x, EXACT) - MARGIN]
-        verdict.pays_for_a_write = not parts
-    for part in parts:
-        found = f"{result.decibels[part]:.0f} dB, and {theirs.decibels[part]:.0f} with stock"
-        verdict.faults.append(f"part {part} has {found}")
+        paid = {x: fair[x] for x in parts if result.decibels[x] >= fair.get(x, math.inf) - MARGIN}
+        verdict.pays_for_a_write |= len(paid) == len(parts)
+        return replace(other, decibels=other.decibels | paid)
+
+    verdict.faults += faults_against("stock", attainable(theirs), result)
     if result.lowering_error and run_stock(case).lowering_error == "":
         if right < len(theirs.decibels) and _lowering_error(build(case.program).eval(), case):
             verdict.pays_for_a_write = True
@@ -185,5 +191,5 @@ def judge(
             verdict.faults.append(f"its lowering fails with {result.lowering_error}")
     if run_release:
         released = run_release(case._replace(lowers=bool(result.lowering_error)))
-        verdict.faults += faults_against("the last release", released, result)
+        verdict.faults += faults_against("the last release", attainable(released), result)
     return verdict
