@@ -18,6 +18,7 @@ import io
 import itertools
 import json
 import logging
+import math
 import statistics
 import sys
 from collections import defaultdict
@@ -111,20 +112,37 @@ def check_ordinary(most: int | None, release: Callable[..., Result]) -> int:
     return sum(row[-1] for row in rows)
 
 
+def _lost_in_lowering(seed: int, name: str, side: str) -> float:
+    """In dB. A model that cannot be lowered has lost all, and its error is printed."""
+    net = random_convnets.random_convnet(seed)
+    try:
+        in_python, in_integers = random_convnets.in_python_and_in_integers(net, name, FLOWS[side])
+    except Exception as error:
+        print(f"Convnet {seed}, with {name} and {side}: {error!r:.200}", flush=True)
+        return math.inf
+    return in_python - in_integers
+
+
 def check_convnets(seeds: range) -> int:
-    """Likewise. The seeds take turns between the quantizers."""
-    losses = defaultdict(list)
+    """Likewise. The seeds take turns between the quantizers. Ours must lose nothing, and may fail
+    to lower only where stock's fails too, or is ruined."""
+    losses, faults, margin = defaultdict(list), 0, random_convnets.MARGIN
     for seed in tqdm(seeds, disable=None):
-        name, net = SATURATING[seed % len(SATURATING)], random_convnets.random_convnet(seed)
-        for side, flow in FLOWS.items():
-            in_python, in_integers = random_convnets.in_python_and_in_integers(net, name, flow)
-            losses[name, side].append(in_python - in_integers)
-            if side == "ours" and not in_python - in_integers <= random_convnets.MARGIN:
-                print(f"Convnet {seed}: {in_integers:.1f} dB, and {in_python:.1f} in Python")
-    faults = {k: sum(not x <= random_convnets.MARGIN for x in each) for k, each in losses.items()}
-    rows = [[*key, len(each), f"{max(each):.1f}", faults[key]] for key, each in losses.items()]
-    print(table(["Quantizer", "Side", "Models", "Most dB lost", "Faults"], rows), end="\n\n")
-    return sum(count for (_, side), count in faults.items() if side == "ours")
+        name = SATURATING[seed % len(SATURATING)]
+        stock, ours = (_lost_in_lowering(seed, name, side) for side in ("stock", "ours"))
+        losses[name, "stock"].append(stock)
+        losses[name, "ours"].append(ours)
+        if not (ours <= margin or (ours == math.inf and stock > margin)):
+            faults += 1
+            print(f"Convnet {seed}: it loses {ours:.1f} dB, and {stock:.1f} with stock", flush=True)
+    rows = []
+    for key, each in losses.items():
+        lowered = [x for x in each if x != math.inf]
+        ruined = sum(not x <= margin for x in lowered)
+        rows.append([*key, len(each), len(lowered), ruined, f"{max(lowered, default=0):.1f}"])
+    header = ["Quantizer", "Side", "Models", "Lowered", "Over 3 dB lost", "Most dB lost"]
+    print(table(header, rows), end="\n\n", flush=True)
+    return faults
 
 
 def check_calibration(subjects: Iterator[Subject], quantizers: list[str]) -> int:
