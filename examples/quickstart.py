@@ -1,5 +1,6 @@
 """A small model on which torchao's `prepare_pt2e` dies, quantized with ours.
 
+pip install "executorch[ethos-u]"
 python examples/quickstart.py
 """
 
