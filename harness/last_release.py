@@ -14,6 +14,7 @@ from typing import Any
 
 import torchao_pt2e_fix
 
+from .lowering import stop_worker
 from .pattern_cache import patterns_cached
 from .processes import ROOT
 from .sides import OURS
@@ -42,4 +43,7 @@ def release_at(commit: str) -> Iterator[Callable[..., Any]]:
                 assert worker.submit(_folder).result().startswith(folder)
             finally:
                 sys.path.remove(folder)
-            yield lambda *call: worker.submit(_run, *call).result()
+            try:
+                yield lambda *call: worker.submit(_run, *call).result()
+            finally:
+                worker.submit(stop_worker)

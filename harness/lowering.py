@@ -69,9 +69,14 @@ def run_apart(pte: bytes, inputs: tuple[Any, ...]) -> None:
     try:
         _worker().submit(_run_once, pte, inputs).result()
     except Exception:
-        _worker().shutdown()
-        _worker.cache_clear()
+        stop_worker()
         raise
+
+
+def stop_worker() -> None:
+    """A process that is itself a worker must call this. Or else it waits for ever as it ends."""
+    _worker().shutdown()
+    _worker.cache_clear()
 
 
 def as_pte(
