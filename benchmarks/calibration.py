@@ -15,8 +15,8 @@ from typing import Any
 import torch
 import transformers
 
-from harness.models import Net, architecture
-from harness.quantizers import BACKENDS
+from harness.backends.quantizers import BACKENDS
+from harness.models.small import Net, architecture
 from harness.table import table
 from torchao_pt2e_fix import calibrate, prepare_pt2e
 

@@ -22,11 +22,11 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
-from harness.graphs import every_op, fine_spec
-from harness.models import Net, architecture
-from harness.quantizers import BACKENDS
-from harness.random_norms import layer_quantizer
-from harness.sides import FLOWS, OURS, Flow, export, our_prepare
+from harness.backends.quantizers import BACKENDS
+from harness.judges.sides import FLOWS, OURS, Flow, export, our_prepare
+from harness.models.graphs import every_op, fine_spec
+from harness.models.random_norms import layer_quantizer
+from harness.models.small import Net, architecture
 from harness.table import table
 from torchao_pt2e_fix import Options, explain
 

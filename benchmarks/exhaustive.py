@@ -21,9 +21,9 @@ from typing import Any, NamedTuple
 from torch.fx import GraphModule, Node
 from tqdm import tqdm
 
-from harness.graphs import INT8, KEY, UINT8, Builder, Shared, annotate, aten, derived
-from harness.oracle import Oracle, Unresolvable
-from harness.random_graphs import annotate_randomly, random_graph
+from harness.judges.oracle import Oracle, Unresolvable
+from harness.models.graphs import INT8, KEY, UINT8, Builder, Shared, annotate, aten, derived
+from harness.models.random_graphs import annotate_randomly, random_graph
 from harness.table import table
 from torchao_pt2e_fix import AnnotationError
 from torchao_pt2e_fix.observing.observers import creation_order

@@ -19,12 +19,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from harness.against_a_loop import architecture
-from harness.architectures import ARCHITECTURES
-from harness.models import Net
-from harness.pattern_cache import patterns_cached
-from harness.quantizers import BACKENDS
-from harness.sides import snr
+from harness.backends.pattern_cache import patterns_cached
+from harness.backends.quantizers import BACKENDS
+from harness.judges.against_a_loop import architecture
+from harness.judges.sides import snr
+from harness.models.architectures import ARCHITECTURES
+from harness.models.small import Net
 from harness.table import table
 from torchao_pt2e_fix import calibrate, convert_pt2e, explain, prepare_pt2e, prepare_qat_pt2e
 

@@ -16,13 +16,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from harness.against_a_loop import architecture
-from harness.architectures import ARCHITECTURES
-from harness.digits import digits, trained_cnn
-from harness.lowering import as_tosa
-from harness.pattern_cache import patterns_cached
-from harness.quantizers import BACKENDS
-from harness.sides import snr
+from harness.backends.lowering import as_tosa
+from harness.backends.pattern_cache import patterns_cached
+from harness.backends.quantizers import BACKENDS
+from harness.judges.against_a_loop import architecture
+from harness.judges.sides import snr
+from harness.models.architectures import ARCHITECTURES
+from harness.models.digits import digits, trained_cnn
 from torchao_pt2e_fix import calibrate, convert_pt2e, prepare_pt2e
 from torchao_pt2e_fix.observing.copying import copy_model
 

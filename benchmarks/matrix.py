@@ -13,11 +13,11 @@ import gc
 import logging
 import sys
 
-from harness.lowering import lowering_for
-from harness.matrix import CALLS, MODELS, Cell, Row
-from harness.pattern_cache import patterns_cached
-from harness.quantizers import BACKENDS
-from harness.sides import STOCK
+from harness.backends.lowering import lowering_for
+from harness.backends.pattern_cache import patterns_cached
+from harness.backends.quantizers import BACKENDS
+from harness.judges.matrix import CALLS, MODELS, Cell, Row
+from harness.judges.sides import STOCK
 from harness.table import table
 
 from .machine import machine

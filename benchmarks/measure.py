@@ -15,8 +15,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch.fx import GraphModule
 
-from harness.fingerprint import describe, differing_parts
-from harness.sides import PREPARE, our_prepare
+from harness.judges.fingerprint import describe, differing_parts
+from harness.judges.sides import PREPARE, our_prepare
 from torchao_pt2e_fix.graph.collector import collector_paused
 from torchao_pt2e_fix.observing.observers import create_observer
 from torchao_pt2e_fix.sharing.annotations import read_specs

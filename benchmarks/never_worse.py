@@ -3,7 +3,7 @@
 python -m benchmarks.never_worse [--parts PART ...] [--programs N] [--first SEED] [--keep DIR]
 
 `programs` are random ones with writes and norms, taken down to the .pte or through Vela.
-`ordinary` are the kinds of model in harness/ordinary.py. `softmaxes` have data at
+`ordinary` are the kinds of model in harness/judges/ordinary.py. `softmaxes` have data at
 any offset and scale, and `architectures` are tiny models from transformers. `convnets` are random
 ones, whose figure after lowering is held to their figure in Python.
 """
@@ -28,15 +28,16 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from harness import against_a_loop, random_convnets
-from harness.against_a_loop import Subject
-from harness.against_stock import Case, Result, Verdict, attempt, faults_against, judge
-from harness.architectures import ARCHITECTURES
-from harness.last_release import LAST_RELEASE, release_at
-from harness.ordinary import KINDS, attempt_ordinary
-from harness.pattern_cache import patterns_cached
-from harness.quantizers import BACKENDS
-from harness.sides import FLOWS, OURS, STOCK
+from harness.backends.pattern_cache import patterns_cached
+from harness.backends.quantizers import BACKENDS
+from harness.judges import against_a_loop
+from harness.judges.against_a_loop import Subject
+from harness.judges.against_stock import Case, Result, Verdict, attempt, faults_against, judge
+from harness.judges.last_release import LAST_RELEASE, release_at
+from harness.judges.ordinary import KINDS, attempt_ordinary
+from harness.judges.sides import FLOWS, OURS, STOCK
+from harness.models import random_convnets
+from harness.models.architectures import ARCHITECTURES
 from harness.table import table
 
 from .machine import machine

@@ -18,8 +18,8 @@ from safetensors.torch import load_file
 from sklearn.datasets import load_sample_images
 from torch import Tensor, nn
 
-from harness.encoders import MINILM, Batch, cosine_to, sentence_encoder
-from harness.models import Net
+from harness.models.encoders import MINILM, Batch, cosine_to, sentence_encoder
+from harness.models.small import Net
 
 from .prose import DISTILGPT2, SMOL, logits_of, passages
 from .sentences import REVIEWS

@@ -7,7 +7,7 @@ from pydoc_data.topics import topics
 import torch
 import transformers
 
-from harness.models import Net
+from harness.models.small import Net
 
 SMOL, DISTILGPT2 = "HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2"
 TOKENS = 64

@@ -17,8 +17,8 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from harness.models import architecture
-from harness.quantizers import BACKENDS
+from harness.backends.quantizers import BACKENDS
+from harness.models.small import architecture
 from harness.table import table
 from torchao_pt2e_fix import calibrate, explain, prepare_pt2e
 

@@ -20,14 +20,14 @@ from typing import Any, NamedTuple
 import torch
 from tqdm import tqdm
 
-from harness import random_norms, random_writes
-from harness.fingerprint import describe
-from harness.lowering import lowering_for
-from harness.models import image
-from harness.pattern_cache import patterns_cached
-from harness.quantizers import BACKENDS
-from harness.random_models import Step, build, random_steps, shrink
-from harness.sides import FLOWS, MIXED, OURS, STOCK, Flow, snr, warning_kinds
+from harness.backends.lowering import lowering_for
+from harness.backends.pattern_cache import patterns_cached
+from harness.backends.quantizers import BACKENDS
+from harness.judges.fingerprint import describe
+from harness.judges.sides import FLOWS, MIXED, OURS, STOCK, Flow, snr, warning_kinds
+from harness.models import random_norms, random_writes
+from harness.models.random_models import Step, build, random_steps, shrink
+from harness.models.small import image
 from harness.table import table
 from torchao_pt2e_fix import AnnotationError
 

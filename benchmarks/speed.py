@@ -16,9 +16,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from harness.models import architecture
-from harness.quantizers import BACKENDS
-from harness.sides import pipeline
+from harness.backends.quantizers import BACKENDS
+from harness.judges.sides import pipeline
+from harness.models.small import architecture
 from harness.table import table
 from torchao_pt2e_fix.observing.copying import copy_model
 

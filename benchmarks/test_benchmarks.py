@@ -8,8 +8,8 @@ from benchmarks.measure import ONCE, Contest, Schedule
 from benchmarks.never_worse import KNOWN_FAULTS, is_known
 from benchmarks.tuning import Result, Row, missed_targets
 from benchmarks.workloads import shared_chain
+from harness.models.random_models import random_steps, shrink
 from harness.processes import python
-from harness.random_models import random_steps, shrink
 
 
 def test_speed(tmp_path):

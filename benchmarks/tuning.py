@@ -25,9 +25,9 @@ from torch import nn
 from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup, quantize_
 
 from examples.tune import Pte, to_pte
-from harness.encoders import Batch
-from harness.lowering import as_tosa, on_ethos_u
-from harness.quantizers import BACKENDS
+from harness.backends.lowering import as_tosa, on_ethos_u
+from harness.backends.quantizers import BACKENDS
+from harness.models.encoders import Batch
 from harness.table import table
 from torchao_pt2e_fix import calibrate, convert_pt2e, prepare_pt2e, tune
 from torchao_pt2e_fix.tuning import Tuned

@@ -8,7 +8,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx import GraphModule
 
-from harness.graphs import (
+from harness.models.graphs import (
     INT8,
     Builder,
     Shared,

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import torchao_pt2e_fix
-from harness.pattern_cache import patterns_cached
+from harness.backends.pattern_cache import patterns_cached
 
 SLOW = {"backends", "project", "runner", "test_page.py"}  # They need ExecuTorch or new processes.
 

@@ -5,10 +5,19 @@ import torch
 from torch import nn
 from torchao.quantization.pt2e import PerChannelMinMaxObserver
 
-from harness.fingerprint import describe
-from harness.graphs import INT8, INT16, QAT_INT8, ByFunction, annotate, aten, built_by, every_op
-from harness.models import Net
-from harness.sides import OURS, STOCK, export, snr
+from harness.judges.fingerprint import describe
+from harness.judges.sides import OURS, STOCK, export, snr
+from harness.models.graphs import (
+    INT8,
+    INT16,
+    QAT_INT8,
+    ByFunction,
+    annotate,
+    aten,
+    built_by,
+    every_op,
+)
+from harness.models.small import Net
 from torchao_pt2e_fix import (
     AnnotationError,
     MixedQuantizer,

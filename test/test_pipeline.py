@@ -10,9 +10,9 @@ from torch import nn
 from torchao.quantization.pt2e import quantize_pt2e
 
 import torchao_pt2e_fix as fix
-from harness.graphs import INT8, QAT_INT8, every_op
+from harness.judges.sides import OURS, STOCK, export
+from harness.models.graphs import INT8, QAT_INT8, every_op
 from harness.processes import python
-from harness.sides import OURS, STOCK, export
 from torchao_pt2e_fix import pipeline
 from torchao_pt2e_fix.compat.flow import is_called_in
 
@@ -134,7 +134,7 @@ def test_the_layers_import_downwards():
 
 CORE = """
 import sys, torch, torchao_pt2e_fix as fix
-from harness.graphs import INT8, every_op
+from harness.models.graphs import INT8, every_op
 fix.install()
 model = torch.export.export(torch.nn.Linear(2, 2), (torch.ones(2),)).module()
 fix.convert_pt2e(fix.prepare_pt2e(model, every_op(INT8)))

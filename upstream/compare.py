@@ -21,11 +21,11 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from harness.fingerprint import describe
-from harness.models import image
-from harness.quantizers import BACKENDS
-from harness.random_models import build, random_steps
-from harness.sides import our_prepare, pipeline, stock_prepare
+from harness.backends.quantizers import BACKENDS
+from harness.judges.fingerprint import describe
+from harness.judges.sides import our_prepare, pipeline, stock_prepare
+from harness.models.random_models import build, random_steps
+from harness.models.small import image
 from harness.table import table
 from torchao_pt2e_fix import AnnotationError
 from torchao_pt2e_fix.compat.names import torchaos_prepare

@@ -13,8 +13,8 @@ from typing import Any
 
 import pytest
 
-from harness.fingerprint import describe, fingerprint, outline
-from harness.pattern_cache import patterns_cached
+from harness.backends.pattern_cache import patterns_cached
+from harness.judges.fingerprint import describe, fingerprint, outline
 from upstream.journal import Journal
 
 _SEVERITY = ["passed", "skipped", "failed"]

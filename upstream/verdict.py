@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from harness.fingerprint import differing_parts
+from harness.judges.fingerprint import differing_parts
 
 from .journal import Journal
 

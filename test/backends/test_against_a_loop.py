@@ -4,7 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from harness.against_a_loop import (
+from harness.backends.lowering import is_old_executorch
+from harness.backends.quantizers import BACKENDS
+from harness.judges.against_a_loop import (
     QUANTIZERS,
     Outcome,
     Subject,
@@ -12,10 +14,8 @@ from harness.against_a_loop import (
     compare,
     random_softmax,
 )
-from harness.lowering import is_old_executorch
-from harness.models import Net, conv_net, image
-from harness.quantizers import BACKENDS
-from harness.sides import OURS
+from harness.judges.sides import OURS
+from harness.models.small import Net, conv_net, image
 from torchao_pt2e_fix import MixedQuantizer, calibrate, explain
 
 

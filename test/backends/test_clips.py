@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch.nn import functional
 
-from harness.fingerprint import describe
-from harness.lowering import is_old_executorch
-from harness.models import conv_net
-from harness.quantizers import BACKENDS
-from harness.random_convnets import MARGIN, images, in_python_and_in_integers, random_convnet
-from harness.sides import OURS, STOCK, warning_kinds
+from harness.backends.lowering import is_old_executorch
+from harness.backends.quantizers import BACKENDS
+from harness.judges.fingerprint import describe
+from harness.judges.sides import OURS, STOCK, warning_kinds
+from harness.models.random_convnets import MARGIN, images, in_python_and_in_integers, random_convnet
+from harness.models.small import conv_net
 from torchao_pt2e_fix.graph.bounds import BoundsChecker
 from torchao_pt2e_fix.graph.index import GraphIndex
 

@@ -9,12 +9,12 @@ import torch
 from torch import nn
 from torchao.quantization.pt2e import disable_fake_quant, disable_observer, enable_fake_quant
 
-from harness.against_a_loop import architecture
-from harness.graphs import KEY, ByFunction, annotate, derived
-from harness.lowering import as_pte, is_old_executorch
-from harness.models import Net, image
-from harness.quantizers import BACKENDS
-from harness.sides import OURS, STOCK, snr, warning_kinds
+from harness.backends.lowering import as_pte, is_old_executorch
+from harness.backends.quantizers import BACKENDS
+from harness.judges.against_a_loop import architecture
+from harness.judges.sides import OURS, STOCK, snr, warning_kinds
+from harness.models.graphs import KEY, ByFunction, annotate, derived
+from harness.models.small import Net, image
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from harness.digits import digits, trained_cnn
-from harness.models import Net
-from harness.quantizers import BACKENDS
-from harness.random_programs import SHAPE, build, random_program
-from harness.sides import OURS, centred_snr, snr, warning_kinds
+from harness.backends.quantizers import BACKENDS
+from harness.judges.sides import OURS, centred_snr, snr, warning_kinds
+from harness.models.digits import digits, trained_cnn
+from harness.models.random_programs import SHAPE, build, random_program
+from harness.models.small import Net
 from torchao_pt2e_fix import Options, calibrate, convert_pt2e, explain, prepare_pt2e
 
 pytestmark = pytest.mark.usefixtures("without_gradients")

@@ -4,10 +4,10 @@ import pytest
 import torch
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
-from harness.lowering import as_pte
-from harness.models import conv_net, image
-from harness.quantizers import BACKENDS
-from harness.sides import snr
+from harness.backends.lowering import as_pte
+from harness.backends.quantizers import BACKENDS
+from harness.judges.sides import snr
+from harness.models.small import conv_net, image
 from torchao_pt2e_fix import Options, explain, prepare_pt2e
 
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch import nn
 
-from harness.lowering import as_pte, is_old_executorch, on_ethos_u, outside_xnnpack
-from harness.models import Net, conv_net
-from harness.quantizers import BACKENDS
-from harness.random_convnets import images, random_convnet
-from harness.sides import snr
+from harness.backends.lowering import as_pte, is_old_executorch, on_ethos_u, outside_xnnpack
+from harness.backends.quantizers import BACKENDS
+from harness.judges.sides import snr
+from harness.models.random_convnets import images, random_convnet
+from harness.models.small import Net, conv_net
 from torchao_pt2e_fix import Options, calibrate, convert_pt2e, prepare_pt2e
 from torchao_pt2e_fix.sharing.patterns import OpIndex
 

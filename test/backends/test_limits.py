@@ -5,10 +5,10 @@ import torch
 from torch import nn
 from torchao.quantization.pt2e.quantizer.composable_quantizer import ComposableQuantizer
 
-from harness.lowering import lowered
-from harness.models import Net
-from harness.quantizers import BACKENDS
-from harness.sides import snr
+from harness.backends.lowering import lowered
+from harness.backends.quantizers import BACKENDS
+from harness.judges.sides import snr
+from harness.models.small import Net
 from torchao_pt2e_fix import Options, calibrate, convert_pt2e, explain, prepare_pt2e
 
 XNNPACK = BACKENDS["xnnpack"]

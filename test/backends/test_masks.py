@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch import nn
 
-from harness.attention import WAYS, Attention
-from harness.lowering import as_pte
-from harness.models import Net
-from harness.quantizers import BACKENDS
-from harness.sides import snr
+from harness.backends.lowering import as_pte
+from harness.backends.quantizers import BACKENDS
+from harness.judges.sides import snr
+from harness.models.attention import WAYS, Attention
+from harness.models.small import Net
 from torchao_pt2e_fix import calibrate, convert_pt2e, explain, prepare_pt2e
 
 NAMES = ["xnnpack", "ethos-u", "qualcomm-8a8w"]

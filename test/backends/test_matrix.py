@@ -4,14 +4,14 @@ import pytest
 import torch
 from torch import nn
 
-from harness.against_stock import faults_against
-from harness.fingerprint import describe
-from harness.lowering import after_cadence, as_tosa, is_old_executorch, lowered
-from harness.matrix import Row
-from harness.models import Net, conv_net, image
-from harness.ordinary import attempt_ordinary
-from harness.quantizers import BACKENDS
-from harness.sides import OURS, STOCK, export, snr, warning_kinds
+from harness.backends.lowering import after_cadence, as_tosa, is_old_executorch, lowered
+from harness.backends.quantizers import BACKENDS
+from harness.judges.against_stock import faults_against
+from harness.judges.fingerprint import describe
+from harness.judges.matrix import Row
+from harness.judges.ordinary import attempt_ordinary
+from harness.judges.sides import OURS, STOCK, export, snr, warning_kinds
+from harness.models.small import Net, conv_net, image
 from torchao_pt2e_fix import MixedQuantizer, calibrate, explain, install, prepare_pt2e, tune
 
 pytestmark = [

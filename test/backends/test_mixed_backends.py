@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-from harness.lowering import as_pte, is_old_executorch, on_ethos_u
-from harness.models import Net, image
-from harness.quantizers import BACKENDS
-from harness.sides import FLOWS, OURS, centred_snr, snr
+from harness.backends.lowering import as_pte, is_old_executorch, on_ethos_u
+from harness.backends.quantizers import BACKENDS
+from harness.judges.sides import FLOWS, OURS, centred_snr, snr
+from harness.models.small import Net, image
 from torchao_pt2e_fix import MixedQuantizer, calibrate, explain
 
 PAIRS = [("ethos-u", "ethos-u-16a8w"), ("qualcomm-8a8w", "qualcomm-16a8w")]

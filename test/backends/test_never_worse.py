@@ -7,12 +7,12 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from harness.against_stock import Case, attempt, judge
-from harness.fingerprint import describe
-from harness.lowering import as_pte, is_old_executorch, on_ethos_u
-from harness.models import Net, image
-from harness.quantizers import BACKENDS
-from harness.sides import MIXED, OURS, STOCK, snr
+from harness.backends.lowering import as_pte, is_old_executorch, on_ethos_u
+from harness.backends.quantizers import BACKENDS
+from harness.judges.against_stock import Case, attempt, judge
+from harness.judges.fingerprint import describe
+from harness.judges.sides import MIXED, OURS, STOCK, snr
+from harness.models.small import Net, image
 from torchao_pt2e_fix import Options, prepare_pt2e
 
 X = torch.randn(16, 16, generator=torch.Generator().manual_seed(0))

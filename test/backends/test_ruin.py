@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch import nn
 
-from harness.against_a_loop import architecture
-from harness.lowering import is_old_executorch
-from harness.models import Net, detector_head, features, image, with_tiny_gains
-from harness.quantizers import BACKENDS
-from harness.sides import OURS, STOCK, centred_snr, snr, warning_kinds
+from harness.backends.lowering import is_old_executorch
+from harness.backends.quantizers import BACKENDS
+from harness.judges.against_a_loop import architecture
+from harness.judges.sides import OURS, STOCK, centred_snr, snr, warning_kinds
+from harness.models.small import Net, detector_head, features, image, with_tiny_gains
 from torchao_pt2e_fix import Options, calibrate, convert_pt2e, explain, prepare_pt2e
 
 XNNPACK = BACKENDS["xnnpack"]

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from harness.lowering import is_old_executorch
-from harness.sides import OURS
+from harness.backends.lowering import is_old_executorch
+from harness.judges.sides import OURS
 from torchao_pt2e_fix import calibrate
 
 SAVED = runpy.run_path(str(Path(__file__).parents[1] / "compatibility" / "saved_models.py"))

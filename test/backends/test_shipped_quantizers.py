@@ -7,12 +7,9 @@ import torch
 from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
-from harness.fingerprint import describe
-from harness.graphs import aten
-from harness.models import Net, architecture, conv_net, image, pooling_block
-from harness.quantizers import BACKENDS
-from harness.random_norms import with_statistics
-from harness.sides import (
+from harness.backends.quantizers import BACKENDS
+from harness.judges.fingerprint import describe
+from harness.judges.sides import (
     FLOWS,
     OURS,
     PREPARE,
@@ -23,6 +20,9 @@ from harness.sides import (
     stock_prepare,
     warning_kinds,
 )
+from harness.models.graphs import aten
+from harness.models.random_norms import with_statistics
+from harness.models.small import Net, architecture, conv_net, image, pooling_block
 from torchao_pt2e_fix import Options, explain, prepare_pt2e
 
 

@@ -8,15 +8,15 @@ import torch
 
 from benchmarks.sentences import REVIEWS
 from examples.tune import to_pte
-from harness.against_a_loop import architecture
-from harness.digits import digits, trained_cnn
-from harness.encoders import cosine_to, sentence_encoder
-from harness.lowering import as_pte, is_old_executorch, outside_xnnpack
-from harness.models import detector_head, features, image
+from harness.backends.lowering import as_pte, is_old_executorch, outside_xnnpack
+from harness.backends.quantizers import BACKENDS
+from harness.judges.against_a_loop import architecture
+from harness.judges.sides import OURS, snr, warning_kinds
+from harness.models.digits import digits, trained_cnn
+from harness.models.encoders import cosine_to, sentence_encoder
+from harness.models.random_convnets import images, random_convnet
+from harness.models.small import detector_head, features, image
 from harness.processes import ROOT
-from harness.quantizers import BACKENDS
-from harness.random_convnets import images, random_convnet
-from harness.sides import OURS, snr, warning_kinds
 from torchao_pt2e_fix import MixedQuantizer, Options, calibrate, prepare_pt2e, tune
 from torchao_pt2e_fix.sharing.patterns import OpIndex
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch import nn
 
-from harness.fingerprint import describe
-from harness.lowering import as_pte, is_old_executorch, on_ethos_u
-from harness.quantizers import BACKENDS
-from harness.random_writes import EXAMPLES, example_net, is_right
-from harness.sides import FLOWS, MIXED, OURS, STOCK, snr, verdict, warning_kinds
+from harness.backends.lowering import as_pte, is_old_executorch, on_ethos_u
+from harness.backends.quantizers import BACKENDS
+from harness.judges.fingerprint import describe
+from harness.judges.sides import FLOWS, MIXED, OURS, STOCK, snr, verdict, warning_kinds
+from harness.models.random_writes import EXAMPLES, example_net, is_right
 from torchao_pt2e_fix import AnnotationError, Options, convert_pt2e, prepare_pt2e
 
 X = torch.ones(4, 4), torch.zeros(4, 4)

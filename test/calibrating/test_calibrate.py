@@ -9,11 +9,11 @@ import torch
 from torch import nn
 from torchao.quantization import pt2e
 
-from harness.attention import Attention
-from harness.fingerprint import describe
-from harness.graphs import INT8, QAT_INT8, ByFunction, annotate_all, built_by, every_op
-from harness.models import Net
-from harness.sides import OURS, export, observers_of, snr
+from harness.judges.fingerprint import describe
+from harness.judges.sides import OURS, export, observers_of, snr
+from harness.models.attention import Attention
+from harness.models.graphs import INT8, QAT_INT8, ByFunction, annotate_all, built_by, every_op
+from harness.models.small import Net
 from torchao_pt2e_fix import calibrate, convert_pt2e, explain
 
 HISTOGRAM = built_by(pt2e.HistogramObserver)

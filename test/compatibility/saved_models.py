@@ -17,9 +17,9 @@ from torchao.quantization import pt2e
 from torchao.quantization.pt2e import quantize_pt2e
 
 import torchao_pt2e_fix as fix
-from harness.graphs import INT8, QAT_INT8, ByFunction, annotate, aten, every_op
-from harness.models import Net
-from harness.quantizers import BACKENDS
+from harness.backends.quantizers import BACKENDS
+from harness.models.graphs import INT8, QAT_INT8, ByFunction, annotate, aten, every_op
+from harness.models.small import Net
 
 FOLDER = Path(__file__).with_name("saved")
 X = torch.linspace(-2, 3, 96).sin().view(3, 2, 4, 4)

@@ -9,10 +9,10 @@ import saved_models
 import torch
 from saved_models import FOLDER, X, prepared, quantizer, with_a_slice_written, with_norms
 
-from harness.graphs import INT8, QAT_INT8, every_op
+from harness.judges.sides import OURS, STOCK, export
 from harness.marks import NEEDS_STOCKS_NORM_STEPS
-from harness.models import Net
-from harness.sides import OURS, STOCK, export
+from harness.models.graphs import INT8, QAT_INT8, every_op
+from harness.models.small import Net
 from torchao_pt2e_fix import Options, install
 from torchao_pt2e_fix.prepare import prepare
 

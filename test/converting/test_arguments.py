@@ -5,9 +5,9 @@ import inspect
 import pytest
 import torch
 
-from harness.graphs import INT8, ByFunction, annotate, annotate_all
-from harness.models import Net
-from harness.sides import FLOWS, MIXED, OURS, STOCK, export, snr
+from harness.judges.sides import FLOWS, MIXED, OURS, STOCK, export, snr
+from harness.models.graphs import INT8, ByFunction, annotate, annotate_all
+from harness.models.small import Net
 
 X = torch.linspace(0, 1, 4)
 FOLDS_BUFFERS = pytest.mark.skipif(

@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch import nn
 
-from harness.graphs import INT8, ByFunction, annotate, aten
-from harness.models import Net
-from harness.sides import FLOWS, OURS, export
+from harness.judges.sides import FLOWS, OURS, export
+from harness.models.graphs import INT8, ByFunction, annotate, aten
+from harness.models.small import Net
 
 NETS = {
     "mlp": (lambda: nn.Sequential(nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 512)), (1, 512)),

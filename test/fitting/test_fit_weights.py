@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from torchao.quantization.pt2e import PerChannelMinMaxObserver
 
-from harness.graphs import INT8, ByFunction, annotate, built_by
-from harness.models import Net
-from harness.sides import export, snr
+from harness.judges.sides import export, snr
+from harness.models.graphs import INT8, ByFunction, annotate, built_by
+from harness.models.small import Net
 from torchao_pt2e_fix import calibrate, convert_pt2e, prepare_pt2e, prepare_qat_pt2e, tune
 from torchao_pt2e_fix.fitting import moments
 from torchao_pt2e_fix.graph.ops import name_of, weights_of

@@ -8,10 +8,10 @@ from torch import nn
 from torchao.quantization.pt2e import observer
 
 import torchao_pt2e_fix as fix
-from harness.graphs import INT8, ByFunction, annotate, aten, built_by, fine_spec
+from harness.judges.sides import MIXED, OURS, STOCK, export
 from harness.marks import NEEDS_STOCKS_NORM_STEPS
-from harness.random_writes import EXAMPLES, example_net, is_right
-from harness.sides import MIXED, OURS, STOCK, export
+from harness.models.graphs import INT8, ByFunction, annotate, aten, built_by, fine_spec
+from harness.models.random_writes import EXAMPLES, example_net, is_right
 
 X = torch.ones(4, 4), torch.zeros(4, 4)
 FLOAT32 = built_by(

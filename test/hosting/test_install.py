@@ -14,15 +14,24 @@ from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e, prepare_qat_pt
 from torchao.quantization.pt2e.quantizer import QuantizationSpecBase
 
 import torchao_pt2e_fix as fix
-from harness.graphs import INT8, Builder, ByFunction, Shared, annotate, annotate_all, aten, every_op
-from harness.models import Net
-from harness.sides import (
+from harness.judges.sides import (
     export,
     observers_of,
     our_prepare,
     stock_prepare,
     warning_kinds,
 )
+from harness.models.graphs import (
+    INT8,
+    Builder,
+    ByFunction,
+    Shared,
+    annotate,
+    annotate_all,
+    aten,
+    every_op,
+)
+from harness.models.small import Net
 from torchao_pt2e_fix.compat.flow import legacy_pipeline
 from torchao_pt2e_fix.compat.names import torchaos_flow, torchaos_prepare, torchaos_switch
 

@@ -5,8 +5,9 @@ import torch
 from torch import nn
 from torchao.quantization.pt2e import HistogramObserver
 
-from harness.fingerprint import describe
-from harness.graphs import (
+from harness.judges.fingerprint import describe
+from harness.judges.sides import FLOWS, OURS, export, snr
+from harness.models.graphs import (
     INT8,
     INT16,
     KEY,
@@ -18,8 +19,7 @@ from harness.graphs import (
     derived,
     every_op,
 )
-from harness.models import Net
-from harness.sides import FLOWS, OURS, export, snr
+from harness.models.small import Net
 from torchao_pt2e_fix import AnnotationError, MixedQuantizer, calibrate, explain
 
 X = torch.randn(8, 4, generator=torch.Generator().manual_seed(0))

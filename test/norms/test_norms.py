@@ -9,11 +9,11 @@ from torch import nn
 from torchao.quantization.pt2e import allow_exported_model_train_eval
 
 import torchao_pt2e_fix as fix
-from harness.fingerprint import describe, outline
-from harness.graphs import ByFunction, aten
+from harness.judges.fingerprint import describe, outline
+from harness.judges.sides import FLOWS, MIXED, OURS, STOCK, export, snr, warning_kinds
 from harness.marks import IS_STOCK, NEEDS_STOCKS_NORM_STEPS
-from harness.models import Net
-from harness.random_norms import (
+from harness.models.graphs import ByFunction, aten
+from harness.models.random_norms import (
     batch,
     follows_in_training,
     is_right,
@@ -22,7 +22,7 @@ from harness.random_norms import (
     random_norm_model,
     with_statistics,
 )
-from harness.sides import FLOWS, MIXED, OURS, STOCK, export, snr, warning_kinds
+from harness.models.small import Net
 from torchao_pt2e_fix.report import Site
 
 YOLO = {"eps": 1e-3, "momentum": 0.03}

@@ -15,8 +15,16 @@ from torchao.quantization.pt2e import (
 )
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
-from harness.fingerprint import describe
-from harness.graphs import (
+from harness.judges.fingerprint import describe
+from harness.judges.sides import (
+    export,
+    observers_of,
+    our_prepare,
+    pipeline,
+    stock_prepare,
+    warning_kinds,
+)
+from harness.models.graphs import (
     INT8,
     QAT_INT8,
     Builder,
@@ -28,8 +36,7 @@ from harness.graphs import (
     built_by,
     derived,
 )
-from harness.models import Net, conv_net, image
-from harness.sides import export, observers_of, our_prepare, pipeline, stock_prepare, warning_kinds
+from harness.models.small import Net, conv_net, image
 from torchao_pt2e_fix import AnnotationError, prepare_pt2e
 from torchao_pt2e_fix.compat.flow import STOCK_TRACES_BUFFER_WRITES
 

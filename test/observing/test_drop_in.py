@@ -11,8 +11,9 @@ from torch.fx import GraphModule
 from torchao.quantization.pt2e import HistogramObserver, MinMaxObserver
 from torchao.quantization.pt2e.quantizer import QuantizationSpec
 
-from harness.fingerprint import describe, differing_parts
-from harness.graphs import (
+from harness.judges.fingerprint import describe, differing_parts
+from harness.judges.sides import PREPARE, export, observers_of, pipeline, warning_kinds
+from harness.models.graphs import (
     INT8,
     UINT8,
     Builder,
@@ -22,9 +23,8 @@ from harness.graphs import (
     aten,
     built_by,
 )
-from harness.models import Net, conv_net, image, pooling_block
-from harness.random_graphs import random_graph
-from harness.sides import PREPARE, export, observers_of, pipeline, warning_kinds
+from harness.models.random_graphs import random_graph
+from harness.models.small import Net, conv_net, image, pooling_block
 from torchao_pt2e_fix import Options, prepare_pt2e
 from torchao_pt2e_fix.compat.flow import loop_bodies, prepares_bodies_of
 

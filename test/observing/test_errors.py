@@ -10,7 +10,8 @@ import torch
 from torch.fx import Graph
 from torchao.quantization.pt2e import MinMaxObserver, PerChannelMinMaxObserver
 
-from harness.graphs import (
+from harness.judges.sides import OURS, STOCK, export, our_prepare, warning_kinds
+from harness.models.graphs import (
     FIXED,
     INT8,
     KEY,
@@ -24,8 +25,7 @@ from harness.graphs import (
     built_by,
     derived,
 )
-from harness.models import Net
-from harness.sides import OURS, STOCK, export, our_prepare, warning_kinds
+from harness.models.small import Net
 from torchao_pt2e_fix import AnnotationError, AnnotationWarning, Options, install, prepare_pt2e
 
 

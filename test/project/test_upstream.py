@@ -8,11 +8,11 @@ from importlib.metadata import version
 
 import pytest
 
-from harness.fingerprint import describe
-from harness.graphs import INT8
+from harness.judges.fingerprint import describe
+from harness.judges.sides import our_prepare, stock_prepare, warning_kinds
+from harness.models.graphs import INT8
+from harness.models.random_graphs import random_graph
 from harness.processes import ROOT, commit_all, copy_torchao, python
-from harness.random_graphs import random_graph
-from harness.sides import our_prepare, stock_prepare, warning_kinds
 from torchao_pt2e_fix import AnnotationError
 from torchao_pt2e_fix.prepare import _get_edge_or_node_to_group_id as group_ids
 from torchao_pt2e_fix.sharing.annotations import read_specs
@@ -201,9 +201,9 @@ def test_checkouts_that_cannot_take_the_change(checkout):
 SUITE = """
 import os
 from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
-from harness.graphs import ByFunction, annotate_all
-from harness.models import Net, image
-from harness.sides import export
+from harness.models.graphs import ByFunction, annotate_all
+from harness.models.small import Net, image
+from harness.judges.sides import export
 
 def prepare(step, name):
     model = export(Net(step, mem=image()), image())

@@ -12,8 +12,10 @@ from torch import nn
 from torchao.quantization.pt2e import HistogramObserver
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
-from harness.fingerprint import describe
-from harness.graphs import (
+from harness.judges.fingerprint import describe
+from harness.judges.oracle import Oracle, Unresolvable
+from harness.judges.sides import OURS, PREPARE, export, our_prepare, warning_kinds
+from harness.models.graphs import (
     INT8,
     Builder,
     ByFunction,
@@ -25,11 +27,9 @@ from harness.graphs import (
     built_by,
     derived,
 )
-from harness.models import Net, conv_net, image
-from harness.oracle import Oracle, Unresolvable
-from harness.random_graphs import random_graph
-from harness.random_norms import layer_quantizer
-from harness.sides import OURS, PREPARE, export, our_prepare, warning_kinds
+from harness.models.random_graphs import random_graph
+from harness.models.random_norms import layer_quantizer
+from harness.models.small import Net, conv_net, image
 from torchao_pt2e_fix import Options, explain, prepare_pt2e, prepare_qat_pt2e
 from torchao_pt2e_fix.sites import site_name
 

@@ -13,7 +13,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from torchao.quantization.pt2e import PerChannelMinMaxObserver
 
-from harness.graphs import (
+from harness.judges.sides import centred_snr, export, snr
+from harness.judges.sweep import sweep
+from harness.models.graphs import (
     INT8,
     Builder,
     ByFunction,
@@ -22,9 +24,7 @@ from harness.graphs import (
     annotate_sharing,
     every_op,
 )
-from harness.models import Net
-from harness.sides import centred_snr, export, snr
-from harness.sweep import sweep
+from harness.models.small import Net
 from torchao_pt2e_fix import Options, convert_pt2e, explain, prepare_pt2e
 from torchao_pt2e_fix.report.running.rounding import Rounder
 

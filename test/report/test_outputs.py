@@ -8,7 +8,8 @@ from torch import nn
 from torchao.quantization.pt2e import HistogramObserver
 from tqdm import tqdm
 
-from harness.graphs import (
+from harness.judges.sides import centred_snr, export, snr
+from harness.models.graphs import (
     INT8,
     ByFunction,
     annotate,
@@ -17,8 +18,7 @@ from harness.graphs import (
     built_by,
     every_op,
 )
-from harness.models import Net
-from harness.sides import centred_snr, export, snr
+from harness.models.small import Net
 from torchao_pt2e_fix import calibrate, convert_pt2e, explain, prepare_pt2e
 from torchao_pt2e_fix.compat.observers import cache_qparams
 from torchao_pt2e_fix.report.running import segments

@@ -9,8 +9,8 @@ import pytest
 import torch
 from playwright.sync_api import sync_playwright
 
-from harness.graphs import Builder, annotate_all, annotate_sharing, aten
-from harness.sides import our_prepare
+from harness.judges.sides import our_prepare
+from harness.models.graphs import Builder, annotate_all, annotate_sharing, aten
 from torchao_pt2e_fix import explain
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")

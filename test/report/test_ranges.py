@@ -16,7 +16,8 @@ from torchao.quantization.pt2e._affine_quantization import AffineQuantizedMinMax
 from torchao.quantization.pt2e.observer import MappingType, PerTensor
 
 from benchmarks.workloads import two_scales
-from harness.graphs import (
+from harness.judges.sides import export, our_prepare, snr
+from harness.models.graphs import (
     FIXED,
     INT8,
     QAT_INT8,
@@ -29,8 +30,7 @@ from harness.graphs import (
     built_by,
     every_op,
 )
-from harness.models import Net, image
-from harness.sides import export, our_prepare, snr
+from harness.models.small import Net, image
 from torchao_pt2e_fix import Options, convert_pt2e, explain, prepare_pt2e, prepare_qat_pt2e
 from torchao_pt2e_fix.compat.flow import prepares_bodies_of
 

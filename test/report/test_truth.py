@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from harness.graphs import INT8, QAT_INT8, ByFunction, annotate, aten, derived, every_op
-from harness.models import Net
-from harness.sides import OURS, export, snr
+from harness.judges.sides import OURS, export, snr
+from harness.models.graphs import INT8, QAT_INT8, ByFunction, annotate, aten, derived, every_op
+from harness.models.small import Net
 from torchao_pt2e_fix import calibrate, explain, prepare_pt2e, tune
 from torchao_pt2e_fix.report.ranking import first_order
 

@@ -10,9 +10,18 @@ from torch import nn
 from torchao.quantization.pt2e import MinMaxObserver
 from torchao.quantization.pt2e.quantizer import SharedQuantizationSpec
 
-from harness.graphs import INT8, INT16, ByFunction, annotate, aten, built_by, derived, every_op
-from harness.models import Net
-from harness.sides import centred_snr, export, snr
+from harness.judges.sides import centred_snr, export, snr
+from harness.models.graphs import (
+    INT8,
+    INT16,
+    ByFunction,
+    annotate,
+    aten,
+    built_by,
+    derived,
+    every_op,
+)
+from harness.models.small import Net
 from torchao_pt2e_fix import MixedQuantizer, calibrate, convert_pt2e, explain, prepare_pt2e
 from torchao_pt2e_fix.compat.flow import prepares_bodies_of
 

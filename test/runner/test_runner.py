@@ -14,7 +14,7 @@ from torchao_pt2e_fix.__main__ import main
 QUANTIZE = """
 def quantize(step=lambda m, x: -x.relu(), convert=True):
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
-    from harness.graphs import ByFunction, annotate_sharing
+    from harness.models.graphs import ByFunction, annotate_sharing
     import copy, torch
 
     class Model(torch.nn.Module):
@@ -163,8 +163,8 @@ def test_a_wrong_command_line(arguments, words, monkeypatch, capsys):
 
 A_BACKENDS_TEST = """
 from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
-from harness.models import conv_net, image, pooling_block
-from harness.quantizers import BACKENDS
+from harness.models.small import conv_net, image, pooling_block
+from harness.backends.quantizers import BACKENDS
 
 def test_a_model_on_which_stock_recurses():
     backend = BACKENDS["cortex-m"]

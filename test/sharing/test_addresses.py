@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from harness.graphs import INT8, every_op
-from harness.models import Net
-from harness.sides import export
+from harness.judges.sides import export
+from harness.models.graphs import INT8, every_op
+from harness.models.small import Net
 from torchao_pt2e_fix import AnnotationError, AnnotationWarning, Options, explain, prepare_pt2e
 from torchao_pt2e_fix.sharing.patterns import OpIndex
 

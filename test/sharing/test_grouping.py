@@ -11,11 +11,21 @@ from torchao.quantization.pt2e import MinMaxObserver, PlaceholderObserver
 
 from benchmarks import exhaustive
 from benchmarks.workloads import forward_derived
-from harness.fingerprint import describe
-from harness.graphs import FIXED, INT8, UINT8, Builder, Shared, annotate, aten, built_by, derived
-from harness.oracle import Oracle, Unresolvable
-from harness.random_graphs import random_graph
-from harness.sides import PREPARE, observers_of
+from harness.judges.fingerprint import describe
+from harness.judges.oracle import Oracle, Unresolvable
+from harness.judges.sides import PREPARE, observers_of
+from harness.models.graphs import (
+    FIXED,
+    INT8,
+    UINT8,
+    Builder,
+    Shared,
+    annotate,
+    aten,
+    built_by,
+    derived,
+)
+from harness.models.random_graphs import random_graph
 from torchao_pt2e_fix import prepare as ours_module
 from torchao_pt2e_fix.compat.names import torchaos_prepare
 from torchao_pt2e_fix.prepare import _get_edge_or_node_to_qspec, _union

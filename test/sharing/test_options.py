@@ -8,7 +8,9 @@ import torch
 from torch import nn
 from torchao.quantization.pt2e import HistogramObserver, MinMaxObserver
 
-from harness.graphs import (
+from harness.judges.oracle import Oracle, Unresolvable
+from harness.judges.sides import export, observers_of, our_prepare
+from harness.models.graphs import (
     INT8,
     KEY,
     Builder,
@@ -21,10 +23,8 @@ from harness.graphs import (
     built_by,
     derived,
 )
-from harness.models import Net, image
-from harness.oracle import Oracle, Unresolvable
-from harness.random_graphs import random_graph
-from harness.sides import export, observers_of, our_prepare
+from harness.models.random_graphs import random_graph
+from harness.models.small import Net, image
 from torchao_pt2e_fix import AnnotationError, Options, convert_pt2e, explain, prepare_pt2e
 from torchao_pt2e_fix.graph.index import GraphIndex
 from torchao_pt2e_fix.sharing.fusion import fused_kernels

@@ -7,11 +7,11 @@ import pytest
 import torch
 from torch.fx import Graph
 
-from harness.fingerprint import describe, differing_parts
-from harness.graphs import INT8, KEY, Shared, aten, built_by, derived
-from harness.oracle import Oracle, Unresolvable
-from harness.random_graphs import random_graph
-from harness.sides import our_prepare, stock_prepare, warning_kinds
+from harness.judges.fingerprint import describe, differing_parts
+from harness.judges.oracle import Oracle, Unresolvable
+from harness.judges.sides import our_prepare, stock_prepare, warning_kinds
+from harness.models.graphs import INT8, KEY, Shared, aten, built_by, derived
+from harness.models.random_graphs import random_graph
 from torchao_pt2e_fix import AnnotationError, Options
 from torchao_pt2e_fix.prepare import _get_edge_or_node_to_qspec
 

@@ -7,7 +7,8 @@ import torch
 from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e as stock_prepare_pt2e
 from torchao.quantization.pt2e.quantizer import QuantizationSpecBase
 
-from harness.graphs import (
+from harness.judges.sides import export, observers_of, our_prepare, stock_prepare, warning_kinds
+from harness.models.graphs import (
     INT8,
     INT16,
     UINT8,
@@ -20,8 +21,7 @@ from harness.graphs import (
     aten,
     derived,
 )
-from harness.models import Net
-from harness.sides import export, observers_of, our_prepare, stock_prepare, warning_kinds
+from harness.models.small import Net
 from torchao_pt2e_fix import Options, prepare, prepare_pt2e
 from torchao_pt2e_fix.compat.names import torchaos_prepare
 from torchao_pt2e_fix.compat.releases import torchao_version

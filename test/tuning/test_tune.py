@@ -12,9 +12,9 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from harness.graphs import INT8, INT16, ByFunction, annotate, every_op
-from harness.models import Net
-from harness.sides import export, snr
+from harness.judges.sides import export, snr
+from harness.models.graphs import INT8, INT16, ByFunction, annotate, every_op
+from harness.models.small import Net
 from torchao_pt2e_fix import (
     AnnotationError,
     MixedQuantizer,

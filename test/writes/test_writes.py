@@ -11,12 +11,21 @@ import torch
 from torch import nn
 
 import torchao_pt2e_fix as fix
-from harness import random_writes
-from harness.fingerprint import describe
-from harness.graphs import ByFunction, annotate_all, aten, every_op, fine_spec
+from harness.judges.fingerprint import describe
+from harness.judges.sides import (
+    MIXED,
+    OURS,
+    STOCK,
+    export,
+    our_prepare,
+    snr,
+    verdict,
+    warning_kinds,
+)
 from harness.marks import IS_STOCK
-from harness.random_writes import EXAMPLES, example_net, is_right
-from harness.sides import MIXED, OURS, STOCK, export, our_prepare, snr, verdict, warning_kinds
+from harness.models import random_writes
+from harness.models.graphs import ByFunction, annotate_all, aten, every_op, fine_spec
+from harness.models.random_writes import EXAMPLES, example_net, is_right
 from torchao_pt2e_fix.graph.storages import find_storages
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchao_pt2e_fix.AnnotationWarning")

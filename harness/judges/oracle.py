@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantizer import DerivedQuantizationSpec as Derived
 from torchao.quantization.pt2e.quantizer import QuantizationSpec as Plain
 
-from .graphs import KEY, Shared
+from harness.models.graphs import KEY, Shared
 
 _COMPARED = "dtype is_dynamic quant_min quant_max qscheme ch_axis scale zero_point".split()
 

@@ -17,15 +17,14 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 import torchao_pt2e_fix as fix
+from harness.backends.lowering import lowering_for
+from harness.backends.quantizers import BACKENDS
+from harness.judges.sides import OURS, STOCK, Flow, snr
+from harness.models.random_norms import with_statistics
+from harness.models.small import Net
 from torchao_pt2e_fix.graph.index import GraphIndex
 from torchao_pt2e_fix.graph.ops import attribute
 from torchao_pt2e_fix.observing.copying import copy_model
-
-from .lowering import lowering_for
-from .models import Net
-from .quantizers import BACKENDS
-from .random_norms import with_statistics
-from .sides import OURS, STOCK, Flow, snr
 
 MARGIN = 3.0  # A call may cost so many dB against the plain conversion in Python.
 LEAST = 10.0  # A plain conversion with fewer dB is ruined.

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .graphs import every_op, fine_spec
-from .models import Net
-from .sides import Flow, export, verdict_or_crash
+from harness.judges.sides import Flow, export, verdict_or_crash
+from harness.models.graphs import every_op, fine_spec
+from harness.models.small import Net
 
 # Each keeps a 4×4 tensor 4×4. Some give a view, some a copy, and some either.
 _ALIASES: dict[str, Callable[[Tensor], Tensor]] = {

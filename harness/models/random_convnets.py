@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .lowering import lowering_for
-from .models import Net, image
-from .quantizers import BACKENDS
-from .random_norms import with_statistics
-from .sides import Flow, snr
+from harness.backends.lowering import lowering_for
+from harness.backends.quantizers import BACKENDS
+from harness.judges.sides import Flow, snr
+from harness.models.random_norms import with_statistics
+from harness.models.small import Net, image
 
 MARGIN = 3.0  # The lowered model may have so many dB less than the converted one has in Python.
 

@@ -15,12 +15,11 @@ from torchao.quantization import pt2e
 from torchao.quantization.pt2e import quantize_pt2e
 
 import torchao_pt2e_fix as fix
+from harness.judges.fingerprint import describe
 from torchao_pt2e_fix import AnnotationWarning
 from torchao_pt2e_fix.compat.flow import with_steps
 from torchao_pt2e_fix.compat.names import torchaos_flow
 from torchao_pt2e_fix.prepare import prepare as our_prepare
-
-from .fingerprint import describe
 
 stock_prepare = importlib.import_module("torchao.quantization.pt2e.prepare").prepare
 PREPARE = {"stock": stock_prepare, "ours": our_prepare}

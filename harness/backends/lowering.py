@@ -15,9 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from packaging.version import Version
 
+from harness.backends.quantizers import BACKENDS
 from torchao_pt2e_fix.graph.ops import arguments, name_of
-
-from .quantizers import BACKENDS
 
 
 def is_old_executorch() -> bool:

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torchao.quantization import pt2e
 from torchao.quantization.pt2e import FakeQuantize, PerChannelMinMaxObserver
 
-from .graphs import ByFunction, annotate, aten, built_by, fine_spec
-from .models import Net
-from .sides import Flow, export, snr, verdict_or_crash
+from harness.judges.sides import Flow, export, snr, verdict_or_crash
+from harness.models.graphs import ByFunction, annotate, aten, built_by, fine_spec
+from harness.models.small import Net
 
 # Each keeps a 3×4×4×4 tensor at that shape.
 _LAYERS: dict[str, Callable[[bool], nn.Module]] = {

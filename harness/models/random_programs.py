@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .models import Net
-from .random_norms import with_statistics
+from harness.models.random_norms import with_statistics
+from harness.models.small import Net
 
 SHAPE = (2, 4, 8, 8)
 INPUT, BUFFER = 0, 1  # the first two values

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .lowering import lowered, on_ethos_u, run_apart
-from .quantizers import BACKENDS
-from .random_programs import SHAPE, Program, build, parts_of, random_program
-from .sides import Flow
+from harness.backends.lowering import lowered, on_ethos_u, run_apart
+from harness.backends.quantizers import BACKENDS
+from harness.judges.sides import Flow
+from harness.models.random_programs import SHAPE, Program, build, parts_of, random_program
 
 SETTINGS = list(itertools.product(["xnnpack", "ethos-u", "qualcomm-8a8w"], [False, True]))
 _LOWERED_EVERY = {"xnnpack": 2, "ethos-u": 4}

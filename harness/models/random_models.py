@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .models import Net
+from harness.models.small import Net
 
 Step = tuple[str, tuple[int, ...]]  # an op and its operands; 0 and 1 are the model's inputs
 

@@ -9,7 +9,18 @@ import torch
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import FakeQuantize, MovingAverageMinMaxObserver
 
-from .graphs import FIXED, INT8, KEY, UINT8, Builder, Shared, annotate, aten, built_by, derived
+from harness.models.graphs import (
+    FIXED,
+    INT8,
+    KEY,
+    UINT8,
+    Builder,
+    Shared,
+    annotate,
+    aten,
+    built_by,
+    derived,
+)
 
 _OPS = [(aten.relu.default, 1), (aten.add.Tensor, 2), (aten.mul.Tensor, 2), (aten.cat.default, 3)]
 _PLAIN = [INT8, INT8, built_by(MovingAverageMinMaxObserver), UINT8]

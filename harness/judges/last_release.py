@@ -13,11 +13,10 @@ from io import StringIO
 from typing import Any
 
 import torchao_pt2e_fix
-
-from .lowering import stop_worker
-from .pattern_cache import patterns_cached
-from .processes import ROOT
-from .sides import OURS
+from harness.backends.lowering import stop_worker
+from harness.backends.pattern_cache import patterns_cached
+from harness.judges.sides import OURS
+from harness.processes import ROOT
 
 LAST_RELEASE = "1513612"
 

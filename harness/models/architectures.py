@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .models import Net
+from harness.models.small import Net
 
 _BERT = dict(
     hidden_size=32, intermediate_size=64, num_attention_heads=2, num_hidden_layers=2, vocab_size=96

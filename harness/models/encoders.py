@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .models import Net
+from harness.models.small import Net
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 Batch = tuple[Tensor, ...]

@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from harness.backends.quantizers import BACKENDS
+from harness.judges.sides import OURS, STOCK, snr
+from harness.models.architectures import batch_for, tiny
+from harness.models.small import Net
 from torchao_pt2e_fix import calibrate
-
-from .architectures import batch_for, tiny
-from .models import Net
-from .quantizers import BACKENDS
-from .sides import OURS, STOCK, snr
 
 MARGIN = 1.0  # dB
 QUANTIZERS = ["xnnpack", "ethos-u", "qualcomm-8a8w"]

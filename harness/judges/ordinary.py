@@ -11,12 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from harness.backends.quantizers import BACKENDS
+from harness.judges.against_stock import Result, lowering_error
+from harness.judges.sides import STOCK, Flow, snr
+from harness.models.small import Net
 from torchao_pt2e_fix import Options, prepare_pt2e
-
-from .against_stock import Result, lowering_error
-from .models import Net
-from .quantizers import BACKENDS
-from .sides import STOCK, Flow, snr
 
 _PREPROCESSING: list[Callable[[Tensor], object]] = [
     lambda x: x.sub_(0.5),

@@ -1,0 +1,1 @@
+"""The shipped quantizers, and the lowerings that run without a device or an SDK."""

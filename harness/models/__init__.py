@@ -1,0 +1,1 @@
+"""The models that tests and benchmarks quantize: small, random and pretrained ones."""
