@@ -2,7 +2,8 @@
 
 python -m benchmarks.matrix [--quantizers NAME ...] [--models NAME ...] [--calls NAME ...]
 
-A cell has the least dB of the models. It fails on a fault, unless stock fails on that model too.
+A cell has the least dB of the models. It fails on any fault that `EXCEPTIONS` does not list, and
+on a listed one if stock, judged by its own run, does not fail there too.
 """
 
 from __future__ import annotations
@@ -16,11 +17,19 @@ import sys
 from harness.backends.lowering import lowering_for
 from harness.backends.pattern_cache import patterns_cached
 from harness.backends.quantizers import BACKENDS
-from harness.judges.matrix import CALLS, MODELS, Cell, Row
-from harness.judges.sides import STOCK
+from harness.judges.matrix import CALLS, Cell, Row
+from harness.models.matrix import MODELS
 from harness.table import table
 
 from .machine import machine
+
+# By quantizer and model: words of the fault that is let through. docs/benchmarks.md explains them.
+EXCEPTIONS: dict[tuple[str, str], str] = {}
+
+
+def is_excused(row: Row, model: str, call: str, fault: str) -> bool:
+    words = EXCEPTIONS.get((row.name, model))
+    return bool(words and words in fault and row.stocks(call == "qat")[0].fault)
 
 
 def _shown(cells: list[Cell]) -> str:
@@ -43,14 +52,13 @@ def main() -> int:
         for name in args.quantizers:
             cells: dict[str, list[Cell]] = {call: [] for call in args.calls}
             for model in args.models:
-                row, stock = Row(name, model), dict[bool, Cell]()
+                row = Row(name, model)
                 for call in args.calls:
                     cells[call].append(cell := row.cell(call))
                     if cell.fault:
-                        stock[call == "qat"] = stock.get(call == "qat") or row.cell(call, STOCK)
-                        alike = stock[call == "qat"].fault
-                        faults += not alike
-                        whose = f"So does stock: {alike}" if alike else "Stock does not fail."
+                        excused = is_excused(row, model, call, cell.fault)
+                        faults += not excused
+                        whose = "That is listed, and stock fails too." if excused else "A fault."
                         notes.append(f"{name}, {model}, {call}: {cell.fault}. {whose}")
                         print(notes[-1], flush=True)
             rows.append([name, "yes" if lowering_for(name) else "no", *map(_shown, cells.values())])

@@ -5,7 +5,7 @@ python -m benchmarks.never_worse [--parts PART ...] [--programs N] [--first SEED
 `programs` are random ones with writes and norms, taken down to the .pte or through Vela.
 `ordinary` are the kinds of model in harness/judges/ordinary.py. `softmaxes` have data at
 any offset and scale, and `architectures` are tiny models from transformers. `convnets` are random
-ones, whose figure after lowering is held to their figure in Python.
+ones, whose figure after lowering is held to their figure in Python. `times` are those of `prepare`.
 """
 
 from __future__ import annotations
@@ -30,22 +30,24 @@ from tqdm import tqdm
 
 from harness.backends.pattern_cache import patterns_cached
 from harness.backends.quantizers import BACKENDS
-from harness.judges import against_a_loop
+from harness.judges import against_a_loop, prepare_time
 from harness.judges.against_a_loop import Subject
-from harness.judges.against_stock import Case, Result, Verdict, attempt, faults_against, judge
+from harness.judges.against_stock import Case, Result, Verdict, attempt, judge
+from harness.judges.in_integers import MARGIN, Figures, figures_of
 from harness.judges.last_release import LAST_RELEASE, release_at
-from harness.judges.ordinary import KINDS, attempt_ordinary
-from harness.judges.sides import FLOWS, OURS, STOCK
-from harness.models import random_convnets
+from harness.judges.ordinary import KINDS, attempt_ordinary, ordinary_faults
+from harness.judges.sides import OURS, STOCK
 from harness.models.architectures import ARCHITECTURES
+from harness.models.random_convnets import random_convnet
 from harness.table import table
 
 from .machine import machine
 
-HEADER = ["Quantizer", "Flow", "Programs", "Stock ran", "Right parts", "Lowered", "Paid", "Faults"]
+HEADER = ["Quantizer", "Flow", "Programs", "Stock ran", "Ours ran", "Right parts", "Lowered"]
+HEADER += ["Paid", "Faults"]
 LOOP_HEADER = ["Quantizer", "Models", "Stock ran", "Ours ran", "Over 1 dB better"]
 LOOP_HEADER += ["Least gain (dB)", "Median gain (dB)", "Faults"]
-PARTS = ["ordinary", "programs", "softmaxes", "architectures", "convnets"]
+PARTS = ["ordinary", "programs", "softmaxes", "architectures", "convnets", "times"]
 SATURATING = ["ethos-u", "ethos-u-legacy", "cortex-m", "cadence-fused"]  # They delete clips.
 # By seed, how the fault begins. docs/benchmarks.md explains them.
 KNOWN_FAULTS = {
@@ -66,7 +68,8 @@ def _stock(folder: Path | None, seed: int, case: Case) -> Result:
 
 def _counts(verdicts: list[Verdict]) -> list[int]:
     rows = [
-        (1, x.stock_ran, x.parts, x.lowered, x.pays_for_a_write, bool(x.faults)) for x in verdicts
+        (1, x.stock_ran, x.ours_ran, x.parts, x.lowered, x.pays_for_a_write, bool(x.faults))
+        for x in verdicts
     ]
     return list(map(sum, zip(*rows, strict=True)))
 
@@ -92,19 +95,21 @@ def check_programs(seeds: range, keep: Path | None, release: Callable[..., Resul
     return new_faults
 
 
-def check_ordinary(most: int | None, release: Callable[..., Result]) -> int:
+def check_ordinary(kinds: list[str], most: int | None, release: Callable[..., Result]) -> int:
     """Likewise. `most` limits the variants of each kind."""
     rows = []
-    for kind, (_, names, variants) in KINDS.items():
+    for kind in kinds:
+        _, names, variants, _ = KINDS[kind]
         names, faulty, stock_ran = [x for x in names if BACKENDS[x].is_available], 0, 0
         cases = list(itertools.product(range(variants)[:most], names))
         for seed, name in tqdm(cases, kind, disable=None):
             with contextlib.redirect_stdout(io.StringIO()):
                 stock, ours = (attempt_ordinary(kind, seed, name, x) for x in (STOCK, OURS))
-            faults = faults_against("stock", stock, ours)
-            faults += faults_against(
-                "the last release", release(attempt_ordinary, kind, seed, name), ours
-            )
+            others = {
+                "stock": stock,
+                "the last release": release(attempt_ordinary, kind, seed, name),
+            }
+            faults = ordinary_faults(kind, ours, others)
             for fault in faults:
                 print(f"{kind} {seed}, with {name}: {fault}", flush=True)
             faulty, stock_ran = faulty + bool(faults), stock_ran + (not stock.error)
@@ -113,37 +118,56 @@ def check_ordinary(most: int | None, release: Callable[..., Result]) -> int:
     return sum(row[-1] for row in rows)
 
 
-def _lost_in_lowering(seed: int, name: str, side: str) -> float:
-    """In dB. A model that cannot be lowered has lost all, and its error is printed."""
-    net = random_convnets.random_convnet(seed)
-    try:
-        in_python, in_integers = random_convnets.in_python_and_in_integers(net, name, FLOWS[side])
-    except Exception as error:
-        print(f"Convnet {seed}, with {name} and {side}: {error!r:.200}", flush=True)
-        return math.inf
-    return in_python - in_integers
+def _convnet_fault(stock: Figures, ours: Figures) -> str:
+    """Ours must lose nothing, and may fail to lower only where stock's fails too, or is ruined."""
+    if ours.quantized < stock.quantized:
+        return f"it quantizes {ours.quantized} operands, and stock {stock.quantized}"
+    if ours.lowering_error:
+        return f"its lowering fails with {ours.lowering_error}" if stock.lost <= MARGIN else ""
+    return "" if ours.lost <= MARGIN else f"it loses {ours.lost:.1f} dB, and stock {stock.lost:.1f}"
 
 
 def check_convnets(seeds: range) -> int:
-    """Likewise. The seeds take turns between the quantizers. Ours must lose nothing, and may fail
-    to lower only where stock's fails too, or is ruined."""
-    losses, faults, margin = defaultdict(list), 0, random_convnets.MARGIN
+    """Likewise. The seeds take turns between the quantizers."""
+    results, faults = defaultdict(list), 0
     for seed in tqdm(seeds, disable=None):
-        name = SATURATING[seed % len(SATURATING)]
-        stock, ours = (_lost_in_lowering(seed, name, side) for side in ("stock", "ours"))
-        losses[name, "stock"].append(stock)
-        losses[name, "ours"].append(ours)
-        if not (ours <= margin or (ours == math.inf and stock > margin)):
+        name, net = SATURATING[seed % len(SATURATING)], random_convnet(seed)
+        try:
+            stock = figures_of(net, name, STOCK)
+        except RecursionError as error:
+            stock = Figures(0, -math.inf, 0, repr(error))
+        try:
+            ours = figures_of(net, name, OURS)
+        except Exception as error:
+            fault = f"prepare or convert fails with {error!r:.200}"
+        else:
+            fault = _convnet_fault(stock, ours)
+            results[name, "stock"].append(stock)
+            results[name, "ours"].append(ours)
+        if fault:
             faults += 1
-            print(f"Convnet {seed}: it loses {ours:.1f} dB, and {stock:.1f} with stock", flush=True)
+            print(f"Convnet {seed}, with {name}: {fault}", flush=True)
     rows = []
-    for key, each in losses.items():
-        lowered = [x for x in each if x != math.inf]
-        ruined = sum(not x <= margin for x in lowered)
-        rows.append([*key, len(each), len(lowered), ruined, f"{max(lowered, default=0):.1f}"])
+    for key, each in results.items():
+        lost = [x.lost for x in each if not x.lowering_error]
+        ruined = sum(not x <= MARGIN for x in lost)
+        rows.append([*key, len(each), len(lost), ruined, f"{max(lost, default=0):.1f}"])
     header = ["Quantizer", "Side", "Models", "Lowered", "Over 3 dB lost", "Most dB lost"]
     print(table(header, rows), end="\n\n", flush=True)
     return faults
+
+
+def check_times(release: Callable[..., float]) -> int:
+    """Likewise."""
+    rows = []
+    for case in itertools.product(prepare_time.WORKLOADS, prepare_time.QUANTIZERS):
+        stock, ours = (prepare_time.seconds_to_prepare(*case, flow) for flow in (STOCK, OURS))
+        released = release(prepare_time.seconds_to_prepare, *case)
+        verdict = "too slow" if prepare_time.is_too_slow(ours, [stock, released]) else ""
+        rows.append([*case, *(f"{x:.2f}" for x in (stock, released, ours)), verdict])
+    header = ["Model", "Quantizer", "Stock (s)", "Last release (s)", "Ours (s)", "Fault"]
+    print(table(header, rows), end="\n\n", flush=True)
+    return sum(bool(row[-1]) for row in rows)
 
 
 def check_calibration(subjects: Iterator[Subject], quantizers: list[str]) -> int:
@@ -182,6 +206,7 @@ def main() -> int:
         default=against_a_loop.QUANTIZERS,
         help="to calibrate with",
     )
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
     parser.add_argument("--variants", type=int, help="at most so many of each ordinary kind")
     parser.add_argument("--release", default=LAST_RELEASE, help="the commit to compare with")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
@@ -193,7 +218,7 @@ def main() -> int:
     faults = 0
     with patterns_cached(), release_at(args.release) as release:
         if "ordinary" in args.parts:
-            faults += check_ordinary(args.variants, release)
+            faults += check_ordinary(args.kinds, args.variants, release)
         if "programs" in args.parts:
             faults += check_programs(
                 range(args.first, args.first + args.programs), args.keep, release
@@ -206,6 +231,8 @@ def main() -> int:
             faults += check_calibration(subjects, args.quantizers)
         if "convnets" in args.parts:
             faults += check_convnets(range(args.first, args.first + args.convnets))
+        if "times" in args.parts:
+            faults += check_times(release)
     return 1 if faults else 0
 
 

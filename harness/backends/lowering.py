@@ -6,6 +6,7 @@ import csv
 import functools
 import multiprocessing
 import tempfile
+import typing
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import typing_extensions
 from packaging.version import Version
 
 from harness.backends.quantizers import BACKENDS
@@ -37,10 +39,14 @@ def lowered(
 ) -> bytes:
     """The model's .pte, through XNNPACK. An int8 embedding needs its look-up fused."""
     from executorch.exir import ExecutorchBackendConfig
+    from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 
     if fuses_look_ups:
         import executorch.kernels.quantized  # noqa: F401
-    config = ExecutorchBackendConfig(do_quant_fusion_and_const_prop=fuses_look_ups)
+    config = ExecutorchBackendConfig(
+        do_quant_fusion_and_const_prop=fuses_look_ups,
+        passes=[InitializedMutableBufferPass([""])],  # Or else a written buffer starts unset.
+    )
     return _partitioned(converted, inputs).to_executorch(config).buffer
 
 
@@ -54,8 +60,8 @@ def outside_xnnpack(converted: torch.nn.Module, inputs: tuple[Any, ...]) -> list
     return _cpu_ops(_partitioned(converted, inputs))
 
 
-def _run_once(pte: bytes, inputs: tuple[Any, ...]) -> None:
-    _loaded(pte)(*inputs)
+def _run_once(pte: bytes, inputs: tuple[Any, ...]) -> list[torch.Tensor]:
+    return _loaded(pte)(*inputs)
 
 
 @functools.cache
@@ -63,10 +69,11 @@ def _worker() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
-def run_apart(pte: bytes, inputs: tuple[Any, ...]) -> None:
+def run_apart(pte: bytes, inputs: tuple[Any, ...]) -> list[torch.Tensor]:
     """Load and run it in another process. One that fails can corrupt the heap, so that one ends."""
     try:
-        _worker().submit(_run_once, pte, inputs).result()
+        # torch would move the caller's own tensors to shared memory, where a write reaches them.
+        return _worker().submit(_run_once, pte, tuple(x.clone() for x in inputs)).result()
     except Exception:
         stop_worker()
         raise
@@ -162,15 +169,15 @@ def after_cortex_m(converted: torch.nn.Module, inputs: tuple[Any, ...]) -> Calla
 def after_cadence(
     converted: torch.nn.Module, inputs: tuple[Any, ...], quantizer: Any
 ) -> Callable[..., Any]:
-    """Fuse the quantizer's patterns into Cadence's ops, which run as its reference versions."""
+    """Run Cadence's passes, whose fused ops run as their reference versions."""
+    # Its compiler imports this name, which Python has only from 3.12 on.
+    vars(typing).setdefault("override", typing_extensions.override)
     import executorch.backends.cadence.aot.ops_registrations  # noqa: F401
     import executorch.backends.cadence.aot.ref_implementations  # noqa: F401
-    from executorch.backends.cadence.aot.compiler_funcs import QuantFusionPass
+    from executorch.backends.cadence.aot.compiler import apply_pre_edge_transform_passes
 
     program = torch.export.export(converted, inputs, strict=True)
-    QuantFusionPass([x.pattern for x in quantizer.quantizers], program)(program.graph_module)
-    program.graph_module.graph.eliminate_dead_code()
-    model = program.module()
+    model = apply_pre_edge_transform_passes(program, quantizer).module()
     # These three references take the multiplier with the other sign than the fusion gives it.
     for node in model.graph.nodes:
         if name_of(node) in (f"cadence::quantized_{x}" for x in ("linear", "relu", "matmul")):

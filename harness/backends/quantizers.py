@@ -157,6 +157,7 @@ class Backend:
 
 BACKENDS = {
     "xnnpack": Backend(_xnnpack, trains=True),
+    "xnnpack-by-channel": Backend(partial(_xnnpack, is_per_channel=True), trains=True),
     "xnnpack-dynamic": Backend(partial(_xnnpack, is_per_channel=True, is_dynamic=True)),
     "ethos-u": Backend(_ethos_u, trains=True),
     "ethos-u-16a8w": Backend(_ethos_u_16, trains=True),

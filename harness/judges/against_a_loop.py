@@ -19,6 +19,7 @@ from harness.models.small import Net
 from torchao_pt2e_fix import calibrate
 
 MARGIN = 1.0  # dB
+_IN_FLOAT = 130.0  # dB. Only a model that computes in float comes so close.
 QUANTIZERS = ["xnnpack", "ethos-u", "qualcomm-8a8w"]
 _SEEN, _UNSEEN = range(4), range(4, 12)
 
@@ -91,6 +92,8 @@ class Outcome(NamedTuple):
             return ""
         if self.ours is None:
             return f"refused, where the loop has {self.loop:.1f} dB: {self.error}"
+        if self.ours > _IN_FLOAT > self.loop:
+            return f"nothing is quantized: {self.ours:.0f} dB, and {self.loop:.1f} with a loop"
         is_worse = self.ours < self.loop - MARGIN
         return f"{self.ours:.1f} dB, and {self.loop:.1f} with a loop" if is_worse else ""
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from harness.backends.lowering import lowered, on_ethos_u, run_apart
 from harness.backends.quantizers import BACKENDS
-from harness.judges.sides import Flow
+from harness.judges.sides import Flow, quantized_operands
 from harness.models.random_programs import SHAPE, Program, build, parts_of, random_program
 
 SETTINGS = list(itertools.product(["xnnpack", "ethos-u", "qualcomm-8a8w"], [False, True]))
@@ -49,6 +49,8 @@ class Result:
     decibels: dict[str, float] = field(default_factory=dict)  # by "tensor/part"
     error: str = ""
     lowering_error: str | None = None  # "" if the .pte loads and runs; None if it was not tried
+    lowered_decibels: dict[str, float] = field(default_factory=dict)  # of the outputs of the .pte
+    quantized: int = 0  # inputs and weights of layers
 
 
 def _batch(seed: int, dtype: torch.dtype) -> Tensor:
@@ -80,7 +82,8 @@ def _scores(program: Program, expected: list[Tensor], given: list[Tensor]) -> di
     return scores
 
 
-def _quantized(case: Case, flow: Flow) -> tuple[nn.Module, dict[str, float]]:
+def _quantized(case: Case, flow: Flow) -> tuple[Any, list[Tensor], list[Tensor]]:
+    """The converted model in its first state, the float model's results, and its own."""
     program, backend = case.program, BACKENDS[case.backend]
     net = build(program, case.in_place).train(case.is_qat)
     state, quantizer = net.get_buffer("state").clone(), backend.quantizer(is_qat=case.is_qat)
@@ -92,43 +95,51 @@ def _quantized(case: Case, flow: Flow) -> tuple[nn.Module, dict[str, float]]:
     converted = flow.convert(model)
     # The range has seen this batch, so that rounding is scored and no chance clipping.
     expected, given = (_call(each, program, state, 0) for each in (net.eval(), converted))
-    return converted, _scores(program, expected, given)
+    getattr(converted, "state", state).detach().copy_(state)
+    return converted, expected, given
 
 
-def lowering_error(model: nn.Module, x: Tensor, backend: str) -> str | None:
-    """XNNPACK's .pte must load and run, and Vela must compile. Other backends are not tried."""
+def try_lowering(model: nn.Module, x: Tensor, backend: str) -> tuple[str | None, list[Tensor]]:
+    """The error, as in `Result`, and the outputs of the .pte if there is one.
+
+    XNNPACK's .pte must load and run, and Vela must compile. Other backends are not tried.
+    """
     try:
         if backend == "xnnpack":
-            run_apart(lowered(copy.deepcopy(model), (x.clone(),)), (x,))
-        elif backend == "ethos-u":
+            return "", run_apart(lowered(copy.deepcopy(model), (x.clone(),)), (x,))
+        if backend == "ethos-u":
             on_ethos_u(copy.deepcopy(model), (x.clone(),))
-        else:
-            return None
+            return "", []
     except Exception as error:
-        return repr(error)[:300]
-    return ""
+        return repr(error)[:300], []
+    return None, []
 
 
-def _lowering_error(model: nn.Module, case: Case) -> str | None:
-    return lowering_error(model, _batch(0, case.program.dtype), case.backend)
+def _try_lowering(model: nn.Module, case: Case) -> tuple[str | None, list[Tensor]]:
+    return try_lowering(model, _batch(0, case.program.dtype), case.backend)
 
 
 def attempt(case: Case, flow: Flow) -> Result:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            converted, decibels = _quantized(case, flow)
+            converted, expected, given = _quantized(case, flow)
         except Exception as error:
             return Result(error=repr(error)[:300])
-        if not case.lowers:
-            return Result(decibels)
-        return Result(decibels, lowering_error=_lowering_error(converted, case))
+        result = Result(_scores(case.program, expected, given))
+        result.quantized = quantized_operands(converted)
+        if case.lowers:
+            result.lowering_error, outputs = _try_lowering(converted, case)
+            # A .pte draws other random numbers, and returns a written input before its outputs.
+            if outputs and not case.program.is_random:
+                count = len(case.program.results)
+                result.lowered_decibels = _scores(case.program, expected[:count], outputs[-count:])
+        return result
 
 
-def lower_parts(stock: Result, ours: Result) -> list[str]:
-    """The parts that stock gets right, and on which ours is too far below it."""
-    right = {part: theirs for part, theirs in stock.decibels.items() if theirs >= RIGHT}
-    return [part for part, theirs in right.items() if ours.decibels[part] < theirs - MARGIN]
+def _parts_below(theirs: dict[str, float], ours: dict[str, float]) -> list[str]:
+    """The parts that they get right, and on which ours is too far below them."""
+    return [x for x in ours if theirs.get(x, 0) >= RIGHT and ours[x] < theirs[x] - MARGIN]
 
 
 def faults_against(other: str, theirs: Result, ours: Result) -> list[str]:
@@ -136,9 +147,15 @@ def faults_against(other: str, theirs: Result, ours: Result) -> list[str]:
     if theirs.error or ours.error:
         return [] if theirs.error else [f"fails with {ours.error}, unlike {other}"]
     faults = [
-        f"part {x} has {ours.decibels[x]:.0f} dB, and {theirs.decibels[x]:.0f} with {other}"
-        for x in lower_parts(theirs, ours)
+        f"part {x}{where} has {own[x]:.0f} dB, and {others[x]:.0f} with {other}"
+        for where, others, own in (
+            ("", theirs.decibels, ours.decibels),
+            (" of the .pte", theirs.lowered_decibels, ours.lowered_decibels),
+        )
+        for x in _parts_below(others, own)
     ]
+    if ours.quantized < theirs.quantized:
+        faults.append(f"it quantizes {ours.quantized} operands, and {other} {theirs.quantized}")
     if ours.lowering_error and theirs.lowering_error == "":
         faults.append(f"its lowering fails with {ours.lowering_error}, unlike {other}")
     return faults
@@ -147,6 +164,7 @@ def faults_against(other: str, theirs: Result, ours: Result) -> list[str]:
 @dataclass
 class Verdict:
     stock_ran: bool
+    ours_ran: bool = True
     lowered: bool = False  # ours, to a .pte that loads and runs
     parts: int = 0  # that stock gets right
     pays_for_a_write: bool = False
@@ -159,37 +177,36 @@ def judge(
     run_stock: Callable[[Case], Result],
     run_release: Callable[[Case], Result] | None = None,
 ) -> Verdict:
-    """Stock or the last release can be too good on one part because it lost a write to another, and
+    """Hold ours to stock and to the last release, each wherever it runs.
+
+    Stock or the last release can be too good on one part because it lost a write to another, and
     so needed less range for the ops that follow. No right result can match that. Such a part is
     held to what stock makes of the same program with its writes out of place, and the case
     `pays_for_a_write`. So does one whose float model cannot be lowered, if stock's can only because
     it lost the write.
     """
-    theirs = run_stock(case._replace(lowers=False))
-    if theirs.error:
-        return Verdict(stock_ran=False)
     result = attempt(case, ours)
-    if result.error:
-        return Verdict(True, faults=[f"raises {result.error}"])
+    # The others are lowered only to tell whether a fault in our lowering is theirs too.
+    is_suspect = result.lowering_error or _parts_below(result.decibels, result.lowered_decibels)
+    case = case._replace(lowers=bool(is_suspect))
+    theirs = run_stock(case)
     right = sum(decibels >= RIGHT for decibels in theirs.decibels.values())
-    verdict = Verdict(True, result.lowering_error == "", right)
+    verdict = Verdict(not theirs.error, not result.error, result.lowering_error == "", right)
 
     def attainable(other: Result) -> Result:
-        parts = lower_parts(other, result)
+        parts = _parts_below(other.decibels, result.decibels)
         if not parts or min(other.decibels.values()) >= RIGHT:
             return other
         fair = run_stock(case._replace(lowers=False, in_place=False)).decibels
         paid = {x: fair[x] for x in parts if result.decibels[x] >= fair.get(x, math.inf) - MARGIN}
         verdict.pays_for_a_write |= len(paid) == len(parts)
-        return replace(other, decibels=other.decibels | paid)
+        in_pte = {x: paid.get(x, figure) for x, figure in other.lowered_decibels.items()}
+        return replace(other, decibels=other.decibels | paid, lowered_decibels=in_pte)
 
+    if result.lowering_error and theirs.lowering_error == "" and right < len(theirs.decibels):
+        if _try_lowering(build(case.program).eval(), case)[0]:
+            verdict.pays_for_a_write, theirs = True, replace(theirs, lowering_error=None)
     verdict.faults += faults_against("stock", attainable(theirs), result)
-    if result.lowering_error and run_stock(case).lowering_error == "":
-        if right < len(theirs.decibels) and _lowering_error(build(case.program).eval(), case):
-            verdict.pays_for_a_write = True
-        else:
-            verdict.faults.append(f"its lowering fails with {result.lowering_error}")
     if run_release:
-        released = run_release(case._replace(lowers=bool(result.lowering_error)))
-        verdict.faults += faults_against("the last release", attainable(released), result)
+        verdict.faults += faults_against("the last release", attainable(run_release(case)), result)
     return verdict

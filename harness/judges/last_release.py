@@ -18,7 +18,7 @@ from harness.backends.pattern_cache import patterns_cached
 from harness.judges.sides import OURS
 from harness.processes import ROOT
 
-LAST_RELEASE = "1513612"
+LAST_RELEASE = "40fe9e3"
 
 
 def _folder() -> str:

@@ -14,57 +14,26 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e.quantizer import SharedQuantizationSpec
 
 import torchao_pt2e_fix as fix
 from harness.backends.lowering import lowering_for
 from harness.backends.quantizers import BACKENDS
-from harness.judges.sides import OURS, STOCK, Flow, snr
-from harness.models.random_norms import with_statistics
-from harness.models.small import Net
+from harness.judges.sides import OURS, STOCK, Flow, layers_in, quantized_operands, snr
+from harness.models.matrix import small_model
 from torchao_pt2e_fix.graph.index import GraphIndex
 from torchao_pt2e_fix.graph.ops import attribute
+from torchao_pt2e_fix.mixing import WIDENED
 from torchao_pt2e_fix.observing.copying import copy_model
+from torchao_pt2e_fix.sharing.annotations import read_specs
+from torchao_pt2e_fix.sites import module_paths
 
 MARGIN = 3.0  # A call may cost so many dB against the plain conversion in Python.
 LEAST = 10.0  # A plain conversion with fewer dB is ruined.
+IN_FLOAT = 100.0  # A model with more dB has nothing quantized.
 
 
-def _convnet(m: Any, x: Tensor) -> Tensor:
-    h = m.first(x)
-    h = (m.second(h) + h).relu()
-    return m.last(torch.cat([m.third(h).relu(), m.side(h)], 1))
-
-
-def _encoder(m: Any, x: Tensor) -> Tensor:
-    weights = (m.first(x) @ m.side(x).transpose(1, 2) * 0.25).softmax(-1)
-    h = m.norm(x + weights @ m.third(x))
-    return m.last(m.second(h).relu())
-
-
-def _with_state(m: Any, x: Tensor) -> Tensor:
-    h = m.first(x) + m.state * 0.5
-    m.state.copy_(h.detach())
-    return m.last(m.second(h).relu())
-
-
-def small_model(name: str) -> tuple[nn.Module, tuple[int, ...]]:
-    """With the shape of its input. Each has layers named `second` and `last`."""
-    torch.manual_seed(0)
-    if name == "convnet":
-        first = nn.Sequential(nn.Conv2d(4, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU())
-        convs = {x: nn.Conv2d(8, 8, 3, padding=1) for x in ("second", "third", "side")}
-        return with_statistics(
-            Net(_convnet, first=first, last=nn.Conv2d(16, 4, 1), **convs)
-        ).eval(), (2, 4, 8, 8)
-    linears = {x: nn.Linear(16, 16) for x in ("first", "second", "last")}
-    if name == "encoder":
-        others = {"side": nn.Linear(16, 16), "third": nn.Linear(16, 16), "norm": nn.LayerNorm(16)}
-        return Net(_encoder, **linears, **others).eval(), (2, 8, 16)
-    return Net(_with_state, **linears, state=torch.zeros(16, 16)).eval(), (16, 16)
-
-
-MODELS = ["convnet", "encoder", "state"]
 CALLS = [
     "prepare",
     "calibrate",
@@ -78,6 +47,7 @@ CALLS = [
     "tune",
 ]
 _WIDE = {
+    "xnnpack": "xnnpack-by-channel",
     "ethos-u": "ethos-u-16a8w",
     "qualcomm-8a8w": "qualcomm-16a8w",
     "vulkan-4-bits": "vulkan-weights",
@@ -89,8 +59,36 @@ class Cell(NamedTuple):
     fault: str = ""
 
 
+def _require(condition: object, fault: str) -> None:
+    if not condition:
+        raise AssertionError(fault)
+
+
+def _layer(model: GraphModule, name: str) -> Node:
+    return next(x for x in layers_in(model) if name in module_paths(x)[-1].split("."))
+
+
+def _observers_before(prepared: GraphModule, name: str, position: int) -> list[nn.Module]:
+    """Those that an operand of the layer `name` goes through, the last one first."""
+    operand: Any = _layer(prepared, name).args[position]
+    found = []
+    while operand.op == "call_module":
+        found.append(attribute(operand))
+        operand = operand.args[0]
+    return found
+
+
+def _types(prepared: GraphModule, name: str) -> list[object]:
+    """How the layer's input and weight are quantized."""
+    observers = [x for at in range(2) for x in _observers_before(prepared, name, at)[:1]]
+    return [(type(x), getattr(x, "dtype", None), getattr(x, "quant_max", None)) for x in observers]
+
+
 class Row:
-    """The methods that `CALLS` names each give a figure, or None if the call does not apply."""
+    """The methods that `CALLS` names each give a figure, or None if the call does not apply.
+
+    Each raises if its call did not have the effect that it is made for.
+    """
 
     def __init__(self, name: str, model: str) -> None:
         self.name, self.backend = name, BACKENDS[name]
@@ -98,6 +96,7 @@ class Row:
         batches = [self.backend.laid_out((torch.randn(shape),)) for _ in range(10)]
         self.seen, self.unseen = batches[:8], batches[8:]
         self.expected = self._outputs(copy.deepcopy(self.net))
+        self._stocks: dict[bool, tuple[Cell, int]] = {}
 
     def _outputs(self, model: Callable[..., Any]) -> Tensor:
         results = (model(*batch) for batch in self.unseen)
@@ -123,10 +122,8 @@ class Row:
             self._exported(), quantizer or self.backend.quantizer(), options=fix.Options(**options)
         )
 
-    def _cured(self, quantizer: Any = None, **options: Any) -> float:
-        return self.shipped(
-            fix.convert_pt2e(fix.calibrate(self._prepared(quantizer, **options), self.seen))
-        )
+    def _finished(self, prepared: GraphModule) -> float:
+        return self.shipped(fix.convert_pt2e(fix.calibrate(prepared, self.seen)))
 
     @functools.cached_property
     def _new(self) -> GraphModule:
@@ -136,11 +133,14 @@ class Row:
     def _calibrated(self) -> GraphModule:
         return fix.calibrate(copy_model(self._new), self.seen)
 
+    def _converted(self, **settings: Any) -> GraphModule:
+        return fix.convert_pt2e(copy_model(self._calibrated), **settings)
+
     @functools.cached_property
     def plain(self) -> float:
-        return self.in_python(fix.convert_pt2e(copy_model(self._calibrated)))
+        return self.in_python(self._converted())
 
-    def with_a_loop(self, flow: Flow, is_qat: bool) -> float:
+    def _with_a_loop(self, flow: Flow, is_qat: bool) -> GraphModule:
         """All that stock can do too."""
         quantizer = self.backend.quantizer(
             **{"is_qat": True} if is_qat > self.backend.is_qat else {}
@@ -149,76 +149,128 @@ class Row:
         for batch in self.seen * (20 if is_qat else 1):  # QAT's ranges are moving averages.
             model(*batch)
         for storage in GraphIndex(model).storages:
-            if storage.base.op == "get_attr":
+            if storage.base.op == "get_attr" and "running_" not in str(storage.base.target):
                 attribute(storage.base).zero_()
-        return self.shipped(flow.convert(model))
+        return flow.convert(model)
+
+    def stocks(self, is_qat: bool) -> tuple[Cell, int]:
+        """Stock's own result with a plain loop, and how many operands of layers it quantizes."""
+        is_qat, quantized = is_qat or self.backend.is_qat, []
+
+        def run() -> tuple[float, float]:
+            quantized.append(quantized_operands(model := self._with_a_loop(STOCK, is_qat)))
+            least = LEAST if is_qat else _least_beside(self.in_python(model))
+            return self.shipped(model), least
+
+        if is_qat not in self._stocks:
+            self._stocks[is_qat] = _judged(run), sum(quantized)
+        return self._stocks[is_qat]
+
+    def _held_to_stock(self, converted: GraphModule, is_qat: bool) -> float:
+        (stock, theirs), ours = self.stocks(is_qat), quantized_operands(converted)
+        _require(ours >= theirs, f"it quantizes {ours} operands of layers, and stock {theirs}")
+        figure, least = self.shipped(converted), _least_beside(stock.decibels or 0)
+        _require(figure >= least, f"it has {figure:.1f} dB, and stock {stock.decibels or 0:.1f}")
+        return figure
 
     def prepare(self) -> float:
-        return self.with_a_loop(OURS, self.backend.is_qat)
+        return self._held_to_stock(self._with_a_loop(OURS, self.backend.is_qat), is_qat=False)
 
     def calibrate(self) -> float:
-        return self.shipped(fix.convert_pt2e(copy_model(self._calibrated)))
+        converted = self._converted()
+        return self.plain if self.backend.is_qat else self._held_to_stock(converted, is_qat=False)
 
     def qat(self) -> float | None:
-        return self.with_a_loop(OURS, is_qat=True) if self.backend.trains else None
+        if not self.backend.trains:
+            return None
+        return self._held_to_stock(self._with_a_loop(OURS, is_qat=True), is_qat=True)
 
     def keep_float(self) -> float:
-        return self._cured(keep_float=["second"])
+        prepared = self._prepared(keep_float=["second"])
+        _require(not _observers_before(prepared, "second", 1), "the layer is still quantized")
+        _require(_types(prepared, "last") == _types(self._new, "last"), "another layer changed")
+        return self._finished(prepared)
 
     def isolate(self) -> float:
-        return self._cured(isolate=["last"])
+        """An input that only happened to share its producer's observer gets a second one."""
+        prepared, layer = self._prepared(isolate=["last"]), _layer(self._new, "last")
+        tensor, specs = (
+            GraphIndex(self._new).tensor(layer.all_input_nodes[0]),
+            read_specs(self._new),
+        )
+        own = specs.get((tensor, layer))
+        if specs.get(tensor) and own and not isinstance(own, SharedQuantizationSpec):
+            _require(len(_observers_before(prepared, "last", 0)) == 2, "the input still shares")
+        return self._finished(prepared)
 
     def mixed(self) -> float:
-        wide = BACKENDS[_WIDE.get(self.name, self.name)].quantizer()
-        return self._cured(fix.MixedQuantizer(self.backend.quantizer(), wide, widen=["second"]))
+        """A backend with no wider config gets a second quantizer like its first."""
+        wide = BACKENDS[_WIDE.get(self.name, self.name)].quantizer
+        mixed = fix.MixedQuantizer(self.backend.quantizer(), wide(), widen=["second"])
+        prepared = self._prepared(mixed)
+        for name, alone in (("second", self._prepared(wide())), ("last", self._new)):
+            _require(_types(prepared, name) == _types(alone, name), f"{name} has the other's types")
+            is_marked = WIDENED in _layer(prepared, name).meta
+            _require(is_marked == (name == "second"), f"{name} has the other's annotation")
+        return self._finished(prepared)
 
     def fit_weights(self) -> float | None:
         if self.backend.is_qat:
             return None
-        return self.shipped(fix.convert_pt2e(copy_model(self._calibrated), fit_weights=self.seen))
+        plain, fitted = self._converted(), self._converted(fit_weights=self.seen)
+        _require(fitted.code == plain.code, "the graph changed")
+        pairs = zip(plain.state_dict().values(), fitted.state_dict().values(), strict=True)
+        is_same = all(torch.equal(*pair) for pair in pairs)
+        _require(not is_same or not quantized_operands(plain), "no weight changed")
+        return self.shipped(fitted)
 
     def load(self) -> float:
         other = fix.convert_pt2e(fix.calibrate(copy_model(self._new), [(self.seen[0][0] / 9,)]))
-        other.load_state_dict(fix.convert_pt2e(copy_model(self._calibrated)).state_dict())
-        if (figure := self.in_python(other)) != self.plain:
-            raise AssertionError(f"it has {figure:.2f} dB, and the saved one had {self.plain:.2f}")
+        other.load_state_dict(self._converted().state_dict())
+        figure = self.in_python(other)
+        _require(figure == self.plain, f"it has {figure:.2f} dB, and had {self.plain:.2f}")
         return figure
 
     def explain(self) -> float:
         report = fix.explain(self._calibrated, inputs=self.unseen)
-        if report.sqnr is None or abs(min(report.sqnr, 100) - min(self.plain, 100)) > 0.05:
-            raise AssertionError(
-                f"it says {report.sqnr} dB, for {self.plain:.2f}: {report.findings}"
-            )
-        return report.sqnr
+        figure = -torch.inf if report.sqnr is None else report.sqnr
+        is_true = abs(min(figure, IN_FLOAT) - min(self.plain, IN_FLOAT)) <= 0.05
+        _require(is_true, f"it says {report.sqnr} dB, for {self.plain:.2f}: {report.findings}")
+        return figure
 
     def tune(self) -> float | None:
-        """It is asked for 1 dB more than the plain model has."""
-        if self.backend.is_qat or self.plain > 100:  # `tune` refuses if nothing is rounded.
+        """It is asked for 1 dB more than the plain model has, and must at least gain."""
+        if self.backend.is_qat or self.plain > IN_FLOAT:  # `tune` refuses if nothing is quantized.
             return None
 
         def score(model: Callable[..., Any]) -> float:
-            return min(snr(self.expected, self._outputs(model)), 100)
+            return min(snr(self.expected, self._outputs(model)), IN_FLOAT)
 
-        settings: dict[str, Any] = {"max_drop": 99 - self.plain, "max_trials": 4, "progress": False}
-        return self.shipped(
-            fix.tune(
-                self._exported(), self.backend.quantizer(), self.seen, score=score, **settings
-            ).model
-        )
+        settings: dict[str, Any] = {"max_trials": 6, "progress": False, "score": score}
+        arguments = self._exported(), self.backend.quantizer(), self.seen
+        tuned = fix.tune(*arguments, max_drop=IN_FLOAT - 1 - self.plain, **settings)
+        _require(self.in_python(tuned.model) > self.plain, "it is no better than the plain model")
+        return self.shipped(tuned.model)
 
-    @torch.no_grad()
-    def cell(self, call: str, flow: Flow = OURS) -> Cell:
-        """With stock's flow, it is the nearest thing that stock can do."""
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            try:
-                if flow is STOCK:
-                    figure = self.with_a_loop(STOCK, call == "qat" or self.backend.is_qat)
-                else:
-                    figure = getattr(self, call)()
-                least = LEAST if call == "qat" else max(min(self.plain, 60) - MARGIN, LEAST)
-            except Exception as error:
-                return Cell(None, repr(error.__cause__ or error)[:200])
-        is_poor = figure is not None and not figure >= least
-        return Cell(figure, f"it has {figure:.1f} dB, for {least:.1f}" if is_poor else "")
+    def cell(self, call: str) -> Cell:
+        def run() -> tuple[float | None, float]:
+            return getattr(self, call)(), LEAST if call == "qat" else _least_beside(self.plain)
+
+        return _judged(run)
+
+
+def _least_beside(figure: float) -> float:
+    return max(min(figure, 60) - MARGIN, LEAST)
+
+
+@torch.no_grad()
+def _judged(run: Callable[[], tuple[float | None, float]]) -> Cell:
+    """`run` gives a figure, and the least that it may be."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            figure, least = run()
+        except Exception as error:
+            return Cell(None, repr(error.__cause__ or error)[:200])
+    is_poor = figure is not None and not figure >= least
+    return Cell(figure, f"it has {figure:.1f} dB, for {least:.1f}" if is_poor else "")

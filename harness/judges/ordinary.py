@@ -1,4 +1,4 @@
-"""Ordinary models that a mend for some other model can make worse, in seeded variants."""
+"""Ordinary models that a fix for some other model can make worse, in seeded variants."""
 
 from __future__ import annotations
 
@@ -6,14 +6,16 @@ import copy
 import random
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.fx import GraphModule
 
+from harness.backends.lowering import lowering_for
 from harness.backends.quantizers import BACKENDS
-from harness.judges.against_stock import Result, lowering_error
-from harness.judges.sides import STOCK, Flow, snr
+from harness.judges.against_stock import Result, faults_against, try_lowering
+from harness.judges.sides import STOCK, Flow, quantized_operands, snr
 from harness.models.small import Net
 from torchao_pt2e_fix import Options, prepare_pt2e
 
@@ -38,16 +40,31 @@ def _net(step: Callable[..., Tensor]) -> Net:
     return Net(step, a=nn.Linear(8, 8), b=nn.Linear(8, 8), **state).eval()
 
 
-def _converted(net: nn.Module, x: Tensor, name: str, flow: Flow) -> nn.Module:
+def _converted(net: nn.Module, x: Tensor, name: str, flow: Flow) -> GraphModule:
     model = flow.prepare(BACKENDS[name].export(net, (x.clone(),)), BACKENDS[name].quantizer())
     model(x.clone())
     return flow.convert(model)
 
 
+def _in_python(net: nn.Module, x: Tensor, model: GraphModule) -> Result:
+    decibels = snr(copy.deepcopy(net)(x.clone()), copy.deepcopy(model)(x.clone()))
+    return Result({"output": decibels}, quantized=quantized_operands(model))
+
+
 def _shipped(net: nn.Module, x: Tensor, name: str, flow: Flow) -> Result:
-    model = _converted(net, x, name, flow)
-    decibels = snr(copy.deepcopy(net)(x.clone()), model(x.clone()))
-    return Result({"output": decibels}, lowering_error=lowering_error(model, x, name))
+    result = _in_python(net, x, model := _converted(net, x, name, flow))
+    result.lowering_error, outputs = try_lowering(model, x, name)
+    if outputs:
+        result.lowered_decibels["output"] = snr(copy.deepcopy(net)(x.clone()), outputs[-1])
+    return result
+
+
+def _in_integers(net: nn.Module, x: Tensor, name: str, flow: Flow) -> Result:
+    """In Python, and also after the backend's passes if those run here."""
+    result = _in_python(net, x, model := _converted(net, x, name, flow))
+    if lower := lowering_for(name):
+        result.decibels["lowered"] = snr(net(x), lower(model, (x,))(x))
+    return result
 
 
 def preprocessing(seed: int, name: str, flow: Flow) -> Result:
@@ -94,15 +111,15 @@ def load_into_another_export(seed: int, name: str, flow: Flow) -> Result:
     """Both are calibrated alike. One has a dynamic batch, another batch size, or a strict trace."""
 
     def step(m: Any, x: Tensor) -> Tensor:
+        if seed // 3 == 3:  # Only a dynamic export slices the whole batch here.
+            return m.head(m.steps(x.flatten(2))[:, -1, :])
         h = m.conv(x).relu()
         heads = h.view(h.size(0), -1), h.transpose(1, 2).contiguous().flatten(1), h.reshape(-1, 64)
-        return m.head(heads[seed // 3 % 3])
+        return m.head(heads[seed // 3])
 
     torch.manual_seed(seed)
-    net, x = (
-        Net(step, conv=nn.Conv2d(4, 4, 1), head=nn.Linear(64, 4)).eval(),
-        torch.randn(4, 4, 4, 4),
-    )
+    layers = {"conv": nn.Conv2d(4, 4, 1), "head": nn.Linear(64, 4), "steps": nn.Linear(16, 64)}
+    net, x = Net(step, **layers).eval(), torch.randn(4, 4, 4, 4)
     saved, size = _converted(net, x, name, flow).state_dict(), 1 if seed % 3 == 1 else 4
     shapes = {"inputs": ({0: torch.export.Dim.AUTO},)} if seed % 3 == 0 else None
     other = torch.export.export(net, (x[:size],), dynamic_shapes=shapes, strict=seed % 3 == 2)
@@ -113,14 +130,89 @@ def load_into_another_export(seed: int, name: str, flow: Flow) -> Result:
     return Result({"output": snr(net(x), torch.cat([model(batch) for batch in x.split(size)]))})
 
 
+def recurrence_from_zeros(seed: int, name: str, flow: Flow) -> Result:
+    """The first call of the recurrent layer gets only zeros, or values that are nearly zero."""
+
+    def step(m: Any, x: Tensor) -> Tensor:
+        h = x[0] * 1e-7 if seed % 2 else torch.zeros(4, 16)
+        for t in range(8):
+            h = torch.tanh(m.i(x[t]) + m.r(h))
+        return h
+
+    torch.manual_seed(seed)
+    net, x = Net(step, i=nn.Linear(16, 16), r=nn.Linear(16, 16)).eval(), torch.randn(8, 4, 16)
+    return _in_python(net, x, _converted(net, x, name, flow))
+
+
+def banned_class(seed: int, name: str, flow: Flow) -> Result:
+    """A bias of -inf keeps one class out of a softmax."""
+    torch.manual_seed(seed)
+    net, x = Net(lambda m, x: m.fc(x).softmax(-1), fc=nn.Linear(16, 8)).eval(), torch.randn(64, 16)
+    net.get_parameter("fc.bias").data[seed] = -torch.inf
+    return _in_python(net, x * 3, _converted(net, x * 3, name, flow))
+
+
+def table_beside_a_relu(seed: int, name: str, flow: Flow) -> Result:
+    """Rows of a buffer meet a fused relu in a cat. Only the buffer's first row is not negative."""
+
+    def step(m: Any, x: Tensor) -> Tensor:
+        rows = (x[:, 0] > 0).long() + 1
+        looked_up = m.table.index_select(0, rows) if seed % 2 else m.table[rows]
+        return torch.cat([m.fc(x).relu(), looked_up * 0.5], 1)
+
+    torch.manual_seed(seed)
+    table = torch.cat([torch.rand(1, 8), torch.randn(2, 8) * 2])
+    net, x = Net(step, fc=nn.Linear(8, 8), table=table).eval(), torch.randn(32, 8)
+    x[:, 0] += x[:, 0].sign()  # Rounding must not change which row is looked up.
+    return _in_integers(net, x, name, flow)
+
+
+def low_hardsigmoid(seed: int, name: str, flow: Flow) -> Result:
+    """A gate that stays under a third, beside a relu or alone."""
+
+    def step(m: Any, x: Tensor) -> Tensor:
+        gate = nn.functional.hardsigmoid(m.a(x))
+        return gate if seed % 2 else torch.cat([gate, m.b(x * 0.6).relu()], 1)
+
+    net, x = _net(step), torch.randn(64, 8) * 0.5
+    net.get_parameter("a.bias").data.fill_(-2.2)
+    return _in_integers(net, x, name, flow)
+
+
+CONSTRAINTS: list[Callable[[Any], object]] = [
+    lambda m: m.a.weight.clamp_(-0.2, 0.2),
+    lambda m: m.a.weight.mul_(m.keep),
+    lambda m: m.a.weight.masked_fill_(m.keep == 0, 0),
+    lambda m: m.a.bias.clamp_(min=0),
+]
+
+
+def constrained_weight(seed: int, name: str, flow: Flow) -> Result:
+    """Each call clamps or prunes a parameter in place, which changes it only the first time."""
+    net = _net(lambda m, x: (CONSTRAINTS[seed](m), m.b(m.a(x).relu()))[1])
+    net.register_buffer("keep", (torch.rand(8, 8) < 0.5).float())
+    return _shipped(net, torch.randn(16, 8), name, flow)
+
+
+class Kind(NamedTuple):
+    attempt: Callable[[int, str, Flow], Result]  # takes the variant and the quantizer's name
+    quantizers: list[str]
+    variants: int
+    least: float = 30  # dB against the float model, whatever stock and the last release have
+
+
 _STATIC = ["xnnpack", "ethos-u", "qualcomm-8a8w"]
 _WEIGHT_ONLY = ["vulkan-weights", "vulkan", "xnnpack-dynamic", "openvino-weights", "litert-dynamic"]
-# Each with its quantizers, and the number of its variants.
-KINDS: dict[str, tuple[Callable[[int, str, Flow], Result], list[str], int]] = {
-    "preprocessing": (preprocessing, _STATIC, 8),
-    "unread writes": (unread_write, _STATIC, len(UNREAD_WRITES)),
-    "one layer in float": (one_layer_in_float, _WEIGHT_ONLY, 6),
-    "another export": (load_into_another_export, _STATIC, 9),
+KINDS = {
+    "preprocessing": Kind(preprocessing, _STATIC, 8),
+    "unread writes": Kind(unread_write, _STATIC, len(UNREAD_WRITES)),
+    "one layer in float": Kind(one_layer_in_float, _WEIGHT_ONLY, 6),
+    "another export": Kind(load_into_another_export, _STATIC, 12),
+    "recurrence": Kind(recurrence_from_zeros, ["qualcomm-16a8w", "ethos-u-16a8w"], 4, least=42),
+    "banned class": Kind(banned_class, ["cortex-m"], 3),
+    "table beside a relu": Kind(table_beside_a_relu, ["ethos-u", "cortex-m"], 2),
+    "low hardsigmoid": Kind(low_hardsigmoid, ["cortex-m"], 2),
+    "constrained weight": Kind(constrained_weight, _STATIC, len(CONSTRAINTS)),
 }
 
 
@@ -129,6 +221,15 @@ def attempt_ordinary(kind: str, seed: int, name: str, flow: Flow) -> Result:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            return KINDS[kind][0](seed, name, flow)
+            return KINDS[kind].attempt(seed, name, flow)
         except Exception as error:
             return Result(error=repr(error)[:300])
+
+
+def ordinary_faults(kind: str, ours: Result, others: dict[str, Result]) -> list[str]:
+    """Ours must run and be accurate, and be no worse than any of the `others`, by their names."""
+    if ours.error:
+        return [f"fails with {ours.error}"]
+    figures = (*ours.decibels.items(), *ours.lowered_decibels.items())
+    faults = [f"{part} has only {x:.0f} dB" for part, x in figures if not x >= KINDS[kind].least]
+    return faults + [x for name in others for x in faults_against(name, others[name], ours)]

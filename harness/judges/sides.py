@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torchao.quantization import pt2e
 from torchao.quantization.pt2e import quantize_pt2e
 
@@ -96,6 +96,21 @@ def verdict_or_crash(is_right: Callable[[], bool]) -> str:
 def observers_of(prepared: GraphModule) -> list[torch.nn.Module]:
     """The distinct observers, in the order of their first nodes."""
     return [prepared.get_submodule(name) for name in describe(prepared)["observers"]]
+
+
+def _is_dequantized(operand: object) -> bool:
+    return "dequantize" in str(getattr(operand, "target", "")) or "decompress" in str(operand)
+
+
+def layers_in(model: GraphModule) -> list[Node]:
+    """The convs and linears of a model, at any stage."""
+    names = ("aten.conv", "aten.linear")
+    return [node for node in model.graph.nodes if str(node.target).startswith(names)]
+
+
+def quantized_operands(converted: GraphModule) -> int:
+    """How many inputs and weights of its convs and linears are quantized."""
+    return sum(_is_dequantized(x) for layer in layers_in(converted) for x in layer.args[:2])
 
 
 def snr(reference: torch.Tensor, result: torch.Tensor) -> float:

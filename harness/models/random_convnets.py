@@ -10,13 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from harness.backends.lowering import lowering_for
-from harness.backends.quantizers import BACKENDS
-from harness.judges.sides import Flow, snr
 from harness.models.random_norms import with_statistics
 from harness.models.small import Net, image
-
-MARGIN = 3.0  # The lowered model may have so many dB less than the converted one has in Python.
 
 _ACTIVATIONS: list[Callable[[], nn.Module]] = [
     nn.ReLU,
@@ -63,19 +58,3 @@ def random_convnet(seed: int) -> Net:
 
 def images() -> list[Tensor]:
     return [image(seed, size=8) for seed in range(4)]
-
-
-@torch.no_grad()
-def in_python_and_in_integers(
-    net: nn.Module, name: str, flow: Flow, quantizer: Any = None
-) -> tuple[float, float]:
-    """The dB of the model when it is converted, and after its backend's lowering."""
-    backend, lower = BACKENDS[name], lowering_for(name)
-    assert lower
-    batches = [backend.laid_out((x,)) for x in images()]
-    model = flow.prepare(backend.export(net, batches[0]), quantizer or backend.quantizer())
-    for batch in batches:
-        model(*batch)
-    sides = (converted := flow.convert(model)), lower(converted, batches[0])
-    in_python, in_integers = (snr(net(*batches[0]), side(*batches[0])) for side in sides)
-    return in_python, in_integers

@@ -92,6 +92,10 @@ class Program(NamedTuple):
         return any("norm" in step.kind for step in self.steps)
 
     @property
+    def is_random(self) -> bool:
+        return any(step.kind == "bernoulli" for step in self.steps)
+
+    @property
     def written_state(self) -> list[int]:
         """The input and the buffer, if the program writes to them."""
         written = {step.first for step in self.steps if step.kind in _VALUES}

@@ -7,8 +7,9 @@ from torch.nn import functional
 from harness.backends.lowering import is_old_executorch
 from harness.backends.quantizers import BACKENDS
 from harness.judges.fingerprint import describe
+from harness.judges.in_integers import MARGIN, figures_of
 from harness.judges.sides import OURS, STOCK, warning_kinds
-from harness.models.random_convnets import MARGIN, images, in_python_and_in_integers, random_convnet
+from harness.models.random_convnets import images, random_convnet
 from harness.models.small import conv_net
 from torchao_pt2e_fix.graph.bounds import BoundsChecker
 from torchao_pt2e_fix.graph.index import GraphIndex
@@ -38,6 +39,12 @@ SOUND = {
     "a sigmoid": lambda m, x: torch.cat([m.a(x).relu(), m.b(x).sigmoid()], 1),
     "a relu that is not fused": lambda m, x: torch.cat([(m.a(x) + x).relu(), m.b(x)], 1),
 }
+
+
+def in_python_and_in_integers(*arguments):
+    figures = figures_of(*arguments)
+    assert not figures.lowering_error
+    return figures[:2]
 
 
 def graphs(step, name):

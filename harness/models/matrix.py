@@ -1,0 +1,48 @@
+"""The small models on which `benchmarks.matrix` tries every call."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from harness.models.random_norms import with_statistics
+from harness.models.small import Net
+
+
+def _convnet(m: Any, x: Tensor) -> Tensor:
+    h = m.first(x)
+    h = (m.second(h) + h).relu()
+    return m.last(torch.cat([m.third(h).relu(), m.side(h)], 1))
+
+
+def _encoder(m: Any, x: Tensor) -> Tensor:
+    weights = (m.first(x) @ m.side(x).transpose(1, 2) * 0.25).softmax(-1)
+    h = m.norm(x + weights @ m.third(x))
+    return m.last(m.second(h).relu())
+
+
+def _with_state(m: Any, x: Tensor) -> Tensor:
+    h = m.first(x) + m.state * 0.5
+    m.state.copy_(h.detach())
+    return m.last(m.second(h).relu())
+
+
+def small_model(name: str) -> tuple[nn.Module, tuple[int, ...]]:
+    """With the shape of its input. Each has layers named `second` and `last`."""
+    torch.manual_seed(0)
+    if name == "convnet":
+        first = nn.Sequential(nn.Conv2d(4, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU())
+        convs = {x: nn.Conv2d(8, 8, 3, padding=1) for x in ("second", "third", "side")}
+        return with_statistics(
+            Net(_convnet, first=first, last=nn.Conv2d(16, 4, 1), **convs)
+        ).eval(), (2, 4, 8, 8)
+    linears = {x: nn.Linear(16, 16) for x in ("first", "second", "last")}
+    if name == "encoder":
+        others = {"side": nn.Linear(16, 16), "third": nn.Linear(16, 16), "norm": nn.LayerNorm(16)}
+        return Net(_encoder, **linears, **others).eval(), (2, 8, 16)
+    return Net(_with_state, **linears, state=torch.zeros(16, 16)).eval(), (16, 16)
+
+
+MODELS = ["convnet", "encoder", "state"]
