@@ -1,9 +1,14 @@
 """Refuse a `state_dict` that was saved with its observers in other places, and say what it needs.
 
-That happens with another `Options.writes`, and where a release has mended a wrong result. Observers
-are numbered in graph order, so such a state can have the right keys and fit the wrong tensors. So
-while a model is prepared, we note which other layouts would give it the same observers. A model
-for which that matters also saves its layout with its state.
+That happens with another `Options.writes`, and where a release has fixed a wrong result. Observers
+are numbered in graph order, so such a state can have the right keys and fit the wrong tensors. Two
+checks prevent that:
+
+- While a model is prepared, each step notes the layouts that are known to give it other observers.
+  The rest are *alike*. A state records its layout, and must be from one that is alike.
+- A state from another layout must also have the model's numbered keys, and equal values wherever
+  the model calls one observer twice. That is how the rules for fused clips are told apart, since
+  each link that they leave out adds a call.
 """
 
 import dataclasses
@@ -14,23 +19,18 @@ from typing import Any, TypeAlias
 import torch
 from torch.fx import GraphModule
 
-from .compat.backends import Backend, backend_by_marks
+from .compat.backends import Backend
 from .compat.flow import prepare_record
 from .compat.fx import add_state_hooks
 from .compat.tensors import memory_of
 from .converting.saved_scales import State, lacks_scales
-from .graph.index import GraphIndex
-from .observing.planner import make_plan
 from .observing.records import record_alike
-from .observing.write_edges import find_write_edges
-from .options import LAYOUTS, WRITES, Options
-from .sharing.annotations import checked_specs
-from .sharing.groups import group_sites
-from .sharing.resolution import resolve
+from .options import BASE_LAYOUTS, WRITES, Options
 
 # In the metadata that torch keeps beside a state_dict. Only release 0.5 wrote `_IS_EARLIER`.
 _LAYOUT, _ALIKE = "torchao_pt2e_fix_layout", "torchao_pt2e_fix_alike"
 _IS_EARLIER, _WRITES = "torchao_pt2e_fix_is_earlier", "torchao_pt2e_fix_writes"
+_PRESENT = "0.7"  # how a state records `layout=None`. Release 0.6 wrote None for itself.
 _NUMBERED = re.compile(r"activation_post_process_\d+|_frozen_param\d+")
 
 # The values of `Options.layout` and of `Options.writes` that give a model the same observers.
@@ -60,33 +60,20 @@ def _looks_alike(own: State, state: State) -> bool:
     )
 
 
-def alike_in_grouping(
-    index: GraphIndex, options: Options, backend: Backend | None, alike: Alike
-) -> Alike:
-    """`alike`, without the values with which this annotated graph would get other observers."""
-    backend, has_writes = backend or backend_by_marks(index.model), not alike.issuperset(WRITES)
-    if not (options.keep_float or backend.deleted_clips or has_writes):
-        return alike
-    resolution, groups = resolve(checked_specs(index.model), options.fallback_spec), {}
-    for layout in LAYOUTS if options.keep_float or backend.deleted_clips else ():
-        plan = make_plan(index, resolution, dataclasses.replace(options, layout=layout), backend)
-        groups[layout] = group_sites(plan.resolution, plan.rule).group_of
-    unlike = {layout for layout in groups if groups[layout] != groups[options.layout]}
-    if has_writes and options.writes == "in-place":
-        ours, stocks = (
-            find_write_edges(index, x, resolution.specs) for x in ("in-place", "buffers")
-        )
-        if set(ours.blocked) != set(stocks.blocked):
-            unlike.add("buffers")
-    return alike - unlike
+def _saved_layouts(metadata: Mapping[str, Any]) -> list[str | None]:
+    """Return the layout that a state records, or all that a state with no record may have."""
+    if _LAYOUT in metadata:
+        return [{None: "0.6", _PRESENT: None}.get(metadata[_LAYOUT], metadata[_LAYOUT])]
+    if _WRITES in metadata:
+        return ["0.4" if metadata.get(_IS_EARLIER, True) else "0.5"]
+    return ["0.4", "0.5", "0.6"]
 
 
 @dataclasses.dataclass
 class _Hooks:
     """Those of one prepared or converted model."""
 
-    layout: str | None
-    writes: str
+    options: Options
     alike: Alike
     is_converted: bool
 
@@ -104,15 +91,13 @@ class _Hooks:
 
     def _unlike(self, metadata: Mapping[str, Any], lacks_scales: bool) -> RuntimeError | None:
         """What the state's record says. One with no record is from stock or an early release."""
-        layouts: list[str | None] = ["0.4", "0.5"]
-        if _LAYOUT in metadata:
-            layouts = [metadata[_LAYOUT]]
-        elif _WRITES in metadata:
-            layouts = ["0.4" if metadata.get(_IS_EARLIER, True) else "0.5"]
+        layouts = _saved_layouts(metadata)
         writes = [metadata[_WRITES]] if _WRITES in metadata else ["buffers", "rewrite"]
         theirs = metadata.get(_ALIKE, self.alike)
-        has_layout = layouts[0] in self.alike and self.layout in theirs
-        has_writes = not self.alike.isdisjoint(writes) or self.writes in metadata.get(_ALIKE, ())
+        saved = Options(layout=layouts[0]).base_layout
+        has_layout = saved in self.alike and self.options.base_layout in theirs
+        has_writes = not self.alike.isdisjoint(writes)
+        has_writes |= self.options.writes in metadata.get(_ALIKE, ())
         if self.is_converted:  # Its scales tell more, and writes seldom change its integers.
             has_layout, has_writes = has_layout or not lacks_scales, True
         if has_layout and has_writes:
@@ -122,7 +107,7 @@ class _Hooks:
     def saving(
         self, model: GraphModule, state: State, prefix: str, metadata: dict[str, object]
     ) -> None:
-        metadata[_LAYOUT], metadata[_WRITES] = self.layout, self.writes
+        metadata[_LAYOUT], metadata[_WRITES] = self.options.layout or _PRESENT, self.options.writes
         metadata[_ALIKE] = sorted(self.alike, key=str)
 
     def loading(
@@ -133,15 +118,17 @@ class _Hooks:
             return
         if metadata and (error := self._unlike(metadata, lacks_scales(model, state, metadata))):
             raise error
-        if _LAYOUT not in metadata and not _looks_alike(model.state_dict(), state):
-            layouts = [x for x in LAYOUTS if x not in self.alike]
-            if (writes := [x for x in WRITES if x not in self.alike]) or layouts:
-                raise self._error(layouts, writes)
+        others = _saved_layouts(metadata)
+        if others != [self.options.layout] and not _looks_alike(model.state_dict(), state):
+            writes = [] if _WRITES in metadata else [x for x in WRITES if x not in self.alike]
+            raise self._error([x for x in others if x != self.options.layout], writes)
 
 
-def add_layout_hooks(model: GraphModule, options: Options, alike: Alike) -> None:
-    if options.layout or not alike.issuperset({*LAYOUTS, *WRITES}):
-        hooks = _Hooks(options.layout, options.writes, alike, prepare_record(model) is None)
+def add_layout_hooks(model: GraphModule, options: Options, backend: Backend, alike: Alike) -> None:
+    """Add the hooks that save and check the layout, unless all layouts agree on this model."""
+    if options.layout or backend.deleted_clips or not alike.issuperset({*BASE_LAYOUTS, *WRITES}):
+        options = Options(writes=options.writes, layout=options.layout)  # A spec may not pickle.
+        hooks = _Hooks(options, alike, prepare_record(model) is None)
         add_state_hooks(model, hooks.saving, hooks.loading)
         if not hooks.is_converted:
             record_alike(model, alike)

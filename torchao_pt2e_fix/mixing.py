@@ -29,7 +29,7 @@ from .graph.index import GraphIndex
 from .observing.copying import metadata_of
 from .observing.keep_float import write_annotations
 from .observing.observers import ObserverBySite
-from .options import LAYOUTS, as_patterns
+from .options import BASE_LAYOUTS, as_patterns
 from .problems import AnnotationError
 from .sharing import floating
 from .sharing.annotations import SpecBySite, checked_specs, is_annotated
@@ -66,8 +66,8 @@ def _widened(chosen: set[Node], index: GraphIndex, *annotations: SpecBySite) -> 
     if (call := running_call()) is None:
         return present
     if present != older:
-        call.alike -= {x for x in LAYOUTS if bool(x) != bool(call.options.layout)}
-    return older if call.options.layout else present
+        call.alike -= {x for x in BASE_LAYOUTS if bool(x) != bool(call.options.base_layout)}
+    return older if call.options.base_layout else present
 
 
 def _narrow_borders(narrow: SpecBySite, wide: SpecBySite, widened: set[Node]) -> SpecBySite:

@@ -7,7 +7,8 @@ from .compat.names import FixedQParamsQuantizationSpec, QuantizationSpec
 
 PATTERN_OPTIONS = ("isolate", "keep_float")
 WRITES = ("in-place", "rewrite", "buffers")
-LAYOUTS = (None, "0.5", "0.4")
+LAYOUTS = (None, "0.6", "0.5", "0.4")
+BASE_LAYOUTS = (None, "0.5", "0.4")  # See `Options.base_layout`.
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,8 @@ class Options:
         writes: What becomes of in-place writes. "in-place" clears observers out of their way.
             "rewrite" writes those to intermediates out of place, for the quantizer to annotate.
             "buffers" looks after buffers alone, and can lose the other writes as stock does.
-        layout: "0.5" or "0.4" puts the observers where that release did, faults included, so that
-            a state which it saved fits. "0.4" also serves for stock and all earlier releases.
+        layout: "0.6", "0.5" or "0.4" puts the observers where that release did, faults included, so
+            that a state which it saved fits. "0.4" also serves for stock and all earlier releases.
     """
 
     fallback_spec: QuantizationSpec | FixedQParamsQuantizationSpec | None = None
@@ -48,6 +49,11 @@ class Options:
             raise ValueError(f"layout must be one of {LAYOUTS}, not {self.layout!r}.")
         for option in PATTERN_OPTIONS:
             object.__setattr__(self, option, as_patterns(option, getattr(self, option)))
+
+    @property
+    def base_layout(self) -> str | None:
+        """The layout for writes, fused kernels and scales, which are in "0.6" as they are now."""
+        return None if self.layout == "0.6" else self.layout
 
 
 def as_patterns(option: str, given: Sequence[str] | None) -> tuple[str, ...]:

@@ -18,21 +18,20 @@ from torch.nn import Module
 from . import guarding, norms
 from .compat.backends import Backend, backend_of
 from .compat.names import Quantizer
-from .converting.biases import make_room_for_biases
+from .converting import adjust_scales, biases
 from .converting.dropped import delete_unread_tensors, drop_state, keep_a_parameter
 from .converting.fences import fence_float_ops, separate_float_readers
-from .converting.saved_scales import save_scales_with_the_state
+from .converting.saved_scales import observer_names, save_scales_with_the_state
 from .converting.trained_scales import keep_trained_scales
 from .graph.collector import collector_paused
 from .graph.editing import SetAside
-from .graph.index import GraphIndex
 from .graph.ops import GUARDS, graphs_of
-from .layouts import add_layout_hooks, alike_in_grouping
+from .layouts import add_layout_hooks
 from .norms.pairs import CONVS
 from .observing.notices import find_lack_of_rounding
 from .observing.planner import Planner
-from .observing.records import record_problems, recorded_alike, recorded_options
-from .options import LAYOUTS, WRITES, Options
+from .observing.records import record_problems, recorded_alike, recorded_backend, recorded_options
+from .options import BASE_LAYOUTS, WRITES, Options
 from .prepare import Callback, prepare
 from .problems import Problem, warn_of
 from .sharing.patterns import OpIndex
@@ -85,10 +84,11 @@ class Call:
     writes: Writes = field(default_factory=Writes)
     nested: list[tuple[GraphModule, str, Module]] = field(default_factory=list)  # subgraphs
     hiding_views: list[Node] = field(default_factory=list)
+    observer_names: dict[str, str] = field(default_factory=dict)
     backend: Backend | None = None
     guards: SetAside | None = None
     # The values of `Options.layout` and of `Options.writes` that give the same observers.
-    alike: set[str | None] = field(default_factory=lambda: {*LAYOUTS, *WRITES})
+    alike: set[str | None] = field(default_factory=lambda: {*BASE_LAYOUTS, *WRITES})
     unmatched_patterns: dict[tuple[str, str], str] = field(default_factory=dict)  # why, by option
 
 
@@ -146,7 +146,7 @@ def put_guards_back(call: Call) -> None:
 
 def check_writes(call: Call) -> None:
     """If the quantizer's passes lost a write all the same, the user must know."""
-    call.problems += call.writes.check(call.model, call.options)
+    call.problems += call.writes.check(call.model, call.options, call.is_qat)
 
 
 def drop_patterns_that_do_not_fit(call: Call) -> None:
@@ -173,18 +173,13 @@ def check_that_training_rounds(call: Call) -> None:
         call.problems += problems
 
 
-def compare_with_other_layouts(call: Call) -> None:
-    """A state that was saved with another layout may be loaded only if that has these observers."""
-    call.alike -= call.writes.unlike
-    index = GraphIndex(call.model, call.writes.storages)
-    call.alike = alike_in_grouping(index, call.options, call.backend, call.alike)
-
-
 def insert_observers(call: Call) -> None:
     """Each group of tensors that must share a scale gets one observer. See `prepare.py`."""
     arguments = call.node_name_to_scope, call.is_qat, call.obs_or_fq_callback
     planner = Planner(call.model, call.options, call.backend, call.writes.storages)
     call.model = prepare(call.model, *arguments, _planner=planner)
+    call.backend = planner.backend
+    call.alike -= call.writes.unlike | planner.unlike
 
 
 def put_counters_back(call: Call) -> None:
@@ -211,7 +206,7 @@ def guard_against_stocks_convert(call: Call) -> None:
 
 def refuse_states_of_other_layouts(call: Call) -> None:
     """Adds hooks to the `state_dict`, if stock or an earlier release put other observers here."""
-    add_layout_hooks(call.model, call.options, call.alike)
+    add_layout_hooks(call.model, call.options, call.backend or Backend(), call.alike)
 
 
 def announce_prepared(call: Call) -> None:
@@ -228,7 +223,6 @@ OBSERVE = (
     announce_preparing,
     clear_observers_from_writes,
     check_that_training_rounds,
-    compare_with_other_layouts,
     insert_observers,
     put_counters_back,
     keep_problems_for_the_report,
@@ -260,6 +254,7 @@ def drop_guard_against_stocks_convert(call: Call) -> None:
 def read_layout(call: Call) -> None:
     """torchao's convert drops the prepared model's record."""
     call.options, call.alike = recorded_options(call.model), recorded_alike(call.model)
+    call.backend = recorded_backend(call.model)
 
 
 def announce_converting(call: Call) -> None:
@@ -274,9 +269,19 @@ def use_trained_scales(call: Call) -> None:
         warn_of(keep_trained_scales(call.model))
 
 
-def keep_biases_from_overflowing(call: Call) -> None:
-    """A bias gets the scale of its input times that of its weight, which can be far too fine."""
-    warn_of(make_room_for_biases(call.model, may_raise_scales=not call.options.layout))
+def fit_scales_to_the_backend(call: Call) -> None:
+    """Raise the scales that integer kernels cannot work with: at a hardsigmoid, or under a bias."""
+    warn_of(adjust_scales(call.model))
+
+
+def clamp_saturating_biases(call: Call) -> None:
+    """Clamp a bias that overflows and saturates its output, so that an integer sum cannot wrap."""
+    biases.clamp_saturating_biases(call.model)
+
+
+def note_which_ops_share_a_scale(call: Call) -> None:
+    """Record which observer each call runs, since the quantize ops will no longer show that."""
+    call.observer_names = observer_names(call.model)
 
 
 def fence_float_ops_and_save_subgraphs(call: Call) -> None:
@@ -302,7 +307,7 @@ def give_float_ops_their_own_dequantize(call: Call) -> None:
 
 def save_scales_with_state(call: Call) -> None:
     """Adds hooks to the `state_dict`, since per-tensor scales are now arguments in the graph."""
-    save_scales_with_the_state(call.model, call.is_loop_body)
+    save_scales_with_the_state(call.model, call.observer_names, call.is_loop_body)
 
 
 @collector_paused()
@@ -345,7 +350,9 @@ TO_OPS = (
     read_layout,
     announce_converting,
     use_trained_scales,
-    keep_biases_from_overflowing,
+    fit_scales_to_the_backend,
+    clamp_saturating_biases,
+    note_which_ops_share_a_scale,
     fence_float_ops_and_save_subgraphs,
     REPLACE_OBSERVERS,
     restore_subgraphs,

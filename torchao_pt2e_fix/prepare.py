@@ -19,7 +19,7 @@ from .graph.collector import collector_paused
 from .observing import notices
 from .observing.observers import ObserverBySite, observers_for, observers_one_by_one
 from .observing.planner import Planner
-from .observing.records import record_options
+from .observing.records import record_backend, record_options
 from .options import Options, check_options
 from .problems import Problem
 from .sharing import forest
@@ -73,6 +73,7 @@ def prepare(
     prepared = GraphModule(model, model.graph)
     mark_prepared(prepared, node_name_to_scope, is_qat)
     record_options(prepared, planner.options)
+    record_backend(prepared, planner.backend)
     return prepared
 
 

@@ -11,7 +11,10 @@ from harness.judges.in_integers import MARGIN, figures_of
 from harness.judges.sides import OURS, STOCK, warning_kinds
 from harness.models.random_convnets import images, random_convnet
 from harness.models.small import conv_net
-from torchao_pt2e_fix.graph.bounds import BoundsChecker
+from torchao_pt2e_fix import calibrate
+from torchao_pt2e_fix.compat.backends import BACKENDS as KNOWN
+from torchao_pt2e_fix.compat.backends import CADENCE, backend_of
+from torchao_pt2e_fix.graph.bounds import find_bounds
 from torchao_pt2e_fix.graph.index import GraphIndex
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
@@ -219,14 +222,88 @@ def through_every_shared_op(h, other):
     return *copies, *views, *moves, other.long().float(), mask.float()
 
 
-def test_a_tensor_counts_as_negative_just_where_real_runs_make_it_so():
+def test_no_tensor_that_real_runs_make_negative_passes_and_few_others_are_in_doubt():
     net = conv_net(lambda m, x: through_every_shared_op(x.relu(), x.flip(1) - 0.1))
     model = BACKENDS["ethos-u"].export(net, (X * 3,))
-    checker, results = (
-        BoundsChecker(GraphIndex(model), (0, float("inf"))),
-        model.graph.output_node().args[0],
-    )
+    bounds, results = find_bounds(GraphIndex(model)), model.graph.output_node().args[0]
+    doubted = {x for x in results if bounds[x][0] < 0}
+    negative = {x for x, value in zip(results, model(X * 3), strict=True) if value.min() < 0}
     assert len(results) > 90
-    assert [x.name for x in results if not checker.stays_within(x)] == [
-        node.name for node, value in zip(results, model(X * 3), strict=True) if value.min() < 0
-    ]
+    assert len(negative) > 10
+    assert negative <= doubted
+    assert len(doubted - negative) < 15
+
+
+@pytest.mark.parametrize("name", ["ethos-u", "cortex-m"])
+def test_no_stored_value_decides_where_observers_go(name):
+    def prepared(table):
+        net = conv_net(lambda m, x: torch.cat([m.conv(x).relu(), m.table], 1))
+        net.register_buffer("table", table)
+        inputs = BACKENDS[name].laid_out((X,))
+        model = OURS.prepare(BACKENDS[name].export(net, inputs), BACKENDS[name].quantizer())
+        return calibrate(model, [inputs])
+
+    saved, fresh = prepared(X * 2), prepared(X * 0)
+    assert fresh.code == saved.code
+    fresh.load_state_dict(saved.state_dict())
+    assert torch.equal(OURS.convert(fresh)(X), OURS.convert(saved)(X))
+
+
+def test_deciding_on_clips_runs_no_op_however_large_the_tensors_are():
+    """These would take terabytes."""
+    net, backend = conv_net(SOUND["a pool and zeros"], "a").to("meta"), BACKENDS["cadence-fused"]
+    x = torch.empty(1, 4, 10**6, 10**6, device="meta")
+    theirs, ours = (
+        flow.prepare(backend.export(net, (x,)), backend.quantizer()) for flow in (STOCK, OURS)
+    )
+    assert ours.code == theirs.code
+
+
+@NEEDS_THE_REFERENCE_MODEL
+@pytest.mark.parametrize(("shift", "is_as_with_stock"), [(-2.5, False), (0.5, True)])
+def test_a_hardsigmoids_range_reaches_a_half_on_cortex_m(shift, is_as_with_stock):
+    net = conv_net(lambda m, x: functional.hardsigmoid(m.conv(x * 0.5)))
+    net.conv.bias.fill_(shift)
+    stock, ours = (figures_of(net, "cortex-m", flow) for flow in (STOCK, OURS))
+    assert ours.in_integers > 30
+    assert (stock == ours) == is_as_with_stock == (stock.in_integers > 10)
+
+
+@NEEDS_THE_REFERENCE_MODEL
+@pytest.mark.parametrize("top", [-0.1, 0.1])
+def test_a_clip_whose_top_is_below_zero_warns(top):
+    with warning_kinds() as kinds:
+        figures = figures_of(conv_net(lambda m, x: m.conv(x).clamp(max=top)), "cortex-m", OURS)
+    assert kinds == ["clip-lost"] * (figures.in_integers < 10) == ["clip-lost"] * (top < 0)
+
+
+@NEEDS_THE_REFERENCE_MODEL
+def test_one_spare_integer_is_not_called_a_lost_clip():
+    from executorch.backends.arm.quantizer import get_vgf_snorm_quantization_config as config
+
+    net = conv_net(lambda m, x: m.b(m.a(x).relu()), "a", "b")
+    quantizer = BACKENDS["ethos-u"].quantizer().set_global(config())
+    with pytest.warns(UserWarning, match="clips 1 of its 256 quantization steps lower"):
+        assert figures_of(net, "ethos-u", OURS, quantizer).lost < 6
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+def test_each_shipped_quantizer_is_known_as_its_own_backend(name):
+    """This fails if ExecuTorch renames one of the classes that we go by."""
+    if not BACKENDS[name].is_available:
+        pytest.skip("it is not installed")
+    classes = {
+        "ethos": "TOSAQuantizer",
+        "tosa": "TOSAQuantizer",
+        "cortex": "CortexMQuantizer",
+        "cadence": "CadenceAtenQuantizer",
+    }
+    assert KNOWN.keys() == set(classes.values())
+    assert backend_of(BACKENDS[name].quantizer()) == KNOWN.get(classes.get(name.split("-")[0]))
+
+
+def test_a_cadence_quantizer_is_found_inside_another():
+    from executorch.backends.cadence.aot.quantizer.quantizer import CadenceQuantizer
+
+    inner = BACKENDS["cadence-fused"].quantizer()
+    assert backend_of(CadenceQuantizer([CadenceQuantizer([inner])])) == CADENCE

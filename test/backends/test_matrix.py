@@ -6,10 +6,9 @@ from torch import nn
 
 from harness.backends.lowering import after_cadence, as_tosa, is_old_executorch, lowered
 from harness.backends.quantizers import BACKENDS
-from harness.judges.against_stock import faults_against
 from harness.judges.fingerprint import describe
 from harness.judges.matrix import Row
-from harness.judges.ordinary import attempt_ordinary
+from harness.judges.ordinary import attempt_ordinary, ordinary_faults
 from harness.judges.sides import OURS, STOCK, export, snr, warning_kinds
 from harness.models.small import Net, conv_net, image
 from torchao_pt2e_fix import MixedQuantizer, calibrate, explain, install, prepare_pt2e, tune
@@ -45,13 +44,18 @@ def test_a_sample_of_the_matrix(name, model, calls):
         *(("preprocessing", seed, "ethos-u") for seed in (0, 3, 7)),
         *(("unread writes", seed, "ethos-u") for seed in range(3)),
         ("one layer in float", 4, "vulkan-weights"),
-        *(("another export", seed, "xnnpack") for seed in (0, 4, 8)),
+        *(("another export", seed, "xnnpack") for seed in (0, 4, 8, 9)),
+        *(("recurrence", seed, "qualcomm-16a8w") for seed in range(2)),
+        ("banned class", 0, "cortex-m"),
+        ("table beside a relu", 0, "ethos-u"),
+        ("low hardsigmoid", 0, "cortex-m"),
+        *(("constrained weight", seed, "ethos-u") for seed in range(2)),
     ],
 )
 def test_ordinary_models_are_no_worse_than_with_stock(kind, seed, name):
     stock, ours = (attempt_ordinary(kind, seed, name, flow) for flow in (STOCK, OURS))
     assert not stock.error
-    assert faults_against("stock", stock, ours) == []
+    assert ordinary_faults(kind, ours, {"stock": stock}) == []
 
 
 def test_grey_to_rgb_works_on_cadence_with_install_alone():

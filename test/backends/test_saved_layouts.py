@@ -1,4 +1,4 @@
-"""What releases 0.4 and 0.5 saved with shipped quantizers gives the bits that it gave then."""
+"""What releases 0.4 to 0.6 saved with shipped quantizers gives the bits that it gave then."""
 
 import copy
 import runpy
@@ -12,7 +12,7 @@ from harness.judges.sides import OURS
 from torchao_pt2e_fix import calibrate
 
 SAVED = runpy.run_path(str(Path(__file__).parents[1] / "compatibility" / "saved_models.py"))
-X, COMMITS = SAVED["X"], {"0.4": "a3f8aa6", "0.5": "1513612"}
+X, COMMITS = SAVED["X"], {"0.4": "a3f8aa6", "0.5": "1513612", "0.6": "40fe9e3"}
 
 pytestmark = [
     pytest.mark.skipif(is_old_executorch(), reason="its quantizers put other observers"),
@@ -44,8 +44,9 @@ def test_a_state_needs_the_layout_of_its_release_only_if_observers_have_moved(na
     make, moved_since = SAVED["SHIPPED"][name]
     present = make()
     for release, commit in COMMITS.items():
-        saved = torch.load(SAVED["FOLDER"] / f"{commit}.pt")[name]
-        if release in moved_since:
+        if (saved := torch.load(SAVED["FOLDER"] / f"{commit}.pt").get(name)) is None:
+            assert release != "0.6"  # The earlier ones were saved before this case was known.
+        elif release in moved_since:
             if name == "only weights":  # It had no observer at all, so its state is the float one.
                 assert copy.deepcopy(present).load_state_dict(saved[0], strict=False).missing_keys
             else:

@@ -137,7 +137,35 @@ SHIPPED = {
         partial(shipped, lambda m, x: m.b(m.a(x)), "vulkan-4-bits", "vulkan-weights"),
         ["0.4", "0.5"],
     ),
+    # Release 0.6 kept the first relu apart, and let the second share with the buffer of zeros.
+    "a relu beside a buffer": (
+        partial(
+            shipped,
+            lambda m, x: torch.cat([m.b(relu_and_cat(m, x)[:, 1:3]).relu(), m.state], 1),
+            "ethos-u",
+        ),
+        ["0.6"],
+    ),
     "nothing mended": (partial(shipped, relu_and_cat, "xnnpack"), []),
+}
+
+
+def trained(name, layout=None):
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Conv2d(2, 2, 1, bias=False), nn.BatchNorm2d(2), nn.ReLU())
+    exported, quantizer = BACKENDS[name].export(net, (X,)), BACKENDS[name].quantizer(is_qat=True)
+    return fix.prepare_qat_pt2e(exported, quantizer, options=fix.Options(layout=layout))
+
+
+def in_eval(model):
+    return fix.move_exported_model_to_eval(copy.deepcopy(model))
+
+
+# Each with whether its converted state has had other keys since release 0.6.
+TRAINED = {
+    "Arm's folded bias": (partial(trained, "ethos-u"), True),
+    "Cadence's norm": (partial(trained, "cadence"), False),
+    "XNNPACK's folded bias": (partial(trained, "xnnpack"), False),
 }
 
 
@@ -161,7 +189,13 @@ if __name__ == "__main__":
     for name, arguments in CONVERTED.items():
         model = converted(*arguments)
         saved[name] = model.state_dict(), model(X).detach()
-    for name, (make, _) in SHIPPED.items() if sys.argv[1] in ("a3f8aa6", "1513612") else ():
+    for name, (make, *_) in TRAINED.items() if sys.argv[1] == "40fe9e3" else ():
+        (model := make())(X.clone())
+        state, model = copy.deepcopy(model.state_dict()), fix.convert_pt2e(model)
+        saved[name] = state, copy.deepcopy(model.state_dict()), in_eval(model)(X.clone()).detach()
+    for name, (make, _) in (
+        SHIPPED.items() if sys.argv[1] in ("a3f8aa6", "1513612", "40fe9e3") else ()
+    ):
         (model := make())(X.clone())
         state, model = copy.deepcopy(model.state_dict()), fix.convert_pt2e(model)
         saved[name] = state, copy.deepcopy(model.state_dict()), model(X.clone()).detach()

@@ -1,8 +1,8 @@
-"""What we know of ExecuTorch's backends, and how to tell them without importing them.
+"""What we know of ExecuTorch's backends, and how to tell them apart without importing them.
 
 Lowering may delete a clip that is fused with the op before it, and leave the clipping to the
 integer result, which saturates. That works only if the range ends where the clip does.
-XNNPACK, Samsung and Vulkan keep the bounds with the fused op, and Qualcomm keeps the clip.
+XNNPACK and Samsung keep the bounds with the fused op, and Qualcomm keeps the clip.
 """
 
 from typing import NamedTuple
@@ -15,6 +15,9 @@ _ARMS_MARK = "_arm_annotation_info"  # in `meta["custom"]`
 
 
 class Backend(NamedTuple):
+    """What one backend needs of us. The defaults describe one that needs nothing."""
+
+    quantizer: str = ""  # the name of the class that its quantizers derive from, or hold
     deleted_clips: tuple[str, ...] = ()
     only_from_zero: bool = False  # It deletes only a clip from zero, and checks the upper bound.
     keeps_clips_after: tuple[str, ...] = ()  # Behind these ops, a clip is safe with any range.
@@ -22,37 +25,43 @@ class Backend(NamedTuple):
     fails_on_guards: bool = False  # Its passes raise on the node that checks the inputs' shapes.
 
 
-ARM = Backend(("relu", "hardtanh"), only_from_zero=True, fails_on_guards=True)
+ARM = Backend("TOSAQuantizer", ("relu", "hardtanh"), only_from_zero=True, fails_on_guards=True)
 CORTEX_M = Backend(
+    "CortexMQuantizer",
     ("relu", "hardtanh", "hardsigmoid", "clamp"),
     keeps_clips_after=("max_pool2d",),
     saturates_at_quant_min=True,
     fails_on_guards=True,
 )
-CADENCE = Backend(("relu",), keeps_clips_after=("add",))
-_BY_CLASS = {"TOSAQuantizer": ARM, "CortexMQuantizer": CORTEX_M, "CadenceAtenQuantizer": CADENCE}
+CADENCE = Backend("CadenceAtenQuantizer", ("relu",), keeps_clips_after=("add",))
+BACKENDS = {backend.quantizer: backend for backend in (ARM, CORTEX_M, CADENCE)}
 
 
 def backend_of(quantizer: object) -> Backend | None:
-    """That of the quantizer, or of one that it holds, as a `MixedQuantizer` does."""
-    found = [quantizer]
+    """Find the backend of a quantizer, or of one that it holds, as a `MixedQuantizer` does."""
+    # They are told apart by identity, because any two of Cadence's compare equal.
+    found, seen = [quantizer], {id(quantizer)}
     for each in found:
         for kind in type(each).mro():
-            if kind.__name__ in _BY_CLASS:
-                return _BY_CLASS[kind.__name__]
+            if kind.__name__ in BACKENDS:
+                return BACKENDS[kind.__name__]
         for value in getattr(each, "__dict__", {}).values():
             parts = value if isinstance(value, list | tuple) else [value]
-            found += [x for x in parts if isinstance(x, Quantizer) and x not in found]
+            found += [x for x in parts if isinstance(x, Quantizer) and id(x) not in seen]
+            seen.update(map(id, parts))
     return None
 
 
 def backend_by_marks(model: GraphModule) -> Backend:
-    """Where the quantizer is not known. Only Arm's leave a mark on what they annotate."""
+    """Tell the backend from the graph alone. Only Arm's quantizers leave a mark on it."""
     marks = (node.meta.get("custom", ()) for node in model.graph.nodes)
     return ARM if any(_ARMS_MARK in mark for mark in marks) else Backend()
 
 
 def mark_as_float(node: Node) -> None:
-    """Arm's and Cortex-M's passes take the quantize ops around a marked op into that op."""
+    """Clear Arm's mark of a quantized op, so that lowering leaves the op in float.
+
+    Arm's and Cortex-M's passes take the quantize ops around a marked op into that op.
+    """
     if (mark := node.meta.get("custom", {}).get(_ARMS_MARK)) is not None:
         node.meta["custom"] = {**node.meta["custom"], _ARMS_MARK: type(mark)(quantized=False)}

@@ -6,18 +6,22 @@ keeps, and so follow them into any other dict. They also go into the metadata th
 beside a state, which serves if the tensors are cloned. Neither adds a key.
 
 A scale is saved under a digest of how its tensor is computed. Ops that only move entries, and all
-that work on sizes and indices, do not count. So it fits every export of the same model.
+that work on sizes and indices, do not count. So it fits every export of the same model, though one
+export may quantize a tensor more often than another, as around a slice. If a tensor has several
+observers, their order tells them apart.
 """
 
 import hashlib
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 from torch.fx import GraphModule, Node
 
 from ..compat.fx import add_state_hooks
+from ..compat.names import FROM_NODE_KEY, is_observer
 from ..graph import ops
 from ..graph.index import GraphIndex
 from ..problems import Problem
@@ -42,7 +46,9 @@ _PART = (
 )
 
 State: TypeAlias = Mapping[str, Any]
-Scales: TypeAlias = dict[str, list[list[Any]]]  # by digest: each op's scale and zero point
+Scales: TypeAlias = dict[
+    str, list[list[Any]]
+]  # by digest: each op's scale, zero point and observer
 
 
 def _digest(value: object) -> str:
@@ -74,21 +80,47 @@ def _ops_by_tensor(model: GraphModule) -> dict[str, list[Node]]:
     return found
 
 
-def _scales_of(model: GraphModule) -> Scales:
-    return {key: [list(x.args[1:3]) for x in nodes] for key, nodes in _ops_by_tensor(model).items()}
+def observer_names(prepared: GraphModule) -> dict[str, str]:
+    """Map each name of an observer to its first name. A shared one has a name for each call."""
+    first: dict[int, str] = {}
+    modules = prepared.named_modules(remove_duplicate=False)
+    return {name: first.setdefault(id(x), name) for name, x in modules if is_observer(x)}
 
 
-def _matched(model: GraphModule, saved: Scales) -> dict[Node, list[Any]]:
-    """Another export may round a tensor more often, as around a view. If it has several scales,
-    only their order tells them apart, so there must be as many."""
+def _observer_numbers(nodes: list[Node], names: Mapping[str, str]) -> list[int]:
+    """Number the observers that these ops were made of, in the order of their first ops."""
+    origins = [next(iter(x.meta.get(FROM_NODE_KEY, ())), None) for x in nodes]
+    observers = [names.get(getattr(origin, "target", "")) for origin in origins]
+    numbers = {name: at for at, name in enumerate(dict.fromkeys(observers))}
+    return [numbers[name] for name in observers]
+
+
+def _scales_of(model: GraphModule, names: Mapping[str, str]) -> Scales:
+    return {
+        key: [
+            [*x.args[1:3], at] for x, at in zip(nodes, _observer_numbers(nodes, names), strict=True)
+        ]
+        for key, nodes in _ops_by_tensor(model).items()
+    }
+
+
+def _matched(model: GraphModule, names: Mapping[str, str], saved: Scales) -> dict[Node, list[Any]]:
+    """Find each op's saved scale and zero point: observer by observer, or else op by op.
+
+    Release 0.6 saved no observers' numbers, so there only their values tell them apart.
+    """
     own, matched = _ops_by_tensor(model), dict[Node, list[Any]]()
     for key in own.keys() | saved.keys():
-        nodes, qparams = own.get(key, []), saved.get(key, [])
-        if nodes and qparams and qparams.count(qparams[0]) == len(qparams):
-            qparams = qparams[:1] * len(nodes)
-        if len(nodes) != len(qparams):
-            raise RuntimeError(_OTHER_GRAPH.format(""))
-        matched |= dict(zip(nodes, qparams, strict=True))
+        nodes, entries = own.get(key, []), saved.get(key, [])
+        numbers = _observer_numbers(nodes, names)
+        by_observer = [list(x) for x in dict.fromkeys(map(tuple, entries))]
+        if len(by_observer) == len(set(numbers)):
+            entries = [by_observer[number] for number in numbers]
+        elif nodes and len({tuple(x[:2]) for x in entries}) == 1:
+            entries = entries[:1] * len(nodes)
+        if len(nodes) != len(entries):
+            raise RuntimeError(_OTHER_GRAPH.format(", and the layout of the release that saved it"))
+        matched |= {node: entry[:2] for node, entry in zip(nodes, entries, strict=True)}
     return matched
 
 
@@ -129,8 +161,14 @@ def lacks_scales(model: GraphModule, state: State, metadata: Mapping[str, Any]) 
     return _has_scales(model) and not brings
 
 
-def _save(model: GraphModule, state: State, prefix: str, metadata: dict[str, object]) -> None:
-    if scales := _scales_of(model):
+def _save(
+    names: Mapping[str, str],
+    model: GraphModule,
+    state: State,
+    prefix: str,
+    metadata: dict[str, object],
+) -> None:
+    if scales := _scales_of(model, names):
         metadata[_KEY] = scales
         own = {key.removeprefix(prefix): x for key, x in state.items() if key.startswith(prefix)}
         live = set(map(id, (*model.parameters(), *model.buffers())))  # as with `keep_vars`
@@ -147,7 +185,12 @@ def _set_scales(model: GraphModule, matched: dict[Node, list[Any]]) -> None:
 
 
 def _load(
-    model: GraphModule, state: State, prefix: str, metadata: Mapping[str, Any], *_: object
+    names: Mapping[str, str],
+    model: GraphModule,
+    state: State,
+    prefix: str,
+    metadata: Mapping[str, Any],
+    *_: object,
 ) -> None:
     own = model.state_dict(keep_vars=True)
     given = {key: state[prefix + key] for key in own if prefix + key in state}
@@ -157,7 +200,7 @@ def _load(
     carried = [getattr(given.get(key), _KEY, None) for key in weights]
     saved = next(filter(None, carried), metadata.get(_KEY))
     if saved:
-        matched = _matched(model, saved)
+        matched = _matched(model, names, saved)
     elif _KEY_OF_0_5 in metadata:
         matched = _matched_as_in_0_5(model, metadata[_KEY_OF_0_5])
     else:
@@ -188,6 +231,11 @@ def _load_into_body(
         _set_scales(model, _matched_as_in_0_5(model, metadata[_KEY_OF_0_5]))
 
 
-def save_scales_with_the_state(model: GraphModule, is_loop_body: bool) -> None:
-    if _has_scales(model):
-        add_state_hooks(model, *((None, _load_into_body) if is_loop_body else (_save, _load)))
+def save_scales_with_the_state(
+    model: GraphModule, names: Mapping[str, str], is_loop_body: bool
+) -> None:
+    """Add the hooks that save and load the scales. `names` is from `observer_names`."""
+    if _has_scales(model) and is_loop_body:
+        add_state_hooks(model, None, _load_into_body)
+    elif _has_scales(model):
+        add_state_hooks(model, partial(_save, names), partial(_load, names))

@@ -1,7 +1,6 @@
 """What surrounds the grouping in one call of `prepare`: the options, the checks and the edits."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 from torch.fx import GraphModule, Node
 
@@ -9,17 +8,18 @@ from ..compat.backends import Backend, backend_by_marks
 from ..graph.devices import device_of, move_scalars
 from ..graph.index import GraphIndex
 from ..graph.storages import StorageCache
-from ..options import PATTERN_OPTIONS, Options
+from ..options import BASE_LAYOUTS, PATTERN_OPTIONS, Options
 from ..problems import warn_of
 from ..sharing import floating
 from ..sharing.annotations import SpecBySite, check_classes, checked_specs
-from ..sharing.clips import find_lost_clips, sides_of_clips
+from ..sharing.clips import cuts_a_link, find_lost_clips, present_sides
 from ..sharing.fusion import fused_kernels
 from ..sharing.groups import Grouping
 from ..sharing.implicit import Rule
 from ..sharing.older import older_kernels, older_sides
 from ..sharing.patterns import OpIndex
 from ..sharing.resolution import Resolution, resolve
+from ..sites import op_of
 from . import checks
 from .insertion import Inserter
 from .keep_float import put_observers_first, write_annotations
@@ -28,32 +28,15 @@ from .observers import ObserverBySite, makes_own_observers
 from .write_edges import find_write_edges
 
 
-class SharingPlan(NamedTuple):
-    resolution: Resolution  # without the ops in float
-    rule: Rule  # for the links
-    kept_float: set[Node]
-
-
-def _ops_in_float(index: GraphIndex, resolution: Resolution, options: Options) -> set[Node]:
-    ops = OpIndex(index.model).ops(options.keep_float)
-    if ops and options.layout is None:
-        ops = fused_kernels(index, resolution.specs).whole(ops)
-    elif ops and options.layout == "0.5":
-        ops = older_kernels(index.float_edges(), resolution.specs).whole(ops)
-    return floating.with_their_weights(ops, index.edges()) if ops else ops
-
-
-def make_plan(
-    index: GraphIndex, resolution: Resolution, options: Options, backend: Backend
-) -> SharingPlan:
-    """Apply the user's options and the backend's needs to the resolved specs, before any union."""
-    if kept_float := _ops_in_float(index, resolution, options):
-        resolution = resolve(floating.without_ops(resolution, kept_float), options.fallback_spec)
-    rule = Rule(OpIndex(index.model).ops(options.isolate), options.exact)
-    if options.layout != "0.4":
-        find_sides = older_sides if options.layout else sides_of_clips
-        rule = replace(rule, sides=find_sides(index, resolution, rule, backend))
-    return SharingPlan(resolution, rule, kept_float)
+def _ops_in_float(
+    index: GraphIndex, resolution: Resolution, matching: set[Node], layout: str | None
+) -> set[Node]:
+    """Extend the ops that `keep_float` matches to their fused kernels and their weights."""
+    if layout is None:
+        matching = fused_kernels(index, resolution.specs).whole(matching)
+    elif layout == "0.5":
+        matching = older_kernels(index.float_edges(), resolution.specs).whole(matching)
+    return floating.with_their_weights(matching, index.edges())
 
 
 class Planner:
@@ -69,6 +52,8 @@ class Planner:
         self.model, self.index, self.options = model, GraphIndex(model, storages), options
         self.backend = backend or backend_by_marks(model)
         self.kept_float: set[Node] = set()
+        # The values of `Options.layout` and `Options.writes` known to give other observers.
+        self.unlike: set[str | None] = set()
 
     def checked_specs(self) -> SpecBySite:
         specs, names = checked_specs(self.model), OpIndex(self.model)
@@ -78,13 +63,34 @@ class Planner:
             names.require(option, getattr(self.options, option))
         return specs
 
+    def _without_float_ops(self, resolution: Resolution) -> Resolution:
+        index, options = self.index, self.options
+        if not (matching := OpIndex(self.model).ops(options.keep_float)):
+            return resolution
+        ops = {x: _ops_in_float(index, resolution, matching, x) for x in BASE_LAYOUTS}
+        annotated = {op_of(site) for site, spec in resolution.specs.items() if spec}
+        self.kept_float = ops[options.base_layout]
+        self.unlike |= {x for x in ops if (ops[x] ^ self.kept_float) & annotated}
+        return resolve(floating.without_ops(resolution, self.kept_float), options.fallback_spec)
+
     def apply_options(self, resolution: Resolution) -> tuple[Resolution, Rule]:
-        """The specs that are left once some ops are in float, and the rule for their links."""
-        resolution, rule, self.kept_float = make_plan(
-            self.index, resolution, self.options, self.backend
-        )
-        self.index.writes = find_write_edges(self.index, self.options.writes, resolution.specs)
-        checks.check_keywords(self.index.nodes, self.kept_float)
+        """Return the specs that are left once some ops are in float, and the rule for links."""
+        index, options = self.index, self.options
+        resolution = self._without_float_ops(resolution)
+        rule = Rule(OpIndex(self.model).ops(options.isolate), options.exact)
+        if options.layout:
+            sides = older_sides(index, resolution, rule, self.backend, options.layout)
+        else:
+            sides = present_sides(index, resolution, rule, self.backend)
+        rule = replace(rule, sides=sides)
+        if sides and cuts_a_link(resolution, rule):
+            self.unlike.add("0.4")
+        index.writes = find_write_edges(index, options.writes, resolution.specs)
+        if index.storages and options.writes == "in-place":
+            stocks = find_write_edges(index, "buffers", resolution.specs)
+            if set(stocks.blocked) != set(index.writes.blocked):
+                self.unlike.add("buffers")
+        checks.check_keywords(index.nodes, self.kept_float)
         return resolution, rule
 
     def check(self, grouping: Grouping, observers: ObserverBySite) -> None:

@@ -4,13 +4,14 @@ from collections.abc import Iterable
 
 from torch.fx import GraphModule
 
+from ..compat.backends import BACKENDS, Backend
 from ..compat.flow import prepare_record
-from ..options import LAYOUTS, WRITES, Options
+from ..options import BASE_LAYOUTS, WRITES, Options
 from ..problems import Problem
 from ..sites import Site, Source
 
 _OPTIONS, _PROBLEMS = "torchao_pt2e_fix_links", "torchao_pt2e_fix_remarks"
-_ALIKE = "torchao_pt2e_fix_alike"
+_ALIKE, _BACKEND = "torchao_pt2e_fix_alike", "torchao_pt2e_fix_backend"
 
 
 def record_options(prepared: GraphModule, options: Options) -> None:
@@ -27,13 +28,22 @@ def recorded_options(prepared: GraphModule) -> Options:
     return Options(**prepared.meta.get(_OPTIONS, {}))
 
 
+def record_backend(prepared: GraphModule, backend: Backend) -> None:
+    """Note the backend for convert and the report, which do not get the quantizer."""
+    setattr(prepare_record(prepared), _BACKEND, backend.quantizer)
+
+
+def recorded_backend(prepared: GraphModule) -> Backend:
+    return BACKENDS.get(getattr(prepare_record(prepared), _BACKEND, ""), Backend())
+
+
 def record_alike(prepared: GraphModule, alike: set[str | None]) -> None:
     """Keep the values of `Options.layout` and `Options.writes` that give the same observers."""
     setattr(prepare_record(prepared), _ALIKE, alike)
 
 
 def recorded_alike(prepared: GraphModule) -> set[str | None]:
-    return getattr(prepare_record(prepared), _ALIKE, {*LAYOUTS, *WRITES})
+    return getattr(prepare_record(prepared), _ALIKE, {*BASE_LAYOUTS, *WRITES})
 
 
 def record_problems(prepared: GraphModule, problems: Iterable[Problem]) -> None:

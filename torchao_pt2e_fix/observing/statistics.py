@@ -50,6 +50,14 @@ def qparams_of(observer: Any) -> tuple[torch.Tensor, torch.Tensor]:
     return observer.calculate_qparams()
 
 
+def range_of_grid(observer: torch.nn.Module) -> Range:
+    """Return the least and the greatest value that the observer's integers can stand for."""
+    (scale, zero), (low, high) = qparams_of(observer), limits_of(observer)
+    return float(((low - zero.double()) * scale).min()), float(
+        ((high - zero.double()) * scale).max()
+    )
+
+
 def rounded(value: torch.Tensor, scale: Any, zero: Any, limits: tuple[int, int]) -> torch.Tensor:
     """`value` after a quantize and a dequantize op, with their bits. It makes one new tensor."""
     return (value * (1 / scale)).round_().clamp_(limits[0] - zero, limits[1] - zero).mul_(scale)

@@ -7,12 +7,14 @@ range. Once the relu shares its observer with `other`, that range reaches below 
 is lost. `compat/backends.py` says which backend deletes which clips.
 
 So such a clip shares only with tensors that stay within its bounds. The links that we leave out
-are between two sites of one tensor, where they cost one requantization and no op needs them.
+are between two sites of one tensor, where they cost one requantization and no op needs them. A link
+that stays in error ruins the model, so a tensor whose bounds are in doubt counts as passing them.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 
 import networkx as nx
 from torch.fx import Node
@@ -21,7 +23,7 @@ from ..compat.backends import Backend
 from ..compat.names import QuantizationSpec
 from ..compat.observers import integer_limits
 from ..graph import ops
-from ..graph.bounds import Bounds, BoundsChecker, clip_bounds
+from ..graph.bounds import Bounds, clip_bounds, find_bounds
 from ..graph.index import GraphIndex
 from ..problems import Problem
 from ..sites import EdgeOrNode, tensor_of
@@ -30,8 +32,15 @@ from .resolution import Resolution
 
 _CANNOT_SATURATE = (
     "This backend's lowering leaves this clip to the saturation of its integer result. But with "
-    "this spec the least integer does not stand for the clip's lower bound, so the lowered model "
-    "loses it. Use affine activations over the whole range of their dtype, or keep it in float."
+    "this spec the range reaches beyond the clip's bounds, so the lowered model {}"
+)
+_LOSES_IT = (
+    "loses the clip. Clip at bounds that enclose zero, use affine activations over the whole range "
+    "of their dtype, or keep the clip in float."
+)
+_CLIPS_LOWER = (
+    "clips {} of its {} quantization steps lower than in Python. One step costs a few dB, and "
+    "many ruin the model. To avoid that, let quant_min be the least integer of the dtype."
 )
 
 
@@ -81,29 +90,56 @@ def sites_around(
 
 
 def sides_of_clips(
-    index: GraphIndex, resolution: Resolution, rule: Rule, backend: Backend
+    resolution: Resolution,
+    rule: Rule,
+    backend: Backend,
+    test_for: Callable[[Bounds], Callable[[Node], bool]],
 ) -> dict[EdgeOrNode, Hashable]:
-    """For each site that may share with fused clips, their bounds. See `Rule.sides`."""
+    """Label each site that may share with fused clips by those clips' bounds. See `Rule.sides`.
+
+    `test_for(bounds)` gives the function that tells whether a tensor stays within them.
+    """
     by_bounds = defaultdict(list)
     for clip, bounds in fused_clips(resolution, backend).items():
         by_bounds[bounds].append(clip)
     sides: dict[EdgeOrNode, Hashable] = {}
     for bounds, clips in by_bounds.items():
-        is_safe = BoundsChecker(index, bounds).stays_within
-        for site in sites_around(clips, resolution, rule, is_safe):
+        for site in sites_around(clips, resolution, rule, test_for(bounds)):
             sides[site] = sides.get(site), bounds
     return sides
 
 
+def present_sides(
+    index: GraphIndex, resolution: Resolution, rule: Rule, backend: Backend
+) -> dict[EdgeOrNode, Hashable]:
+    """`sides_of_clips`, with the bounds that follow from the graph alone."""
+    known = find_bounds(index) if backend.deleted_clips else {}
+
+    def test_for(bounds: Bounds) -> Callable[[Node], bool]:
+        return lambda x: min(bounds[0], 0) <= known[x][0] and known[x][1] <= max(bounds[1], 0)
+
+    return sides_of_clips(resolution, rule, backend, test_for)
+
+
+def cuts_a_link(resolution: Resolution, rule: Rule) -> bool:
+    """Whether the rule's sides keep apart two sites that stock would link."""
+    pairs = [list(pair) for pair in resolution.shared.items()]
+    agreeing = replace(rule, sides={}).agreeing(resolution.specs)
+    linked = pairs + [sites for sites in agreeing if rule.links(sites, sites)]
+    return any(len(set(map(rule.sides.get, sites))) > 1 for sites in linked)
+
+
 def find_lost_clips(resolution: Resolution, backend: Backend) -> list[Problem]:
-    """The fused clips whose own specs defeat the saturation, whatever they share with."""
-    lost = []
-    for clip, (low, _) in fused_clips(resolution, backend).items():
-        if isinstance(spec := resolution.specs[clip], QuantizationSpec):
-            least, _ = integer_limits(spec.dtype) or (None, None)
-            has_room_below = (
-                spec.quant_min not in (None, least) and not backend.saturates_at_quant_min
-            )
-            if low > 0 or low == 0 and (has_room_below or "symmetric" in str(spec.qscheme)):
-                lost.append(clip)
-    return [Problem.at("clip-lost", _CANNOT_SATURATE, *lost)] if lost else []
+    """Find the fused clips whose own specs defeat the saturation, whatever they share with."""
+    problems = []
+    for clip, (low, high) in fused_clips(resolution, backend).items():
+        if not isinstance(spec := resolution.specs[clip], QuantizationSpec):
+            continue
+        least, most = integer_limits(spec.dtype) or (0, 0)
+        spare = 0 if spec.quant_min is None else spec.quant_min - least
+        if low > 0 or high < 0 or 0 in (low, high) and "symmetric" in str(spec.qscheme):
+            problems.append(Problem.at("clip-lost", _CANNOT_SATURATE.format(_LOSES_IT), clip))
+        elif low == 0 and spare > 0 and not backend.saturates_at_quant_min:
+            effect = _CLIPS_LOWER.format(spare, most - least + 1)
+            problems.append(Problem.at("clip-lost", _CANNOT_SATURATE.format(effect), clip))
+    return problems

@@ -1,7 +1,11 @@
-"""The rules of sharing that `Options.layout` brings back. No other code depends on them.
+"""The rules of sharing of earlier releases, which `Options.layout` brings back.
 
 0.4   `keep_float` may split a fused kernel, and a fused clip shares with anything.
 0.5   Any spec on an input starts a kernel. Only Arm's relus are kept apart, by lists of names.
+0.6   What may share with a fused clip is decided by trial runs, in `older_bounds.py`.
+
+The rules for clips run only under their layout. The one for kernels also runs for any model with
+`keep_float` or a `MixedQuantizer`, to tell whether that model can load a state from 0.5.
 """
 
 import operator
@@ -14,9 +18,10 @@ from ..graph import ops
 from ..graph.index import GraphIndex
 from ..sites import Edge, EdgeOrNode
 from .annotations import SpecBySite
-from .clips import fused_clips, sites_around
+from .clips import sides_of_clips
 from .fusion import FusedKernels
 from .implicit import Rule
+from .older_bounds import BoundsChecker
 from .resolution import Resolution
 
 _NEVER_NEGATIVE = {"relu", "relu6", "sigmoid", "hardsigmoid", "softmax", "exp", "abs", "sqrt"}
@@ -53,12 +58,13 @@ def _non_negative(index: GraphIndex) -> set[Node]:
 
 
 def older_sides(
-    index: GraphIndex, resolution: Resolution, rule: Rule, backend: Backend
+    index: GraphIndex, resolution: Resolution, rule: Rule, backend: Backend, layout: str
 ) -> dict[EdgeOrNode, Hashable]:
-    """What `clips.sides_of_clips` gave in 0.5."""
-    relus = list(fused_clips(resolution, ARM))
-    if backend != ARM or not relus:
-        return {}
-    return dict.fromkeys(
-        sites_around(relus, resolution, rule, _non_negative(index).__contains__), True
-    )
+    """Return what `clips.present_sides` gave in the release `layout`."""
+    if layout == "0.6":
+        return sides_of_clips(
+            resolution, rule, backend, lambda bounds: BoundsChecker(index, bounds).stays_within
+        )
+    if layout == "0.5" and backend == ARM:
+        return sides_of_clips(resolution, rule, ARM, lambda _: _non_negative(index).__contains__)
+    return {}

@@ -8,13 +8,15 @@ the write lands on a copy of `v` that nothing reads:
     copy_(v, y)                      copy_(v, y)
     fc(*h)*                          fc(*alias(h))*
 
-    protect    before the quantizer sees the model      out_of_place.py, assignments.py
+    protect    before the quantizer sees the model      out_of_place.py, assignments.py,
+                                                        constraints.py
     check      once it has annotated                    lost.py
     clear      likewise                                 clearing.py
                while `prepare` inserts observers        observing/write_edges.py
     hide       around convert's `constant_fold`         buffers.py
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from torch.fx import GraphModule
@@ -23,10 +25,11 @@ from ..compat.names import Quantizer
 from ..graph import ops
 from ..graph.editing import SetAside
 from ..graph.storages import Storage, StorageCache
-from ..options import LAYOUTS, WRITES, Options
+from ..options import BASE_LAYOUTS, WRITES, Options
 from ..problems import Problem, warn_of
 from . import lost
 from .assignments import assign_results, bypass_copies, can_be_assigned, keep_writing_blocks
+from .constraints import apply_constraints
 from .lost import BUFFER, INPUT, INTERMEDIATE, WriteCount, count_writes
 from .views import can_be_traced, is_copy_by_strides
 
@@ -60,6 +63,7 @@ class Writes:
     counts: list[WriteCount] = field(default_factory=list)  # before the quantizer's own passes
     storages: StorageCache = field(default_factory=StorageCache)
     counters: SetAside | None = None
+    constrained: set[Hashable] = field(default_factory=set)  # See `constraints.py`.
     # The values of `Options.writes` and `Options.layout` that would give other observers.
     unlike: set[str | None] = field(default_factory=set)
 
@@ -80,9 +84,10 @@ class Writes:
         if INTERMEDIATE in at_risk:
             write_out_of_place(model, storages, joins_in_float=True)
             self.unlike.add("buffers")
-        if BUFFER in at_risk and not options.layout:
+        if BUFFER in at_risk and not options.base_layout:
             if counters := lost.find_counters(model, self.storages.of(model)):
                 self.counters = SetAside(model, counters)
+            self.constrained = apply_constraints(model, self.storages.of(model))
         self._assign(model, at_risk, options)
         keep_writing_blocks(model)
         self.counts = count_writes(model, self.storages.of(model))
@@ -93,20 +98,23 @@ class Writes:
             x for x in self.storages.of(model) if is_rewritable_state(x) and x.base.op in at_risk
         ]
         if any(map(can_be_traced, state)):
-            self.unlike |= set(LAYOUTS) - {options.layout}
-        if state and options.layout != "0.4":
+            self.unlike |= set(BASE_LAYOUTS) - {options.base_layout}
+        if state and options.base_layout != "0.4":
             assign_results(state)
-            for storage in self.storages.of(model) if options.layout is None else ():
+            for storage in self.storages.of(model) if options.base_layout is None else ():
                 if storage.is_state and can_be_traced(storage):
                     bypass_copies(storage)
             model.recompile()
 
-    def check(self, model: GraphModule, options: Options) -> list[Problem]:
+    def check(self, model: GraphModule, options: Options, is_qat: bool) -> list[Problem]:
         """Raise or warn if the quantizer's own passes have lost a write all the same."""
         if not self.has_any:
             return []
         now = count_writes(model, self.storages.of(model))
-        warn_of(found := lost.find_lost_writes(self.counts, now, options.layout != "0.4"))
+        # Training moves a constrained weight again, so in QAT its write is needed.
+        before = [x for x in self.counts if is_qat or self.constrained.isdisjoint(x.keys)]
+        now = [x for x in now if self.constrained.isdisjoint(x.keys) or is_qat]
+        warn_of(found := lost.find_lost_writes(before, now, options.base_layout != "0.4"))
         return found
 
     def clear(self, model: GraphModule, options: Options) -> list[Problem]:
@@ -119,5 +127,5 @@ class Writes:
         if cleared.has_moved_observers:
             self.unlike.add("buffers")
         if cleared.has_parted_values:
-            self.unlike |= set(LAYOUTS) - {options.layout}
+            self.unlike |= set(BASE_LAYOUTS) - {options.base_layout}
         return cleared.in_float

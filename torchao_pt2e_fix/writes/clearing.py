@@ -225,7 +225,7 @@ def clear_observers(model: GraphModule, written: list[Storage], options: Options
     clearing.run(model, storages)
     nodes, floated = list(model.graph.nodes), clearing.floated
     writes = [node for node in nodes if node in floated and ops.written_operands(node)]
-    if options.layout is None:
+    if options.base_layout is None:
         floated |= ties
     if floated or clearing.moved:
         apart = resolve(_without_links_across(resolution, clearing), options.fallback_spec)

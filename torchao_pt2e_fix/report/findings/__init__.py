@@ -16,11 +16,11 @@ from ...compat.names import (
     FixedQParamsQuantizationSpec,
     QuantizationSpec,
 )
-from ...converting.biases import derived_scale
 from ...graph import ops
 from ...graph.index import GraphIndex
 from ...norms.modes import ops_in_train_mode
 from ...observing.checks import find_doubtful_specs
+from ...observing.derived_scales import derived_scale
 from ...observing.keep_float import KEPT_FLOAT
 from ...observing.notices import find_notices
 from ...observing.records import recorded_problems

@@ -29,7 +29,7 @@ from ...graph.constants import Constants
 from ...graph.ops import attribute, graphs_of
 from ...norms.modes import set_eval_in_place
 from ...observing.copying import copy_model
-from ...observing.records import recorded_options
+from ...observing.records import record_backend, recorded_backend, recorded_options
 from ...sites import EdgeOrNode, tensor_of
 from ..prepared_graph import PreparedGraph
 
@@ -160,6 +160,7 @@ class Replica:
         for graph in graphs_of(model):
             # The runner follows the user's model by its record, so this one gets its own.
             mark_prepared(graph, {}, bool(prepared_for_qat(snapshot)))
+            record_backend(graph, recorded_backend(snapshot))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The user's own conversion will say it all.
             converted = convert_pt2e(model)

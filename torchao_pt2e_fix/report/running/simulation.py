@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from ...calibrating.batches import Arguments
 from ...compat.observers import cache_qparams
-from ...converting.biases import make_room_for_biases
+from ...converting import adjust_scales
 from ...observing.statistics import Range
 from ...sites import EdgeOrNode, tensor_of
 from ..grid import hull
@@ -40,7 +40,7 @@ class Simulation:
         self.erased: list[Part] = []  # Each counts as an output of its own.
         for observer in replica.observers():
             cache_qparams(observer)
-        make_room_for_biases(self.prepared.model, not self.prepared.options.layout)
+        adjust_scales(self.prepared.model)
         self.sites: dict[int, list[EdgeOrNode]] = defaultdict(list)
         for site, group in self.prepared.grouping.group_of.items():
             self.sites[group].append(site)
