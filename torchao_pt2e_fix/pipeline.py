@@ -17,10 +17,12 @@ from torch.nn import Module
 
 from . import guarding, norms
 from .compat.backends import Backend, backend_of
+from .compat.flow import prepared_for_qat
 from .compat.names import Quantizer
 from .converting import adjust_scales, biases
 from .converting.dropped import delete_unread_tensors, drop_state, keep_a_parameter
 from .converting.fences import fence_float_ops, separate_float_readers
+from .converting.folded_biases import observe_folded_biases
 from .converting.saved_scales import observer_names, save_scales_with_the_state
 from .converting.trained_scales import keep_trained_scales
 from .graph.collector import collector_paused
@@ -28,7 +30,7 @@ from .graph.editing import SetAside
 from .graph.ops import GUARDS, graphs_of
 from .layouts import add_layout_hooks
 from .norms.pairs import CONVS
-from .observing.notices import find_lack_of_rounding
+from .observing.notices import find_lack_of_annotations, find_lack_of_rounding
 from .observing.planner import Planner
 from .observing.records import record_problems, recorded_alike, recorded_backend, recorded_options
 from .options import BASE_LAYOUTS, WRITES, Options
@@ -36,7 +38,7 @@ from .prepare import Callback, prepare
 from .problems import Problem, warn_of
 from .sharing.patterns import OpIndex
 from .writes import Writes
-from .writes.buffers import hide_written_tensors, reveal_written_tensors
+from .writes.buffers import hide_written_tensors, merge_buffer_names, reveal_written_tensors
 
 
 class StockStep(NamedTuple):
@@ -166,10 +168,13 @@ def clear_observers_from_writes(call: Call) -> None:
     call.problems += call.writes.clear(call.model, call.options)
 
 
-def check_that_training_rounds(call: Call) -> None:
-    """With a quantizer that is set up for PTQ, QAT would only train the float model."""
+def check_that_something_is_quantized(call: Call) -> None:
+    """Warn if the quantizer annotated no layer, or if QAT would only train the float model."""
+    backend = call.backend or Backend()
+    if not call.is_loop_body:
+        warn_of(x for x in find_lack_of_annotations(call.model, backend) if x.sites)
     if call.is_qat:
-        warn_of(problems := find_lack_of_rounding(call.model))
+        warn_of(problems := find_lack_of_rounding(call.model, backend))
         call.problems += problems
 
 
@@ -222,7 +227,7 @@ OBSERVE = (
     drop_patterns_that_do_not_fit,
     announce_preparing,
     clear_observers_from_writes,
-    check_that_training_rounds,
+    check_that_something_is_quantized,
     insert_observers,
     put_counters_back,
     keep_problems_for_the_report,
@@ -254,7 +259,7 @@ def drop_guard_against_stocks_convert(call: Call) -> None:
 def read_layout(call: Call) -> None:
     """torchao's convert drops the prepared model's record."""
     call.options, call.alike = recorded_options(call.model), recorded_alike(call.model)
-    call.backend = recorded_backend(call.model)
+    call.backend, call.is_qat = recorded_backend(call.model), bool(prepared_for_qat(call.model))
 
 
 def announce_converting(call: Call) -> None:
@@ -267,6 +272,17 @@ def use_trained_scales(call: Call) -> None:
     """Convert would compute the scales anew, and not always as QAT did."""
     if call.options.layout != "0.4":
         warn_of(keep_trained_scales(call.model))
+
+
+def quantize_folded_biases(call: Call) -> None:
+    """Quantize the bias that folding a norm will give a conv, if the backend needs integers."""
+    if call.backend and call.backend.needs_integer_bias and not call.options.layout:
+        observe_folded_biases(call.model)
+
+
+def give_each_buffer_one_name(call: Call) -> None:
+    """Undo a quantizer's renaming of a written buffer, which export cannot lower."""
+    merge_buffer_names(call.model)
 
 
 def fit_scales_to_the_backend(call: Call) -> None:
@@ -313,7 +329,7 @@ def save_scales_with_state(call: Call) -> None:
 @collector_paused()
 def fold_fused_norms(call: Call) -> None:
     """Training is over, so the statistics are final."""
-    norms.fold_fused_norms(call.model)
+    warn_of(norms.fold_fused_norms(call.model, call.is_qat))
 
 
 TIDY = (
@@ -350,6 +366,8 @@ TO_OPS = (
     read_layout,
     announce_converting,
     use_trained_scales,
+    quantize_folded_biases,
+    give_each_buffer_one_name,
     fit_scales_to_the_backend,
     clamp_saturating_biases,
     note_which_ops_share_a_scale,

@@ -75,3 +75,18 @@ def test_a_state_records_its_layout_and_other_tensors_load_freely():
         make().load_state_dict(state)
     present.load_state_dict({"a.bias": torch.ones(2)}, strict=False)
     assert present.a.bias.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("name", SAVED["TRAINED"])
+def test_what_qat_saved_in_0_6_opens(name):
+    make, has_other_keys = SAVED["TRAINED"][name]
+    trained, converted, output = torch.load(SAVED["FOLDER"] / "40fe9e3.pt")[name]
+    models = [make(), make(layout="0.6")]
+    for model in models:
+        model.load_state_dict(trained)
+    present, old = map(OURS.convert, models)
+    if has_other_keys:
+        check_refused(present, converted, "0.6")
+    for model in [old] if has_other_keys else [old, present]:
+        model.load_state_dict(converted)
+        torch.testing.assert_close(SAVED["in_eval"](model)(X.clone()), output, atol=1e-6, rtol=0)

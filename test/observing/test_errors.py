@@ -55,7 +55,7 @@ def erased(node):
 @pytest.mark.parametrize(
     ("inputs", "words"),
     [
-        (lambda x, op: {x: Shared(x)}, "has no annotation. Annotate it"),
+        (lambda x, op: {x: Shared((op, op))}, "has no annotation. Annotate it"),
         (lambda x, op: {x: Shared((op, x))}, "is reversed. An edge is (producer, consumer)"),
         (lambda x, op: {x: derived(op)}, "has no annotation"),
         (lambda x, op: {x: Shared(erased(x))}, "neg_default was erased"),

@@ -18,8 +18,8 @@ from ..compat.flow import prepared_for_qat
 from ..compat.names import is_observer
 from ..graph.index import GraphIndex
 from ..problems import warn_of
-from .batches import Batches, NotFinite
-from .feeder import ObserverFeeder, find_observers_without_data
+from .batches import Batches
+from .feeder import NotFinite, ObserverFeeder, find_observers_without_data
 from .floors import FloorFinder
 from .non_finite import find_harm
 from .runs import StateRestorer, progress
@@ -45,7 +45,7 @@ def require_prepared(model: object, function: str) -> None:
 class Calibration:
     def __init__(self, model: GraphModule, masks: bool = True) -> None:
         self.model, self.index = model, GraphIndex(model)
-        self.restorer = StateRestorer(self.index)
+        self.restorer, self.number = StateRestorer(self.index), 0
         self.finder = FloorFinder(self.index, self.restorer) if masks else None
         self.feeder = ObserverFeeder(self.index, self.finder.candidates if self.finder else ())
 
@@ -56,8 +56,9 @@ class Calibration:
             self._as_forward(),
             progress("Calibrating", batches.expected, "batch") as tick,
         ):
-            for number, arguments in enumerate(batches, start=1):
-                with batches.failure_explained(arguments, number):
+            for arguments in batches:
+                self.number += 1
+                with batches.failure_explained(arguments, self.number):
                     self.model(*self.restorer.own_inputs(arguments))
                 tick()
 
@@ -79,7 +80,7 @@ class Calibration:
                 return self.feeder.feed(inputs, floors)
         except NotFinite:
             if harm := find_harm(self.feeder.observers, self.restorer, arguments, floors):
-                raise NotFinite(harm) from None
+                raise ValueError(f"Batch {self.number} {harm}") from None
         return self.feeder.feed(arguments, floors, is_checked=True)
 
 

@@ -19,10 +19,6 @@ _CONSTANTS = (bool, int, float, str, type(None))
 Arguments = tuple[object, ...]
 
 
-class NotFinite(Exception):
-    """An observer would get a NaN or an inf."""
-
-
 def _has_structure(value: object, example: object) -> bool:
     """Whether `value` is nested as the placeholders in `example` are."""
     if isinstance(example, Mapping):
@@ -45,7 +41,7 @@ def _structured_like(value: Any, example: Any) -> Any:
     return value
 
 
-def _mismatch(value: object, placeholder: Node) -> str | None:
+def _mismatch(value: object, placeholder: Node, is_first: bool = True) -> str | None:
     """How a tensor differs from what the model was exported for, if it does."""
     example = placeholder.meta.get("val") if isinstance(placeholder, Node) else None
     if not isinstance(value, torch.Tensor) or not isinstance(example, torch.Tensor):
@@ -59,10 +55,10 @@ def _mismatch(value: object, placeholder: Node) -> str | None:
         f"exported for {example.dtype} {tuple(example.shape)}. "
     )
     if differing == [0] and value.ndim == example.ndim:
-        return found + (
-            "The batch size is static, so a short last batch does not fit. Pass drop_last=True to "
-            "the DataLoader, or export with a dynamic batch size."
-        )
+        remedy = f"Give each batch {len(example)} samples"
+        if not is_first and len(value) < len(example):
+            remedy = "If this is a short last batch, pass drop_last=True to the DataLoader"
+        return found + f"The batch size is static. {remedy}, or export with a dynamic batch size."
     return found + "Export with dynamic shapes, or pad the batch. If that is a label, leave it out."
 
 
@@ -142,12 +138,10 @@ class Batches:
             yield
         except Exception as error:
             failed = f"The model failed on batch {number} of {self.name}"
-            values, placeholders = map(tree_leaves, (arguments, self.examples))
-            if isinstance(error, NotFinite):
-                raise ValueError(f"Batch {number} {error}") from None
-            if cause := next(filter(None, map(_mismatch, values, placeholders)), None):
-                raise ValueError(f"{failed}: {cause}") from error
-            if hasattr(error, "add_note"):
+            for value, example in zip(*map(tree_leaves, (arguments, self.examples)), strict=False):
+                if cause := _mismatch(value, example, is_first=number == 1):
+                    raise ValueError(f"{failed}: {cause}") from error
+            if hasattr(error, "add_note"):  # Python has notes from 3.11 on.
                 error.add_note(f"{failed}.")
             raise
 

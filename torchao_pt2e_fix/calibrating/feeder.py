@@ -14,7 +14,7 @@ from ..graph.index import GraphIndex
 from ..graph.ops import graphs_of
 from ..observing.statistics import calibrated_range, inner, is_finite, is_waiting_for_calibration
 from ..problems import Problem
-from .batches import Arguments, NotFinite
+from .batches import Arguments
 from .floors import Floors
 from .runs import Run
 
@@ -25,6 +25,10 @@ _NO_DATA = (
     "This tensor's observer has seen no data, so convert gives it a scale of 1. Calibrate on "
     "inputs that reach this part of the model, or keep it in float."
 )
+
+
+class NotFinite(Exception):
+    """An observer would get a NaN or an inf."""
 
 
 def tolerates_non_finite(observer: torch.nn.Module, value: torch.Tensor) -> bool:

@@ -2,7 +2,9 @@
 
 Lowering may delete a clip that is fused with the op before it, and leave the clipping to the
 integer result, which saturates. That works only if the range ends where the clip does.
-XNNPACK and Samsung keep the bounds with the fused op, and Qualcomm keeps the clip.
+XNNPACK and Samsung keep the bounds with the fused op, and Qualcomm keeps the clip. Vulkan's fusion
+drops the relu after a quantized add, as in `cat([(a + b).relu(), c * d])`. There is no rule for
+that here: `explain(lower=...)` finds such faults by measuring.
 """
 
 from typing import NamedTuple
@@ -23,18 +25,40 @@ class Backend(NamedTuple):
     keeps_clips_after: tuple[str, ...] = ()  # Behind these ops, a clip is safe with any range.
     saturates_at_quant_min: bool = False  # and not only at the least integer of the dtype
     fails_on_guards: bool = False  # Its passes raise on the node that checks the inputs' shapes.
+    needs_integer_bias: bool = False  # It leaves a conv with a float bias out of its delegate.
+    supports_qat: bool = True
+    supports_dynamic: bool = False
+    quantizes_by_row: bool = False  # Its runtime gives each row of a dynamic input its own scale.
+    export_advice: str = ""  # what its quantizer needs of an export, to annotate the layers
 
 
-ARM = Backend("TOSAQuantizer", ("relu", "hardtanh"), only_from_zero=True, fails_on_guards=True)
+ARM = Backend(
+    "TOSAQuantizer",
+    ("relu", "hardtanh"),
+    only_from_zero=True,
+    fails_on_guards=True,
+    needs_integer_bias=True,
+)
 CORTEX_M = Backend(
     "CortexMQuantizer",
     ("relu", "hardtanh", "hardsigmoid", "clamp"),
     keeps_clips_after=("max_pool2d",),
     saturates_at_quant_min=True,
     fails_on_guards=True,
+    supports_qat=False,
+    export_advice="Cortex-M quantizes a conv only if its input is channels-last, so export with "
+    "inputs from x.to(memory_format=torch.channels_last).",
 )
-CADENCE = Backend("CadenceAtenQuantizer", ("relu",), keeps_clips_after=("add",))
-BACKENDS = {backend.quantizer: backend for backend in (ARM, CORTEX_M, CADENCE)}
+CADENCE = Backend(
+    "CadenceAtenQuantizer",
+    ("relu",),
+    keeps_clips_after=("add",),
+    export_advice="Cadence finds its patterns only in a strict export, so pass strict=True to "
+    "torch.export.export.",
+)
+XNNPACK = Backend("XNNPACKQuantizer", supports_dynamic=True, quantizes_by_row=True)
+X86 = Backend("X86InductorQuantizer", supports_dynamic=True)
+BACKENDS = {backend.quantizer: backend for backend in (ARM, CORTEX_M, CADENCE, XNNPACK, X86)}
 
 
 def backend_of(quantizer: object) -> Backend | None:

@@ -2,6 +2,7 @@
 
 trained_scales.py   keeps the scales that QAT trained
 clip_ranges.py      keeps the ranges that a backend's fused clips rely on
+folded_biases.py    quantizes the bias that QAT's folding gives a conv
 biases.py           makes room for a bias that would overflow
 fences.py           dq -> pool (kept in float)    becomes    dq -> alias -> pool
 saved_scales.py     saves the scales with the state

@@ -65,7 +65,7 @@ def _bounds_of(node: Node, known: Mapping[Node, Bounds]) -> Bounds:
     is_pool = name.startswith(("max_pool", "avg_pool", "adaptive_"))
     if name in _SELECTING or is_pool and not given.get("divisor_override"):
         return _hull_of_operands(node, known)
-    if name in _KEEPING_THE_SIGN and "alpha" not in name:
+    if name in _KEEPING_THE_SIGN and "alpha" not in name:  # An alpha dropout shifts its values.
         return _NOT_NEGATIVE if _hull_of_operands(node, known)[0] == 0 else ANY
     return _FIXED.get(name) or _FIXED_CLIPS.get(name, ANY)
 

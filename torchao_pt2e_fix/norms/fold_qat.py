@@ -11,10 +11,12 @@ from ..graph.constants import Constants
 from ..graph.editing import erase_unused, tidy
 from ..graph.storages import find_storages
 from ..observing.keep_float import KEPT_FLOAT
+from ..problems import Problem
 from ..sites import module_classes
 from .folding import Fold, fold_all
 from .fuse_qat import FUSED_CONVS
-from .fused import Fused, find_fused
+from .fused import Fused, find_fused, find_unfoldable
+from .modes import carry_settings
 from .pairs import BATCH_NORM, Pair, has_norms
 from .placement import Placement
 
@@ -24,6 +26,12 @@ _ROUND_TRIPS = {
     quantized.dequantize_per_channel.default: quantized.quantize_per_channel.default,
     quantized.dequantize_per_tensor.default: quantized.quantize_per_tensor.default,
 }
+UNFOLDABLE = (
+    "QAT fused this batch norm with its conv, but convert cannot fold it: the quantizer quantizes "
+    "the conv's result before the norm, or leaves the conv in float. The norm stays in the "
+    "converted model, in eval mode. Cadence's own passes fold it when they lower the model. For "
+    "another backend, have the quantizer annotate the conv and the norm as one pattern."
+)
 
 
 class _Foldable(NamedTuple):
@@ -110,9 +118,10 @@ def drop_batch_counters(model: GraphModule) -> None:
             model.graph.erase_node(node)
 
 
-def fold_fused_norms(model: GraphModule) -> None:
+def fold_fused_norms(model: GraphModule, is_qat: bool) -> list[Problem]:
+    """Fold the fused norms. Put those that cannot be folded in eval mode, and return them."""
     if not has_norms(model):
-        return
+        return []
     model.graph.eliminate_dead_code()
     storages = find_storages(model)
     # Folding freezes the statistics, so the norms' own updates of them do not count.
@@ -123,5 +132,9 @@ def fold_fused_norms(model: GraphModule) -> None:
     placement = Placement(model, storages, moving)
     folds = [_unfuse(item, placement) for item in sorted(found, key=lambda item: item.sort_key)]
     fold_all(model, folds, constants)
+    left = find_unfoldable(model) if is_qat else []
+    for norm in left:  # The conv's weight is now fixed, so the statistics in it must be too.
+        carry_settings(norm, norm, training=False)
     drop_batch_counters(model)
     tidy(model)
+    return [Problem.at("norm-left", UNFOLDABLE, norm) for norm in left]

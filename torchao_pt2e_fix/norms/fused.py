@@ -7,6 +7,7 @@ from torch.fx import GraphModule, Node
 
 from ..compat.tensors import Op
 from ..graph import ops
+from ..observing.keep_float import KEPT_FLOAT
 from .fuse_qat import FUSED_CONVS
 from .pairs import BATCH_NORM
 
@@ -71,3 +72,25 @@ def _match(norm: Node) -> Fused | None:
 def find_fused(model: GraphModule) -> list[Fused]:
     norms = model.graph.find_nodes(op="call_function", target=BATCH_NORM)
     return list(filter(None, map(_match, norms)))
+
+
+def _was_fused(norm: Node) -> bool:
+    """Whether the graph computes `weight / sqrt(running_var + eps)` for this norm, as fusing does.
+
+    Unlike `_match`, this holds whatever observers or quantize ops stand behind the conv.
+    """
+    nodes = ops.nodes_in(ops.arguments(norm)["running_var"])
+    for target in (aten.add.Tensor, aten.sqrt.default, aten.div.Tensor, aten.reshape.default):
+        nodes = [user for node in nodes for user in node.users if user.target is target]
+    return len(nodes) >= 2  # One reshape scales the weight, and one scales the result back.
+
+
+def find_unfoldable(model: GraphModule) -> list[Node]:
+    """Find the norms that QAT fused, and that convert cannot fold or has not folded."""
+    foldable = {
+        fused.norm
+        for fused in find_fused(model)
+        if fused.conv.all_input_nodes[1].op == "call_module" or KEPT_FLOAT in fused.conv.meta
+    }
+    norms = model.graph.find_nodes(op="call_function", target=BATCH_NORM)
+    return [norm for norm in norms if norm not in foldable and _was_fused(norm)]

@@ -10,14 +10,17 @@ from collections.abc import Iterator, Mapping
 
 from torch.fx import GraphModule, Node
 
+from ..compat.backends import Backend
+from ..compat.flow import loop_bodies
 from ..compat.fx import is_erased
 from ..compat.names import QuantizationSpec, pt2e
+from ..graph import ops
 from ..graph.index import GraphIndex
 from ..problems import Problem
-from ..sharing.annotations import SpecBySite, distinct, read_specs, unwrap
+from ..sharing.annotations import SpecBySite, distinct, read_specs, unannotated_references, unwrap
 from ..sharing.groups import Grouping
 from ..sharing.resolution import Resolution
-from ..sites import EdgeOrNode, op_of, tensor_of
+from ..sites import EdgeOrNode, describe, op_of, tensor_of
 from .observers import Observer, axis_is_ours_to_set, stock_drops_axis
 
 MESSAGES = {
@@ -56,7 +59,12 @@ MESSAGES = {
 }
 _NO_ROUNDING = (
     "prepare_qat_pt2e got a quantizer that asks for observers and no fake quantize, so training "
-    "will see no rounding. Configure it for QAT, as with is_qat=True, or use prepare_pt2e."
+    "will see no rounding. "
+)
+_UNANNOTATED = (
+    "This shared spec names {}, which has no annotation. It shares with another site on that "
+    "tensor instead, or else adopts a spec as a ring does. If you wrote the quantizer, annotate "
+    "that site or name another."
 )
 
 
@@ -154,8 +162,37 @@ def find_notices(
     return [Problem.at(kind, MESSAGES[kind], *found[kind]) for kind in MESSAGES if found[kind]]
 
 
-def find_lack_of_rounding(model: GraphModule) -> list[Problem]:
-    """For QAT. A spec with a fixed or a derived scale names no observer, so it tells nothing."""
+def find_unannotated_references(specs: SpecBySite) -> list[Problem]:
+    """Describe each reference that `with_references_repaired` redirects."""
+    return [
+        Problem.at("unannotated-reference", _UNANNOTATED.format(describe(target)), site)
+        for site, target in unannotated_references(specs).items()
+    ]
+
+
+def find_lack_of_annotations(model: GraphModule, backend: Backend) -> list[Problem]:
+    """Tell whether the quantizer has annotated nothing, and name the backend's usual cause.
+
+    Cortex-M annotates a model's inputs and outputs in any case. So for a backend with a known
+    cause, it is enough that no layer is annotated.
+    """
+    annotated = {op_of(site) for site, spec in read_specs(model).items() if spec}
+    layers = list(filter(ops.weights_of, model.graph.nodes))
+    lacks_layers = backend.export_advice and layers and annotated.isdisjoint(layers)
+    if annotated and not lacks_layers or loop_bodies(model):
+        return []
+    advice = backend.export_advice or (
+        "Give the quantizer a config, as with set_global, and check that it knows these ops."
+    )
+    message = f"The quantizer annotated no layer, so the model stays in float. {advice}"
+    return [Problem.at("nothing-annotated", message, *layers)]
+
+
+def find_lack_of_rounding(model: GraphModule, backend: Backend) -> list[Problem]:
+    """Tell whether a quantizer that was given for QAT asks only for plain observers.
+
+    A spec with a fixed or a derived scale names no observer, so it does not count.
+    """
     classes = {
         site: unwrap(spec.observer_or_fake_quant_ctr)[0]
         for site, spec in distinct(read_specs(model))
@@ -166,4 +203,7 @@ def find_lack_of_rounding(model: GraphModule) -> list[Problem]:
     )
     if not classes or not all(only_observe):
         return []
-    return [Problem.at("no-rounding", _NO_ROUNDING, op_of(next(iter(classes))))]
+    remedy = "This backend has no config for QAT, so use prepare_pt2e."
+    if backend.supports_qat:
+        remedy = "Use its config for QAT if it has one, such as is_qat=True, or use prepare_pt2e."
+    return [Problem.at("no-rounding", _NO_ROUNDING + remedy, op_of(next(iter(classes))))]

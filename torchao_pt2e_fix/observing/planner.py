@@ -11,7 +11,7 @@ from ..graph.storages import StorageCache
 from ..options import BASE_LAYOUTS, PATTERN_OPTIONS, Options
 from ..problems import warn_of
 from ..sharing import floating
-from ..sharing.annotations import SpecBySite, check_classes, checked_specs
+from ..sharing.annotations import SpecBySite, check_classes, checked_specs, read_specs
 from ..sharing.clips import cuts_a_link, find_lost_clips, present_sides
 from ..sharing.fusion import fused_kernels
 from ..sharing.groups import Grouping
@@ -23,7 +23,7 @@ from ..sites import op_of
 from . import checks
 from .insertion import Inserter
 from .keep_float import put_observers_first, write_annotations
-from .notices import find_notices
+from .notices import find_notices, find_unannotated_references
 from .observers import ObserverBySite, makes_own_observers
 from .write_edges import find_write_edges
 
@@ -97,6 +97,7 @@ class Planner:
         self.device = device_of(self.model)
         warn_of(checks.find_doubtful_specs(grouping, observers, self.index))
         warn_of(find_notices(grouping, observers, self.index))
+        warn_of(find_unannotated_references(read_specs(self.model)))
         warn_of(find_lost_clips(grouping.resolution, self.backend))
 
     def insert(self, grouping: Grouping, observers: ObserverBySite) -> None:

@@ -10,7 +10,14 @@ from torch.fx import GraphModule, Node, map_arg
 from ..graph.index import GraphIndex
 from ..observing.records import recorded_options
 from ..observing.write_edges import find_write_edges
-from ..sharing.annotations import SpecBySite, distinct, read_specs, redirected, references
+from ..sharing.annotations import (
+    SpecBySite,
+    distinct,
+    read_specs,
+    redirected,
+    references,
+    with_references_repaired,
+)
 from ..sharing.fusion import FusedKernels, fused_kernels
 from ..sharing.groups import Grouping, group_sites
 from ..sharing.implicit import Rule
@@ -30,12 +37,15 @@ def _annotations(model: GraphModule) -> SpecBySite:
         return map_arg(site, lambda node: by_name.get(node.name, node))
 
     written = {local(s): x for s, x in read_specs(model).items() if isinstance(tensor_of(s), Node)}
-    specs = {}
-    for _, spec in distinct(written):
-        moved = redirected(spec, local)
-        # Stock accepts a dangling reference in a spec that it never uses.
-        specs[id(spec)] = moved if all(x in written for x in references(moved)) else UNKNOWN_SPEC
-    return {site: specs[id(spec)] for site, spec in written.items()}
+    moved = {id(spec): redirected(spec, local) for _, spec in distinct(written)}
+    return {site: moved[id(spec)] for site, spec in written.items()}
+
+
+def _resolvable(written: SpecBySite) -> SpecBySite:
+    """Replace the specs that name no known site. Stock accepts one if it never uses it."""
+    specs = with_references_repaired(written)
+    broken = {id(x) for _, x in distinct(specs) if not all(y in specs for y in references(x))}
+    return {site: UNKNOWN_SPEC if id(spec) in broken else spec for site, spec in specs.items()}
 
 
 class PreparedGraph:
@@ -50,7 +60,8 @@ class PreparedGraph:
         self.model, self._originals = model, originals or {}
         self.index, self.names = GraphIndex(model), OpIndex(model)
         self.edges, self.options = self.index.edges(), recorded_options(model)
-        self.resolution = resolve(_annotations(model), UNKNOWN_SPEC)
+        self.annotations = _annotations(model)
+        self.resolution = resolve(_resolvable(self.annotations), UNKNOWN_SPEC)
         self.index.writes = find_write_edges(self.index, self.options.writes, self.resolution.specs)
         self.observers: dict[EdgeOrNode, torch.nn.Module] = {}
         self._read_annotated_sites()

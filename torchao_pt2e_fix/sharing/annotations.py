@@ -16,7 +16,7 @@ from ..compat.names import (
     SharedQuantizationSpec,
 )
 from ..problems import AnnotationError
-from ..sites import EdgeOrNode, describe, site_name
+from ..sites import EdgeOrNode, describe, site_name, tensor_of
 
 Spec: TypeAlias = QuantizationSpecBase | None
 SpecBySite: TypeAlias = dict[EdgeOrNode, Spec]
@@ -144,11 +144,39 @@ def check_sites(specs: SpecBySite) -> None:
                 )
 
 
+def unannotated_references(specs: SpecBySite) -> dict[EdgeOrNode, EdgeOrNode]:
+    """Map each site whose shared spec names a real site with no annotation, to that site."""
+    return {
+        site: target
+        for site, spec in specs.items()
+        if isinstance(spec, SharedQuantizationSpec) and (target := spec.edge_or_node) not in specs
+        if isinstance(target, Node) or target[1] in target[0].users
+    }
+
+
+def with_references_repaired(specs: SpecBySite) -> SpecBySite:
+    """Redirect the shared specs that name a site with no annotation.
+
+    They share with the first site on the same tensor that has a spec of its own. If there is none,
+    they share with the first of themselves. That makes a ring, which adopts a spec nearby.
+    """
+    if not (references := unannotated_references(specs)):
+        return specs
+    stand_ins: dict[Node, EdgeOrNode] = {}
+    for site, spec in specs.items():
+        if spec and not isinstance(spec, SharedQuantizationSpec):
+            stand_ins.setdefault(tensor_of(site), site)
+    return specs | {
+        site: SharedQuantizationSpec(stand_ins.setdefault(tensor_of(target), site))
+        for site, target in references.items()
+    }
+
+
 def checked_specs(model: GraphModule) -> SpecBySite:
-    """The specs as written, if each key is a site and each reference is a key."""
+    """Read the specs, repair the references that can be repaired, and raise on the others."""
     specs = read_specs(model)
     check_references(specs, model.graph)
-    check_sites(specs)
+    check_sites(specs := with_references_repaired(specs))
     return specs
 
 

@@ -15,7 +15,7 @@ from ..graph import ops
 from ..graph.constants import computed_from
 from ..graph.editing import erase_unused, with_ancestors
 from ..graph.index import GraphIndex
-from ..graph.storages import Storage
+from ..graph.storages import Storage, find_storages
 from ..observing.write_edges import destinations_from_buffers
 
 aten = torch.ops.aten
@@ -97,3 +97,17 @@ def reveal_written_tensors(model: GraphModule, views: list[Node]) -> None:
             erase_unused([shape, view])
     if views:
         model.recompile()
+
+
+def merge_buffer_names(model: GraphModule) -> None:
+    """Make the graph fetch each written buffer through one node, and so under one name.
+
+    Cortex-M's passes give a tensor a new name for each op that uses it. Export then takes the name
+    that is only read for a constant, and cannot lower the write to the other.
+    """
+    for storage in find_storages(model):
+        first, *others = [x for x in storage.tensors if x.op == "get_attr"] or [storage.base]
+        for other in others:
+            if other.target != first.target and ops.attribute(other) is ops.attribute(first):
+                other.replace_all_uses_with(first)
+                model.graph.erase_node(other)

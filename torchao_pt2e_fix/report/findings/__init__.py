@@ -18,12 +18,14 @@ from ...compat.names import (
 )
 from ...graph import ops
 from ...graph.index import GraphIndex
+from ...norms.fold_qat import UNFOLDABLE
+from ...norms.fused import find_unfoldable
 from ...norms.modes import ops_in_train_mode
 from ...observing.checks import find_doubtful_specs
 from ...observing.derived_scales import derived_scale
 from ...observing.keep_float import KEPT_FLOAT
-from ...observing.notices import find_notices
-from ...observing.records import recorded_problems
+from ...observing.notices import find_lack_of_annotations, find_notices, find_unannotated_references
+from ...observing.records import recorded_backend, recorded_problems
 from ...problems import AnnotationError, Problem, merged
 from ...sharing.annotations import COMPARED_FIELDS, Spec, unwrap
 from ...sharing.implicit import allows_sharing
@@ -142,14 +144,9 @@ def _left_in_float(prepared: PreparedGraph) -> Iterator[Problem]:
                     yield Problem("left-in-float", message, (Site.of(node, f"{path}."),))
 
 
-def _nothing_annotated(prepared: PreparedGraph) -> Iterator[Problem]:
-    annotated = prepared.observers or any(prepared.resolution.written.values())
-    if not annotated and not _prepared_bodies(prepared.model):
-        message = (
-            "Nothing in this graph was annotated, so it stays in float. Give the quantizer a "
-            "config, as with set_global, and check that it knows these ops."
-        )
-        yield Problem("nothing-annotated", message)
+def _unfoldable_norms(model: GraphModule) -> Iterator[Problem]:
+    for norm in find_unfoldable(model) if prepared_for_qat(model) else ():
+        yield Problem.at("norm-left", UNFOLDABLE, norm)
 
 
 def _in_train_mode(prepared: PreparedGraph) -> Iterator[Problem]:
@@ -165,13 +162,19 @@ def find_findings(
     prepared: PreparedGraph, ranges: Ranges, floors: Floors | None, noise: list[Noise] | None
 ) -> list[Problem]:
     """One finding for each message, with all of its places. With no inputs, `floors` is None."""
+    # A pickled model has lost its annotations, but its observers show that it had some.
+    lack = find_lack_of_annotations(prepared.model, recorded_backend(prepared.model))
+    if prepared.observers and not prepared.resolution.written:
+        lack = []
     judged = prepared.grouping, prepared.observers, prepared.index
     return merged(
         [
-            *_nothing_annotated(prepared),
+            *(lack if lack and not prepared.options.keep_float else ()),
             *find_observers_without_data(prepared.model),
             *_in_train_mode(prepared),
             *recorded_problems(prepared.model),
+            *_unfoldable_norms(prepared.model),
+            *find_unannotated_references(prepared.annotations),
             *find_masks(prepared, ranges, floors),
             *find_scales_at_eps(prepared, noise),
             *find_notices(*judged),
