@@ -31,7 +31,8 @@ _SELECTING = {
     *("max", "min", "amax", "amin", "maximum", "minimum", "mean", "tile", "repeat_interleave"),
     *("pixel_shuffle", "pixel_unshuffle", "upsample_nearest2d", "upsample_bilinear2d"),
     *("view_copy", "permute_copy", "transpose_copy", "slice_copy", "select_copy", "expand_copy"),
-    *("squeeze_copy", "unsqueeze_copy"),
+    *("squeeze_copy", "unsqueeze_copy", "alias_copy", "detach_copy", "t_copy", "unfold_copy"),
+    *("split_copy", "split_with_sizes_copy", "unbind_copy"),
 }
 _KEEPING_THE_SIGN = {"add", "mul", "div", "sum", *ops.DROPOUTS}
 _OPERANDS = ("self", "input", "other", "tensors", "value", "alpha")  # by their names in a schema
