@@ -1,4 +1,4 @@
-"""Every public call against every shipped quantizer that imports, on three small models.
+"""Every public call against every shipped quantizer that imports, on small models.
 
 python -m benchmarks.matrix [--quantizers NAME ...] [--models NAME ...] [--calls NAME ...]
 
@@ -18,7 +18,7 @@ from harness.backends.lowering import lowering_for
 from harness.backends.pattern_cache import patterns_cached
 from harness.backends.quantizers import BACKENDS
 from harness.judges.matrix import CALLS, Cell, Row
-from harness.models.matrix import MODELS
+from harness.models.matrix import MODELS, ONLY_SHIPPED
 from harness.table import table
 
 from .machine import machine
@@ -53,7 +53,9 @@ def main() -> int:
             cells: dict[str, list[Cell]] = {call: [] for call in args.calls}
             for model in args.models:
                 row = Row(name, model)
-                for call in args.calls:
+                for call in (
+                    x for x in args.calls if model not in ONLY_SHIPPED or x == "calibrate"
+                ):
                     cells[call].append(cell := row.cell(call))
                     if cell.fault:
                         excused = is_excused(row, model, call, cell.fault)

@@ -18,12 +18,14 @@ from .problems import AnnotationError, AnnotationWarning
 # These are loaded on first use, so that `install()`, prepare and convert need none of them.
 _MODULE_OF = {
     "calibrate": "calibrating",
+    "fit_ranges": "fitting.ranges",
     "MixedQuantizer": "mixing",
     "explain": "report",
     "tune": "tuning",
 }
 if TYPE_CHECKING:
     from .calibrating import calibrate
+    from .fitting.ranges import fit_ranges
     from .mixing import MixedQuantizer
     from .report import explain
     from .tuning import tune
@@ -40,7 +42,7 @@ else:
         return sorted({*globals(), *_MODULE_OF})
 
 
-__version__ = "0.6.0"
+__version__ = "0.7.0"
 __all__ = [
     "AnnotationError",
     "AnnotationWarning",
@@ -49,6 +51,7 @@ __all__ = [
     "calibrate",
     "convert_pt2e",
     "explain",
+    "fit_ranges",
     "install",
     "is_installed",
     "move_exported_model_to_eval",

@@ -42,7 +42,7 @@ def convert_pt2e(
 
     if fit_weights is None:
         return convert(model)
-    from .fitting import convert_fitted, fit
+    from .fitting.weights import convert_fitted, fit
 
     _STOCKS.bind(model, *args, **kwargs)  # A wrong argument must not cost minutes.
     return convert_fitted(model, fit(model, fit_weights), convert)

@@ -20,12 +20,14 @@ from torchao.quantization.pt2e.quantizer import SharedQuantizationSpec
 import torchao_pt2e_fix as fix
 from harness.backends.lowering import lowering_for
 from harness.backends.quantizers import BACKENDS
-from harness.judges.sides import OURS, STOCK, Flow, layers_in, quantized_operands, snr
+from harness.judges.sides import OURS, STOCK, Flow, layers_in, observers_of, quantized_operands, snr
 from harness.models.matrix import small_model
 from torchao_pt2e_fix.graph.index import GraphIndex
 from torchao_pt2e_fix.graph.ops import attribute
 from torchao_pt2e_fix.mixing import WIDENED
+from torchao_pt2e_fix.norms.modes import ops_in_train_mode
 from torchao_pt2e_fix.observing.copying import copy_model
+from torchao_pt2e_fix.observing.rounding import has_one_static_range
 from torchao_pt2e_fix.sharing.annotations import read_specs
 from torchao_pt2e_fix.sites import module_paths
 
@@ -41,6 +43,7 @@ CALLS = [
     "keep_float",
     "isolate",
     "mixed",
+    "fit_ranges",
     "fit_weights",
     "load",
     "explain",
@@ -183,7 +186,11 @@ class Row:
     def qat(self) -> float | None:
         if not self.backend.trains:
             return None
-        return self._held_to_stock(self._with_a_loop(OURS, is_qat=True), is_qat=True)
+        converted = self._with_a_loop(OURS, is_qat=True)
+        _require(not ops_in_train_mode(converted), "a norm is left in train mode")
+        for layer in layers_in(converted) if self.name.startswith("ethos-u") else ():
+            _require("dequantize" in str(layer.args[2]), f"the bias of {layer} is in float")
+        return self._held_to_stock(converted, is_qat=True)
 
     def keep_float(self) -> float:
         prepared = self._prepared(keep_float=["second"])
@@ -214,6 +221,21 @@ class Row:
             _require(is_marked == (name == "second"), f"{name} has the other's annotation")
         return self._finished(prepared)
 
+    def fit_ranges(self) -> float | None:
+        """Calibration on larger inputs has made the ranges too wide, which the fit must undo."""
+        if self.backend.is_qat or not any(map(has_one_static_range, observers_of(self._new))):
+            return None
+        spoiled = fix.calibrate(copy_model(self._new), [(x * 4,) for (x,) in self.seen])
+        plain = fix.convert_pt2e(copy_model(spoiled))
+        fitted = fix.convert_pt2e(fix.fit_ranges(spoiled, self.seen))
+        targets = [[node.target for node in model.graph.nodes] for model in (plain, fitted)]
+        _require(targets[0] == targets[1], "the graph changed")
+        _require(
+            self.in_python(fitted) >= min(self.in_python(plain) + 1, self.plain - 1),
+            "it gains nothing",
+        )
+        return self.shipped(fitted)
+
     def fit_weights(self) -> float | None:
         if self.backend.is_qat:
             return None
@@ -232,7 +254,12 @@ class Row:
         return figure
 
     def explain(self) -> float:
-        report = fix.explain(self._calibrated, inputs=self.unseen)
+        """A sound model must have a lowered figure, and no finding about its lowering."""
+        lowering = lowering_for(self.name)
+        lower = lowering and functools.partial(lowering, inputs=self.seen[0])
+        report = fix.explain(self._calibrated, inputs=self.unseen, lower=lower)
+        findings = [x for x in report.findings if x.kind.startswith("lowering")]
+        _require(not findings and bool(report.lowered) == bool(lower), f"it finds {findings}")
         figure = -torch.inf if report.sqnr is None else report.sqnr
         is_true = abs(min(figure, IN_FLOAT) - min(self.plain, IN_FLOAT)) <= 0.05
         _require(is_true, f"it says {report.sqnr} dB, for {self.plain:.2f}: {report.findings}")

@@ -47,6 +47,7 @@ def tune_once(*args, **settings):
         ("isolate", "Options", lambda **_: OPTIONS(), "still shares"),
         ("mixed", "MixedQuantizer", lambda a, b, widen: MIXED(a, b, widen=[]), "the other's"),
         ("fit_weights", "convert_pt2e", lambda model, **_: OURS.convert(model), "no weight"),
+        ("fit_ranges", "fit_ranges", lambda model, batches: model, "gains nothing"),
         ("tune", "tune", tune_once, "no better"),
     ],
 )

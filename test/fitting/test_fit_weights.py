@@ -1,6 +1,7 @@
 """`convert_pt2e(fit_weights=...)` changes only the integers, and for the better on unseen data."""
 
 import copy
+import dataclasses
 
 import pytest
 import torch
@@ -8,9 +9,10 @@ from torch import nn
 from torchao.quantization.pt2e import PerChannelMinMaxObserver
 
 from harness.judges.sides import export, snr
-from harness.models.graphs import INT8, ByFunction, annotate, built_by
+from harness.models.graphs import INT8, INT16, ByFunction, annotate, built_by, derived
 from harness.models.small import Net
 from torchao_pt2e_fix import calibrate, convert_pt2e, prepare_pt2e, prepare_qat_pt2e, tune
+from torchao_pt2e_fix.converting.folded_biases import _product_of_scales
 from torchao_pt2e_fix.fitting import moments
 from torchao_pt2e_fix.graph.ops import name_of, weights_of
 
@@ -219,3 +221,57 @@ def test_tune_fits_first_and_so_cures_less():
     assert with_fit.trials[0].score == score(fitted) > plain.trials[0].score + 3
     assert with_fit.reached
     assert with_fit.cost.narrow_layers > plain.cost.narrow_layers
+
+
+def test_a_pruned_weight_stays_zero():
+    torch.manual_seed(0)
+    net = nn.Linear(64, 32)
+    net.weight.data[:, ::2] = 0
+    plain, fitted = both(net, correlated((32, 64)))
+    assert not fitted._frozen_param0[:, ::2].any()
+    assert not torch.equal(plain._frozen_param0, fitted._frozen_param0)
+
+
+def test_one_long_sample_is_enough_and_one_row_is_said_not_to_be():
+    torch.manual_seed(0)
+    rows = correlated((512, 32), count=5)
+    assert gain(nn.Linear(32, 32), [(x[None],) for (x,) in rows]) > 3
+    with pytest.warns(UserWarning, match="not-fitted.*too few different"):
+        assert gain(nn.Linear(32, 32), [(x[:1],) for (x,) in rows]) == 0
+
+
+def test_a_row_with_an_inf_is_left_out():
+    torch.manual_seed(0)
+    batches = correlated((32, 32))
+    batches[0][0][0, 0] = torch.inf
+    assert gain(nn.Linear(32, 32), batches) > 3
+
+
+def test_a_computed_weight_is_fitted_unless_it_is_not_folded():
+    torch.manual_seed(0)
+    net, batches = nn.utils.parametrizations.weight_norm(nn.Linear(32, 32)), correlated((32, 32))
+    assert gain(net, batches) > 3
+    with pytest.warns(UserWarning, match="not-fitted.*weight_norm"):
+        both(net, batches, fold_quantize=False)
+
+
+def test_a_layer_whose_scale_convert_raises_for_its_bias_is_fitted():
+    def annotator(nodes):
+        x, weight, bias = (layer := nodes["linear"]).args
+        of_bias = derived((x, layer), (weight, layer))
+        settings = {"qscheme": BY_CHANNEL.qscheme, "derive_qparams_fn": _product_of_scales}
+        of_bias = dataclasses.replace(of_bias, ch_axis=0, **settings)
+        annotate(layer, {x: INT16, weight: BY_CHANNEL, bias: of_bias})
+
+    torch.manual_seed(0)
+    net = nn.Linear(32, 32)
+    net.weight.data[0] *= 1e-7
+    assert gain(net, correlated((32, 32)), ByFunction(annotator)) > 3
+
+
+@pytest.mark.parametrize("noise", [0, 0.01])
+def test_copies_of_a_few_samples_do_not_lead_to_overfitting(noise):
+    torch.manual_seed(0)
+    few, unseen = torch.randn(23, 64), [(torch.randn(23, 64),) for _ in range(4)]
+    copies = [(few + torch.randn(23, 64) * noise,) for _ in range(4)]
+    assert gain(nn.Linear(64, 64), copies + unseen) > -0.2

@@ -26,7 +26,7 @@ from harness.models.graphs import (
 )
 from harness.models.small import Net
 from torchao_pt2e_fix import Options, convert_pt2e, explain, prepare_pt2e
-from torchao_pt2e_fix.report.running.rounding import Rounder
+from torchao_pt2e_fix.observing.rounding import Rounder
 
 
 def sample(seed, rows=64):

@@ -17,6 +17,7 @@ from torch.fx import GraphModule
 from ..compat.flow import prepared_for_qat
 from ..compat.names import is_observer
 from ..graph.index import GraphIndex
+from ..observing.records import has_fitted_ranges, record_fitted_ranges
 from ..problems import warn_of
 from .batches import Batches
 from .feeder import NotFinite, ObserverFeeder, find_observers_without_data
@@ -94,5 +95,7 @@ def calibrate(
     """
     require_prepared(prepared, "calibrate")
     Calibration(prepared, masks=masks).run(Batches(prepared, batches, once=True, name="batches"))
+    if has_fitted_ranges(prepared):
+        record_fitted_ranges(prepared, False)
     warn_of(find_observers_without_data(prepared))
     return prepared

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
-from torch.utils._pytree import tree_unflatten
+from torch.fx.graph import _PyTreeCodeGen
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 # What a strict export records for an op, apart from its result.
 EXPORT_METADATA = (
@@ -92,3 +93,11 @@ def has_replace_hooks(model: GraphModule) -> bool:
 
 def has_create_hooks(model: GraphModule) -> bool:
     return bool(getattr(model, "_create_node_hooks", None))
+
+
+def return_one_tensor(graph: Graph, node: Node) -> None:
+    """Make the graph return `node` alone. It keeps the structure of its inputs."""
+    info = getattr(graph._codegen, "pytree_info", None)
+    if info is not None:
+        graph.set_codegen(_PyTreeCodeGen(info._replace(out_spec=tree_flatten(0)[1])))
+    graph.output_node().args = (node if info is None else (node,),)

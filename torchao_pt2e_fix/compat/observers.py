@@ -131,3 +131,22 @@ def cache_qparams(observer: torch.nn.Module) -> torch.nn.Module:
 
         vars(observer)["calculate_qparams"] = calculate_qparams
     return observer
+
+
+@torch.no_grad()
+def set_range(observer: Any, low: float, high: float) -> None:
+    """Give an observer the state that it would have after values spread evenly over this range.
+
+    The range is then part of its `state_dict`. A histogram trims at most a few of its 2,048 bins.
+    """
+    keeper = getattr(observer, "activation_post_process", observer)
+    keeper.min_val.fill_(low)
+    keeper.max_val.fill_(high)
+    if isinstance(keeper, pt2e.HistogramObserver):
+        keeper.histogram.fill_(keeper.histogram.mean())
+    vars(observer).pop("calculate_qparams", None)  # It may be cached, or overridden.
+    if keeper is not observer:  # A fake quantize keeps a copy of the scale and the zero point.
+        for stored, new in zip(
+            (observer.scale, observer.zero_point), observer.calculate_qparams(), strict=True
+        ):
+            stored.copy_(new)

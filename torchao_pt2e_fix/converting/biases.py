@@ -16,7 +16,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -79,8 +79,9 @@ class _Layer:
 
     def __post_init__(self) -> None:
         given = ops.arguments(self.node)
-        calls = self.node.args[0], given.get("weight"), given["bias"]
-        self.input, self.weight, self.derived = map(self.index.observer_at.get, calls)
+        calls: list[Any] = [self.node.args[0], given.get("weight"), given["bias"]]
+        observers: list[Any] = [self.index.observer_at.get(call) for call in calls]
+        self.input, self.weight, self.derived = observers
         self.bias_tensor = self.index.tensor(given["bias"])
 
     @property
@@ -213,7 +214,7 @@ def make_room_for_biases(model: GraphModule, may_raise_scales: bool) -> list[Pro
         return []
     index, problems = layers[0].index, []
     plain = {layer.node: layer for layer in layers if layer.has_plain_scales}
-    readers, widest = defaultdict(list), widest_ranges(index)
+    readers, widest = defaultdict[Module, list[_Layer | None]](list), widest_ranges(index)
     for call, observer in index.observer_at.items():
         readers[observer] += map(plain.get, filter(ops.reads_values, call.users))
     for layer in overflowing:

@@ -58,7 +58,8 @@ def _round_in_turn(
         start = max(end - _BATCH, 0)
         wanted = weight[:, start:end] + factor[:, end:, start:end].mT @ errors[:, end:]
         for at in reversed(range(start, end)):
-            steps = wanted[:, at - start] / scale[:, at]
+            # A weight that is exactly zero stays so, since a pruned model is faster.
+            steps = (wanted[:, at - start] / scale[:, at]).mul_(weight[:, at] != 0)
             integers[:, at] = steps.round_().add_(zero[:, at]).clamp_(*limits)
             errors[:, at] = weight[:, at] - (integers[:, at] - zero[:, at]) * scale[:, at]
             wanted[:, : at - start].addcmul_(factor[:, at, start:at, None], errors[:, at, None])

@@ -12,6 +12,7 @@ from ..graph import ops
 from ..graph.constants import Constants
 from ..graph.index import GraphIndex
 from ..observing.grids import WeightGrid, weight_grid
+from ..observing.rounding import is_roundable
 from ..observing.statistics import dtype_of, inner, is_waiting_for_calibration
 from ..sites import describe
 
@@ -72,6 +73,13 @@ class Weight:
             x[None] if x.ndim < (2 if ops.name_of(layer) in _PRODUCTS else self.value.ndim) else x
         )
 
+    def channels_second(self, layer: Node, x: Tensor) -> Tensor:
+        """Return a layer's input as (samples, channels, positions)."""
+        samples = self.samples(layer, x)
+        if ops.name_of(layer) in _PRODUCTS:
+            return samples.reshape(len(samples), -1, self.width).mT
+        return samples.flatten(2)
+
     def rows(self, layer: Node, samples: Tensor) -> Tensor:
         """What the matrix is multiplied with, as (groups, rows, columns): a conv's patches."""
         if ops.name_of(layer) in _PRODUCTS:
@@ -111,25 +119,39 @@ def _grid_of(call: Node, observer: torch.nn.Module, value: Tensor) -> WeightGrid
     return grid if is_same else None
 
 
+def _weight_at(call: Node, value: Tensor, grid: WeightGrid) -> Weight | None:
+    """Return the weight that this observer call quantizes, if only layers of one form read it."""
+    forms = {_form(layer, call) for layer in call.users if ops.reads_values(layer)}
+    if len(forms) != 1 or not (form := forms.pop()):
+        return None
+    weight = Weight(value, grid, *form, [call])
+    return None if weight.is_transposed and value.ndim > 2 else weight
+
+
+def _merged(first: Weight | None, second: Weight | None) -> Weight | None:
+    """Return one weight for two with the same integers, unless they need different fits."""
+    if not first or not second or not torch.equal(first.grid.scale, second.grid.scale):
+        return None
+    first.calls += second.calls
+    has_same_form = (first.groups, first.is_transposed) == (second.groups, second.is_transposed)
+    return first if has_same_form else None
+
+
 def find_weights(index: GraphIndex) -> dict[str, Weight]:
-    """By the digest of their nearest integers, in graph order. One that another kind of op reads
-    rounded too, as a tied embedding may, is left out."""
-    constants, weights, unfit = Constants(index.model, index.storages), dict[str, Weight](), set()
+    """Find the weights that can be fitted, by the digest of their nearest integers.
+
+    A weight is left out if another kind of op reads its integers too, as a tied embedding may.
+    """
+    constants, found = Constants(index.model, index.storages), dict[str, Weight | None]()
     for call, observer in index.observer_at.items():
         tensor = call.all_input_nodes[0]
         value = constants.value(tensor) if tensor in constants else None
-        if value is None or value.ndim < 2 or not value.is_floating_point() or not value.numel():
-            continue
-        if not (grid := _grid_of(call, observer, value)):
-            continue
-        key = digest_of(grid.nearest(value))
-        forms = {_form(layer, call) for layer in call.users if ops.reads_values(layer)}
-        form = forms.pop() if len(forms) == 1 else None
-        if form and (value.ndim == 2 or not form[1]):
-            weight = weights.setdefault(key, Weight(value.detach(), grid, *form))
-            weight.calls.append(call)
-            has_same_form = (weight.groups, weight.is_transposed) == form
-            if has_same_form and torch.equal(weight.grid.scale, grid.scale):
-                continue
-        unfit.add(key)
-    return {key: weight for key, weight in weights.items() if key not in unfit}
+        if (
+            value is not None
+            and is_roundable(value)
+            and value.ndim > 1
+            and (grid := _grid_of(call, observer, value))
+        ):
+            key, weight = digest_of(grid.nearest(value)), _weight_at(call, value.detach(), grid)
+            found[key] = _merged(found[key], weight) if key in found else weight
+    return {key: weight for key, weight in found.items() if weight}

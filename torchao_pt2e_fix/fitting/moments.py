@@ -5,7 +5,7 @@ layers take turns, and the batches are run once for each turn.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -15,12 +15,15 @@ from ..calibrating.batches import Batches
 from ..calibrating.runs import Run, StateRestorer, random_state_restored
 from ..graph.index import GraphIndex
 from .gptq import Matrix, fit_matrix
+from .holding_out import hold_out, sketch
 from .layers import Weight, input_of
 
 _WIDEST = 5000  # columns. A wider layer is fitted in blocks of columns, each on its own.
-_HELD_OUT = 4  # One sample in so many judges the damping.
+_PIECES = 4  # Each sample is sketched in so many pieces, along its positions.
 _ROWS = 2048  # So many are multiplied at once.
 _FREE_BYTES = 2**28  # Moments of this size, or of the weights' own, are summed in one turn.
+
+_See = Callable[[Weight, Node, Tensor], None]  # gets a weight, a layer of it, and that one's input
 
 
 def _blocks(weight: Weight) -> list[slice]:
@@ -29,25 +32,57 @@ def _blocks(weight: Weight) -> list[slice]:
     return [slice(at, min(at + width, columns)) for at in range(0, columns, width)]
 
 
-class Moments:
-    """Those of one weight, for each of its blocks. Some samples are kept apart, as `unseen`."""
+def _sketch_pieces(weight: Weight, layer: Node, x: Tensor) -> Tensor:
+    """Sketch the mean of each piece of each sample, as (samples, pieces, projections)."""
+    by_channel = weight.channels_second(layer, x).float().nan_to_num(0, 0, 0)
+    return sketch(torch.nn.functional.adaptive_avg_pool1d(by_channel, _PIECES).mT)
 
-    def __init__(self, weight: Weight) -> None:
-        self.weight, self.blocks, self.samples = weight, _blocks(weight), 0
+
+def _choose_unseen(sketches: Tensor) -> Tensor:
+    """Return which pieces of which samples to hold out, as a mask of (samples, pieces).
+
+    Whole samples are the better judge. But if they differ far less from each other than the pieces
+    of one do, they are one sample or copies of one, and the last piece of each is held out.
+    """
+    between, within = (sketches.var(axis, correction=0).mean() for axis in (0, 1))
+    unseen = torch.zeros(sketches.shape[:2], dtype=torch.bool)
+    if between * _PIECES < within:
+        unseen[:, -1] = True
+    else:
+        unseen[hold_out(sketches.flatten(1))] = True
+    return unseen
+
+
+class Moments:
+    """The second moments of one weight's inputs, for each of its blocks of columns.
+
+    The rows that `held_out` marks are summed apart, as `unseen`. They judge the fit.
+    """
+
+    def __init__(self, weight: Weight, held_out: Tensor) -> None:
+        self.weight, self.blocks, self.held_out = weight, _blocks(weight), held_out
         shapes = [(weight.groups, x.stop - x.start, x.stop - x.start) for x in self.blocks]
         self.seen = [torch.zeros(x, device=weight.value.device) for x in shapes]
         self.unseen = list(map(torch.zeros_like, self.seen))
 
+    @property
+    def can_be_judged(self) -> bool:
+        return all(any(x.any() for x in sums) for sums in (self.seen, self.unseen))
+
     def add(self, layer: Node, x: Tensor) -> None:
+        """Add the layer's next input. A row that holds an inf or a NaN is left out."""
         samples = self.weight.samples(layer, x)
-        numbers = torch.arange(self.samples, self.samples + len(samples), device=x.device)
-        is_unseen, self.samples = numbers % _HELD_OUT == 1, self.samples + len(samples)
-        rows_each = math.prod(samples.shape[1:]) // self.weight.width
-        for sums, chosen in ((self.seen, ~is_unseen), (self.unseen, is_unseen)):
-            for some in samples[chosen].split(math.ceil(_ROWS / rows_each)):
-                rows = self.weight.rows(layer, some.float())
+        step = math.ceil(_ROWS * self.weight.width / math.prod(samples.shape[1:]))
+        for some in samples.split(step):
+            pieces, self.held_out = self.held_out[: len(some)], self.held_out[len(some) :]
+            rows = self.weight.rows(layer, some.float())
+            positions = rows.shape[1] // len(some)
+            is_unseen = pieces[:, torch.arange(positions) * _PIECES // positions].flatten()
+            is_unseen, is_finite = is_unseen.to(x.device), rows.sum((0, 2)).isfinite()
+            for sums, chosen in ((self.seen, ~is_unseen), (self.unseen, is_unseen)):
+                own = rows[:, chosen & is_finite]
                 for block, total in zip(self.blocks, sums, strict=True):
-                    total.baddbmm_(rows[..., block].mT, rows[..., block])
+                    total.baddbmm_(own[..., block].mT, own[..., block])
 
     def fit(self) -> Tensor:
         """The weight's integers."""
@@ -62,14 +97,23 @@ class Moments:
 
 
 class _Pass(Run):
-    def __init__(self, index: GraphIndex, turn: list[Moments]) -> None:
+    """A float pass that shows the input of each layer with one of these weights to `see`."""
+
+    def __init__(self, index: GraphIndex, weights: list[Weight], see: _See) -> None:
         super().__init__(index.model)
-        self.moments_of = {layer: moments for moments in turn for layer in moments.weight.layers}
+        self.weight_of = {layer: weight for weight in weights for layer in weight.layers}
+        self.see, self.restorer = see, StateRestorer(index)
 
     def run_node(self, node: Node) -> object:
-        if node in self.moments_of and (x := self.env[input_of(node)]).numel():
-            self.moments_of[node].add(node, x)
+        if node in self.weight_of and (x := self.env[input_of(node)]).numel():
+            self.see(self.weight_of[node], node, x)
         return super().run_node(node)
+
+    def run_all(self, batches: Batches) -> None:
+        with self.restorer.buffers_restored(), random_state_restored(seed=0):
+            for number, batch in enumerate(batches, start=1):
+                with batches.failure_explained(batch, number):
+                    self.run(*self.restorer.own_inputs(batch))
 
 
 def _turns(weights: list[Weight]) -> Iterator[list[Weight]]:
@@ -87,13 +131,17 @@ def _turns(weights: list[Weight]) -> Iterator[list[Weight]]:
 
 
 def sum_moments(index: GraphIndex, batches: Batches, weights: list[Weight]) -> Iterator[Moments]:
-    """Those of each weight, in order. Each is freed once the caller has let go of it."""
-    restorer = StateRestorer(index)
+    """Yield the moments of each weight, in order. Each is freed once the caller lets go of it."""
+    sketches: dict[Weight, list[Tensor]] = {weight: [] for weight in weights}
+    waiting: dict[Weight, Moments] = {}
+
+    def add_sketch(weight: Weight, layer: Node, x: Tensor) -> None:
+        sketches[weight].append(_sketch_pieces(weight, layer, x))
+
+    _Pass(index, weights, add_sketch).run_all(batches)
     for turn in _turns(weights):
-        waiting = list(map(Moments, turn))
-        with restorer.buffers_restored(), random_state_restored(seed=0):
-            for number, batch in enumerate(batches, start=1):
-                with batches.failure_explained(batch, number):
-                    _Pass(index, waiting).run(*restorer.own_inputs(batch))
-        while waiting:
-            yield waiting.pop(0)
+        for weight in turn:
+            own = sketches[weight]
+            waiting[weight] = Moments(weight, _choose_unseen(torch.cat(own)) if own else Tensor())
+        _Pass(index, turn, lambda weight, *given: waiting[weight].add(*given)).run_all(batches)
+        yield from map(waiting.pop, turn)

@@ -23,7 +23,7 @@ Bounds: TypeAlias = tuple[float, float]
 
 ANY, _NOT_NEGATIVE = (-math.inf, math.inf), (0, math.inf)
 _FIXED_CLIPS = {"relu": _NOT_NEGATIVE, "relu6": (0, 6), "hardsigmoid": (0, 1)}
-_FIXED = {"sigmoid": (0, 1), "softmax": (0, 1), "tanh": (-1, 1)}
+_FIXED: dict[str, Bounds] = {"sigmoid": (0, 1), "softmax": (0, 1), "tanh": (-1, 1)}
 _FIXED |= dict.fromkeys(("exp", "abs", "sqrt"), _NOT_NEGATIVE)
 # Each entry of their result is one of their operands' entries, or an average of some.
 _SELECTING = {

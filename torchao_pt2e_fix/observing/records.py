@@ -12,6 +12,7 @@ from ..sites import Site, Source
 
 _OPTIONS, _PROBLEMS = "torchao_pt2e_fix_links", "torchao_pt2e_fix_remarks"
 _ALIKE, _BACKEND = "torchao_pt2e_fix_alike", "torchao_pt2e_fix_backend"
+_FITTED = "torchao_pt2e_fix_has_fitted_ranges"
 
 
 def record_options(prepared: GraphModule, options: Options) -> None:
@@ -35,6 +36,16 @@ def record_backend(prepared: GraphModule, backend: Backend) -> None:
 
 def recorded_backend(prepared: GraphModule) -> Backend:
     return BACKENDS.get(getattr(prepare_record(prepared), _BACKEND, ""), Backend())
+
+
+def record_fitted_ranges(prepared: GraphModule, are_fitted: bool) -> None:
+    """Note for the report's advice whether `fit_ranges` has run since the last calibration."""
+    if record := prepare_record(prepared):
+        setattr(record, _FITTED, are_fitted)
+
+
+def has_fitted_ranges(prepared: GraphModule) -> bool:
+    return getattr(prepare_record(prepared), _FITTED, False)
 
 
 def record_alike(prepared: GraphModule, alike: set[str | None]) -> None:

@@ -86,3 +86,11 @@ def is_finite(value: object) -> bool:
 def non_finite_in(value: torch.Tensor) -> set[str]:
     tests = {"-inf": value.isneginf, "inf": value.isposinf, "NaN": value.isnan}
     return {name for name, test in tests.items() if test().any()}
+
+
+def are_alike(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether two results agree in half of their digits. A sum's order changes the others."""
+    if first.shape != second.shape or not first.is_floating_point() or not first.numel():
+        return torch.equal(first, second)
+    tolerance = torch.finfo(first.dtype).eps ** 0.5 * float(first.nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(first, second, rtol=0, atol=tolerance, equal_nan=True)

@@ -3,6 +3,7 @@
 1. Run the float model and a really converted copy through the batches.       running/
 2. Compare their outputs. That gives the report's figures.                    judging/
 3. Rank the groups by simulation, counting each erased part as an output.     ranking/
+4. With `lower`, score the lowered model too, and find a layer that it harms. lowering/
 """
 
 import contextlib
@@ -10,21 +11,25 @@ import warnings
 from collections.abc import Iterator
 
 import torch
+from torch.fx import GraphModule
 
-from .advising.plans import plan_by_rows
+from ..graph.ops import WEIGHTED, name_of
+from ..hosting.copies import converted_copy
+from ..judging.entries import Part
+from ..judging.scoring import Score
+from ..observing.copying import copy_model
 from .findings.losses import with_shares
-from .judging.entries import Part
-from .judging.scoring import Score
+from .lowering import Lower, LoweringCheck
 from .ranking import NoiseRanking, noise_records, widest_site
 from .records import Contents, Finding, Group, show_decibels, show_range
 from .running.probing import Ranges, record_ranges
 from .running.replica import Replica
 from .running.simulation import Simulation
 
-_PER_TENSOR = (
+_BY_ROW = (
     "XNNPACK's runtime gives each row of a linear's dynamic input its own scale, with which the "
-    "output has {}. Every other figure here is for one scale a tensor, as the converted model runs "
-    "in Python."
+    "output has {}. In Python the converted model has one scale a tensor, and {}. The figures, "
+    "the ranking and the advice here are {}."
 )
 _NARROWER = 4  # An erased part's range is so many times narrower than that of its output.
 _MOST_OPS = 6  # to spell out in a message
@@ -48,7 +53,7 @@ def find_erased(score: Score) -> list[Part]:
 
 def _erased_finding(part: Part, ranking: NoiseRanking, groups: list[Group]) -> Finding:
     """It names the group that harms the part most."""
-    signal, output_ops = ranking.simulation.signal, ranking.simulation.output_ops
+    signal, output_ops = ranking.simulation.signal, ranking.simulation.reference.output_ops
     setter, ops = None, []
     if ranking.alone:
         group = groups[min(ranking.alone, key=lambda x: ranking.alone[x].sqnr_of(part))]
@@ -100,35 +105,59 @@ def noise_shares(replica: Replica) -> dict[int, float]:
     return {}
 
 
-def _fill_in(report: Contents, simulation: Simulation) -> None:
-    """Nothing is written before all passes have run, since any of them may fail."""
-    score = simulation.score_model(simulation.replica.converted())
+def _fill_in(report: Contents, simulation: Simulation, converted: GraphModule) -> Score:
+    """Give the report its figures, and return the converted model's score in Python.
+
+    Nothing is written before all passes have run, since any of them may fail.
+    """
+    shown = score = simulation.score_model(copy_model(converted, shares_weights=True))
     noise, findings, parts = [], [], {}
+    if rows := simulation.rows():
+        plan = simulation.everything | rows
+        by_row = simulation.scores([plan], simulation.signal.by_part, as_converted=True)[0]
+        shown = by_row if simulation.is_by_row else score
+        whose = "simulated by row, but for report.sqnr" if simulation.is_by_row else "Python's"
+        figures = [show_decibels(x.only(simulation.parts).worst) for x in (by_row, score)]
+        findings.append(Finding("dynamic-per-tensor", _BY_ROW.format(*figures, whose)))
     if simulation.everything:
-        simulation.erased = find_erased(score)
+        simulation.erased = find_erased(shown)
         ranking = NoiseRanking(simulation, simulation.scores([simulation.everything])[0])
         ranking.confirm()
         noise, parts = noise_records(ranking, report.groups), ranking.estimates.parts_of_groups()
-        findings = [_erased_finding(part, ranking, report.groups) for part in simulation.erased]
+        findings += [_erased_finding(part, ranking, report.groups) for part in simulation.erased]
     if score.non_finite:
         message = f"The converted model's output holds {' and '.join(sorted(score.non_finite))}."
         findings.append(Finding("non-finite", message))
-    if by_rows := plan_by_rows(simulation):
-        message = _PER_TENSOR.format(show_decibels(simulation.score(by_rows).worst))
-        findings.append(Finding("dynamic-per-tensor", message))
-    wholes = [x for x in score.parts if x.source is None and x.output not in score.agreement]
-    report.outputs = {x.output: score.sqnr_of(x) for x in wholes}
-    report.sqnr, report.agreement, report.noise = score.sqnr, score.agreement, noise
+    report.outputs, report.agreement = shown.by_output, shown.agreement
+    report.sqnr, report.noise = score.sqnr, noise
+    layers = [name_of(x) for x in simulation.prepared.index.nodes if name_of(x) in WEIGHTED]
+    mostly_linears = 2 * layers.count("linear") > len(layers)
+    report.can_be_dynamic = simulation.backend.supports_dynamic and not rows and mostly_linears
     report.was_uncalibrated = simulation.replica.was_uncalibrated
     report.losses = with_shares(report.losses or [], noise, parts)
     report.findings += findings
+    return score
 
 
-def measure(report: Contents, replica: Replica, ranges: Ranges) -> Simulation | None:
+def _add_lowering(report: Contents, check: LoweringCheck, python: Score) -> None:
+    """Give the report the lowered model's figures. A finding about lowering goes first."""
+    lowered, fault = check.run(python)
+    if lowered:
+        report.lowered, report.lowered_agreement = lowered.by_output, lowered.agreement
+    if fault:
+        report.findings.insert(0, fault.finding)
+
+
+def measure(
+    report: Contents, replica: Replica, ranges: Ranges, lower: Lower | None
+) -> Simulation | None:
     """Give the report its figures, or else a finding that says why it has none."""
     with obstacle_noted(replica):
         if simulation := _simulation(replica, ranges):
-            _fill_in(report, simulation)
+            converted = converted_copy(replica.prepared.model)
+            python = _fill_in(report, simulation, converted)
+            if lower:
+                _add_lowering(report, LoweringCheck(simulation, converted, lower), python)
             simulation.forget_weights()
             return simulation
     message = f"The noise at the output was not measured, because {replica.obstacle}."

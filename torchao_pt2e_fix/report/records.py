@@ -23,6 +23,8 @@ LOSSY_BITS = 2.0  # A tensor that loses more bits than this to its group is a fi
 NO_GAIN = 0.5  # dB. A cure that gives the output no more than this is not worth a word.
 _LEAST_SHARE = 0.02  # of the noise. What causes less is not listed first.
 
+MORE_DATA, FIT_RANGES, FIT_WEIGHTS = "calibrate on more data", "fit_ranges", "fit_weights"
+FREE_STEPS = (MORE_DATA, FIT_RANGES, FIT_WEIGHTS)  # They change neither the graph nor its size.
 REASONS = {
     "explicit": "a shared spec ties them",
     "implicit": "one tensor, and their specs agree",
@@ -207,6 +209,18 @@ class Contents:
     outputs: dict[str, float] | None = None
     agreement: dict[str, float] | None = None
     was_uncalibrated: bool = False
+    lowered: dict[str, float] | None = None
+    lowered_agreement: dict[str, float] | None = None
+    can_be_dynamic: bool = False  # Most layers are static linears, which this backend can change.
+
+    def _about_lowering(self) -> list[str]:
+        """Return the sentences that lead the headline if the model was lowered."""
+        if any(finding.kind == "lowering-fails" for finding in self.findings):
+            return ["Lowering fails.", "Before lowering:"]
+        figures = [f"{path} has {show_decibels(x)}" for path, x in _worst(self.lowered)]
+        for path, share in _worst(self.lowered_agreement):
+            figures.append(f"{path} agrees with float in {share:.1%} of its entries")
+        return [f"Lowered: {', and '.join(figures)}.", "Before lowering:"] if figures else []
 
     @property
     def headline(self) -> str:
@@ -214,7 +228,7 @@ class Contents:
             return "Precision was not measured at the output."
         if self.sqnr is None:
             return "Precision was not measured. Give explain inputs that calibration has not seen."
-        count, sentences = show_count(self.samples, self.batches), []
+        count, sentences = show_count(self.samples, self.batches), self._about_lowering()
         outputs = {"": self.sqnr} if self.outputs is None else self.outputs
         if outputs:
             path = min(outputs, key=outputs.__getitem__)
@@ -246,17 +260,24 @@ class Contents:
 
     @property
     def advice(self) -> str:
-        """Whether the weights or the activations make the noise, and what to try first."""
+        """Say what makes the noise, and what to try. The steps that cost nothing come first."""
         noise = [entry for entry in self.noise or () if entry.share and entry.next_step]
         if not noise:
             return ""
-        steps: dict[str, float] = defaultdict(float)
+        shares: dict[str, float] = defaultdict(float)
         for entry in noise:
-            steps[entry.next_step] += entry.share
+            shares[entry.next_step] += entry.share
+        steps = sorted(shares, key=lambda step: -shares[step])
+        steps = [step for step in steps if are_worth_a_cure([shares[step]])] or steps[:1]
+        free = [step for step in steps if step in FREE_STEPS]
+        advice = [f"{' and '.join(free)}, at the same size"] if free else []
         weights = share_of_weights(noise)
+        if self.can_be_dynamic and are_worth_a_cure([1 - weights]):
+            advice.append("dynamic quantization (is_dynamic=True), at about the same size")
+        advice.append(next((step for step in steps if step not in free), "tune"))
         return (
             f"Weights make {weights:.0%} of the noise, and activations {max(1 - weights, 0):.0%}. "
-            f"Next: {max(steps, key=steps.__getitem__)}."
+            f"Next: {'; then '.join(advice)}."
         )
 
     def noisiest(self, most: int) -> list[Noise]:
@@ -271,6 +292,11 @@ class Contents:
         """Those that cost the output something, as all may if it was not measured, or the rest."""
         losses = [loss for loss in self.losses or () if loss.bits >= 0.05]
         return [x for x in losses if (x.share is None or x.share >= _LEAST_SHARE) == cost]
+
+
+def _worst(figures: dict[str, float] | None) -> list[tuple[str, float]]:
+    """Return the output with the lowest figure, in a list that is empty if there is none."""
+    return sorted((figures or {}).items(), key=lambda item: item[1])[:1]
 
 
 def share_of_weights(noise: Iterable[Noise]) -> float:

@@ -19,6 +19,7 @@ from .advising.plans import plan_with
 from .findings import find_findings
 from .findings.losses import find_losses, range_findings
 from .links import Links
+from .lowering import Lower
 from .measuring import measure
 from .prepared_graph import PreparedGraph
 from .records import LOSSY_BITS, NO_GAIN, Chain, Contents, Group, Noise, show_decibels
@@ -51,7 +52,11 @@ class Report(Contents):
     """
 
     def __init__(
-        self, prepared: PreparedGraph, replica: Replica | None = None, noise: bool = True
+        self,
+        prepared: PreparedGraph,
+        replica: Replica | None = None,
+        noise: bool = True,
+        lower: Lower | None = None,
     ) -> None:
         self._links = Links(prepared)
         super().__init__(self._links.groups, findings=[], weights=weigh(prepared.index))
@@ -63,7 +68,7 @@ class Report(Contents):
             self.batches, self.samples = replica.batches.count, replica.batches.samples
             self.losses = find_losses(self._links, ranges)
             if noise:
-                self._simulation = measure(self, replica, ranges)
+                self._simulation = measure(self, replica, ranges, lower)
             self.findings += range_findings(self.losses, self._links, ranges)
         floors = replica.floors if replica else None
         self.findings += find_findings(prepared, ranges, floors, self.noise)
@@ -130,10 +135,7 @@ class Report(Contents):
         It runs the batches again, a few dozen times.
         """
         with self._running(target_db) as (simulation, noise):
-            suggestion = suggest_float(simulation, noise, target_db)
-        for finding in (x for x in self.findings if x.kind == "dynamic-per-tensor"):
-            suggestion.note += f"\nBut with nothing in float: {finding.message}"
-        return suggestion
+            return suggest_float(simulation, noise, target_db)
 
     def suggest_widening(self, target_db: float) -> WideningSuggestion:
         """Entries for `MixedQuantizer`'s `widen` that bring each output to `target_db`, if any do.
@@ -218,16 +220,47 @@ def _verdict(before: float | None, after: float | None) -> str:
 
 
 def explain(
-    prepared: GraphModule, *, inputs: Iterable[object] | None = None, noise: bool = True
+    prepared: GraphModule,
+    *,
+    inputs: Iterable[object] | None = None,
+    noise: bool = True,
+    lower: Lower | None = None,
 ) -> Report:
-    """Report on a model that our `prepare` or stock's has prepared. The model is only read.
+    """Report which tensors of a prepared model share an observer, and where quantizing hurts.
 
-    With `inputs`, an iterable of batches, it also measures what sharing costs and, unless `noise`
-    is false, which groups spoil the output. Use batches that calibration has not seen.
+    The model is only read. Call this after calibration and before `convert_pt2e`.
+
+    Args:
+        prepared: The result of our `prepare_pt2e` or `prepare_qat_pt2e`, or of torchao's.
+        inputs: Batches as `calibrate` takes them, best ones that calibration has not seen. Without
+            them, the report has the groups and the findings, but measures nothing.
+        noise: Whether to measure the outputs and rank the groups. If false, only the tensors'
+            ranges are recorded, which takes one pass.
+        lower: Takes a converted model, and returns a callable that runs it as it will ship. The
+            report then has the lowered model's figures too. If lowering harms an output or fails,
+            `lower` is also called on about log2(layers) models that have the same inputs, and one
+            inner tensor as their only output. That finds the layer.
+
+    Returns:
+        A `Report`. Print it for a summary, or write `report.to_html()` to a file.
+
+    Raises:
+        TypeError: If `prepared` is no `GraphModule`, or `lower` or `inputs` has the wrong type.
+        ValueError: If the model is not prepared or is already converted, if a batch does not fit
+            it, or if `lower` is given without `inputs` or with `noise=False`.
+
+    Example::
+
+        report = explain(prepared, inputs=unseen_batches, lower=to_pte)
+        print(report)
     """
     require_prepared(prepared, "explain")
+    if lower is not None and not callable(lower):
+        raise TypeError(f"lower must be a function of a converted model, not {lower!r}.")
+    if lower and (inputs is None or not noise):
+        raise ValueError("To measure the lowered model, pass inputs too, and leave noise=True.")
     if inputs is None:
         return Report(PreparedGraph(prepared))
     with torch.inference_mode(False):
         replica = Replica(prepared, inputs, once=not noise)
-        return Report(replica.prepared, replica, noise)
+        return Report(replica.prepared, replica, noise, lower)

@@ -10,6 +10,7 @@ finals.py       lowers a few of them, and picks the winner
 records.py      what the user gets back
 """
 
+import contextlib
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -64,15 +65,34 @@ def _search_for_a_cure(search: TrialSearch, evaluator: Evaluator, finals: Finals
     return is_spent
 
 
+def _repair_lowering(search: TrialSearch, finals: Finals) -> bool:
+    """Add to every recipe the ops that lowering harms. Return whether that meets the target."""
+    trial = search.trial(())
+    with contextlib.suppress(OutOfTrials):
+        while new := [x for x in finals.ops_that_lowering_harms(trial) if x not in search.required]:
+            trial = search.trial(tuple(new))
+            if trial.error:
+                break
+            search.required = tuple(trial.recipe)
+            if finals.judge(trial):
+                return True
+    if finals.error and not finals.best:  # No model can be judged, so a search means nothing.
+        raise finals.error
+    return False
+
+
 def _run(search: TrialSearch, evaluator: Evaluator, finals: Finals) -> str:
-    """Returns why the search ended."""
+    """Judge the plain model, search if it is not good enough, and return why the search ended."""
     plain = search.trial(())
     # A plain model that fails in Python may pass once lowered.
     needs_no_cure = (finals.lower or search.is_success(plain)) and finals.judge(plain)
+    needs_no_cure = needs_no_cure or _repair_lowering(search, finals)
     if evaluator.wide is not None and search.max_trials > 1:
         search.trial(ALL)
     is_spent = not needs_no_cure and _search_for_a_cure(search, evaluator, finals)
     finals.compare_by_cost()
+    if needs_no_cure and search.required:
+        return "Lowering harmed these ops, and the rest meets the target as it is."
     if needs_no_cure:
         return "The plain quantizer meets the target."
     if is_spent:
@@ -110,6 +130,7 @@ def tune(
     progress: bool = True,
     fit_weights: bool = False,
     widen_io: bool = False,
+    fit_ranges: bool = False,
 ) -> Tuned:
     """Find the cheapest recipe whose model scores within `max_drop` of the float one.
 
@@ -143,9 +164,9 @@ def tune(
     if cost is not None:
         checks.check_function("cost", cost, "a number")
     check_options(options)
-    if not isinstance(fit_weights, bool):
-        raise TypeError("fit_weights is True or False here. tune fits the weights to its batches.")
-
+    for name, flag in (("fit_weights", fit_weights), ("fit_ranges", fit_ranges)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} is True or False here. tune fits to its own batches.")
     calibration = Batches(exported, batches, once=False, name="batches")
     show = _show if progress else lambda line: None
     scorer = Scorer(score, exported, max_drop, calibration)
@@ -153,6 +174,8 @@ def tune(
     evaluator = Evaluator(
         exported, quantizer, wide, options, list(calibration), scorer, fit_weights, widen_io
     )
+    if about_ranges := evaluator.try_fitted_ranges() if fit_ranges else "":
+        show(about_ranges)
     search = TrialSearch(evaluator.evaluate, scorer.float_score - max_drop, max_trials, show)
     finals, stopped_by = Finals(search, evaluator, lower, cost), None
     try:
@@ -164,7 +187,7 @@ def tune(
         Problem("tune-stopped", f"{reason} The result is the best of those.").warn(UserWarning)
         stopped_by = error
     trial, model, lowered = finals.winner()
-    remarks = [reason, _failures(search.trials.values()), evaluator.remark]
+    remarks = [reason, _failures(search.trials.values()), evaluator.remark, about_ranges]
     return Tuned(
         model=model,
         reached=finals.is_reached(trial),
@@ -178,4 +201,5 @@ def tune(
         error=stopped_by,
         lowered=lowered,
         measured_cost=trial.measured_cost,
+        fitted_ranges=bool(evaluator.ranges),
     )

@@ -16,6 +16,7 @@ from ..graph import ops
 from ..graph.constants import independent_of_inputs
 from ..graph.index import GraphIndex
 from ..norms.modes import ops_in_train_mode
+from ..observing.statistics import are_alike
 from ..sites import describe
 
 
@@ -68,14 +69,6 @@ def check_quantizer(name: str, quantizer: object) -> None:
         ) from error
 
 
-def _are_alike(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Half of the digits must agree. A GPU may sum in another order each time."""
-    if first.shape != second.shape or not first.is_floating_point() or not first.numel():
-        return torch.equal(first, second)
-    tolerance = torch.finfo(first.dtype).eps ** 0.5 * float(first.nan_to_num(0, 0, 0).abs().max())
-    return torch.allclose(first, second, rtol=0, atol=tolerance, equal_nan=True)
-
-
 @torch.no_grad()
 def check_repeatable(model: GraphModule, batches: Batches) -> None:
     restorer, results, batch = StateRestorer(GraphIndex(model)), [], next(iter(batches))
@@ -84,7 +77,7 @@ def check_repeatable(model: GraphModule, batches: Batches) -> None:
             with batches.failure_explained(batch, number=1):
                 outputs = tree_leaves(model(*restorer.own_inputs(batch)))
             results.append([x.clone() for x in outputs if isinstance(x, torch.Tensor)])
-    if all(map(_are_alike, *results)):
+    if all(map(are_alike, *results)):
         return
     cause = "An op keeps state outside the model's buffers. Put that state in a buffer."
     if training := list(filter(ops.is_random, ops_in_train_mode(model))):

@@ -17,7 +17,9 @@ from ..calibrating.batches import Arguments
 from ..compat.flow import forget_converted_models
 from ..compat.names import Quantizer, is_observer
 from ..compat.observers import cache_qparams
-from ..fitting import Fitted, convert_fitted, fit, fitted_weights
+from ..fitting.ranges import FittedRanges, apply_ranges, find_better_ranges
+from ..fitting.weights import Fitted, convert_fitted, fit, fitted_weights
+from ..hosting.copies import converted_copy
 from ..hosting.install import installed_options
 from ..mixing import NARROW_IO, MixedQuantizer
 from ..observing.copying import copy_model
@@ -55,6 +57,7 @@ class Evaluator:
         self.wide_layers: dict[str, Layer] = {}  # by node name, with all of them wide
         self.fit_weights, self.widen_io = fit_weights, widen_io
         self.fitted: Fitted = {}  # on the plain model. A cured one has some of the same weights.
+        self.ranges: FittedRanges = {}
         self.keep_io: set[frozenset[str]] = set()  # the recipes in which `NARROW_IO` has an effect
         self.remark = ""  # on layers that no trial quantizes
 
@@ -91,6 +94,20 @@ class Evaluator:
                 dequantized = partial(weight.grid.dequantized, integers)
                 self.replica.fitted |= dict.fromkeys(weight.calls, dequantized)
 
+    def try_fitted_ranges(self) -> str:
+        """Fit the plain model's ranges, keep them if `score` rises, and say what happened."""
+        prepared = calibrate(self._prepared(()), self.batches)
+        ranges, outcome = find_better_ranges(prepared, self.batches)
+        if not ranges:
+            return outcome
+        before = self.scorer(allow_eval(converted_copy(prepared)), describe_model(()))
+        apply_ranges(prepared, ranges)
+        after = self.scorer(allow_eval(converted_copy(prepared)), "the model with fitted ranges")
+        is_better = after > before or math.isnan(before)
+        self.ranges = ranges if is_better else {}
+        verdict = "are kept" if is_better else "are dropped"
+        return f"The fitted ranges take the score from {before:.6g} to {after:.6g}, and {verdict}."
+
     def replayable(self, trial: Trial) -> Trial:
         """With the recipe that gives the same model outside `tune`."""
         keeps_io = frozenset(trial.recipe) in self.keep_io
@@ -99,6 +116,7 @@ class Evaluator:
     def convert(self, recipe: Recipe) -> tuple[GraphModule, Cost]:
         gc.collect()  # A graph is full of cycles, so only this frees the last trial's model.
         prepared = calibrate(self._prepared(recipe), self.batches)
+        apply_ranges(prepared, self.ranges)
         for observer in filter(is_observer, prepared.modules()):
             cache_qparams(observer)
         layers = layers_of(prepared)

@@ -6,6 +6,7 @@ finalist that fails once lowered corrects the target that the search aims at.
 
 import dataclasses
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,9 @@ from torch.fx import GraphModule
 
 from ..calibrating.runs import StateRestorer
 from ..graph.index import GraphIndex
+from ..observing.copying import copy_model
+from ..report.lowering import LoweringCheck
+from ..report.running.simulation import Simulation
 from .evaluating import Evaluator, describe_model
 from .records import ALL, Trial
 from .scoring import CallbackError, call, number_from
@@ -42,6 +46,7 @@ class Finals:
         self.judged: set[frozenset[str]] = set()
         self.failures = 0  # of cured models, once lowered
         self.best: Finalist | None = None
+        self.error: CallbackError | None = None  # the first that a finalist met
 
     def is_reached(self, trial: Trial) -> bool:
         may_win = trial.is_all_wide or self.search.leaves_a_layer_narrow(trial)
@@ -66,19 +71,35 @@ class Finals:
             trial = dataclasses.replace(trial, measured_cost=cost)
         return Finalist(trial, model, lowered)
 
-    def judge(self, trial: Trial) -> bool:
-        """Whether it reaches the target. If the plain model cannot be judged, nothing can."""
-        self.judged.add(key := frozenset(trial.recipe))
+    def _model_of(self, trial: Trial) -> GraphModule:
         if (kept := self.search.best) and kept[0].recipe == trial.recipe:
-            model = kept[1]
-        else:
-            model, _ = self.evaluator.convert(tuple(trial.recipe))
+            return kept[1]
+        return self.evaluator.convert(tuple(trial.recipe))[0]
+
+    def ops_that_lowering_harms(self, trial: Trial) -> list[str]:
+        """Search as `explain(lower=...)` does, if the judged trial got worse or failed to lower."""
+        trial = self.search.trials[frozenset(trial.recipe)]
+        if not self.lower or not self.evaluator.replica:
+            return []
+        if not trial.error and not trial.shipped_score < trial.score:
+            return []
+        simulation = Simulation(self.evaluator.replica, defaultdict(dict))
+        check = LoweringCheck(simulation, self._model_of(trial), self.lower)
+        _, fault = check.run(simulation.score_model(copy_model(check.converted, True)))
+        if not fault or not fault.is_certain:
+            return []
+        self.search.show(str(fault.finding))
+        return fault.entries
+
+    def judge(self, trial: Trial) -> bool:
+        """Lower and measure the trial's model, and return whether it reaches the target."""
+        self.judged.add(key := frozenset(trial.recipe))
+        model = self._model_of(trial)
         try:
             with StateRestorer(GraphIndex(model)).buffers_restored():  # `lowered` may share them.
                 finalist = self._measured(trial, model)
         except CallbackError as error:
-            if not trial.recipe:
-                raise
+            self.error = self.error or error
             trial = dataclasses.replace(trial, error=str(error))
         else:
             trial = finalist.trial

@@ -95,6 +95,7 @@ class Tuned:
     error: BaseException | None = None  # that ended it early
     lowered: Any = None  # what `lower` made of `model`
     measured_cost: float | None = None  # what the user's `cost` gave for it
+    fitted_ranges: bool = False  # whether `model` has the ranges of `fit_ranges`
 
     @property
     def all_wide(self) -> Trial | None:

@@ -29,6 +29,7 @@ class TrialSearch(Search):
         super().__init__(CureOrder({}, []), target, LEAST_SAVING)
         self.evaluate, self.max_trials, self.show = evaluate, max_trials, show
         self.least_price = 0.0  # It rises when cheaper recipes have failed once lowered.
+        self.required: Recipe = ()  # Every recipe has these ops, since lowering harms them.
         self.trials: dict[frozenset[str], Trial] = {}
         self.best: tuple[Trial, GraphModule] | None = None
 
@@ -38,6 +39,7 @@ class TrialSearch(Search):
 
     def is_success(self, trial: Trial) -> bool:
         is_eligible = not trial.error and self.ranking.price(trial.recipe) >= self.least_price
+        is_eligible &= trial.is_all_wide or set(self.required) <= set(trial.recipe)
         return is_eligible and trial.score >= self.target and self.leaves_a_layer_narrow(trial)
 
     def merit(self, trial: Trial) -> tuple[float, ...]:
@@ -53,6 +55,8 @@ class TrialSearch(Search):
         return sorted(trials, key=self.merit, reverse=True)
 
     def trial(self, recipe: Recipe) -> Trial:
+        if recipe != ALL:
+            recipe = tuple(dict.fromkeys((*self.required, *recipe)))
         if (key := frozenset(recipe)) not in self.trials:
             if len(self.trials) >= self.max_trials:
                 raise OutOfTrials

@@ -11,10 +11,11 @@ from collections.abc import Callable
 
 from torch.fx import Node
 
-from ...graph.ops import WEIGHTED, name_of, weights_of
+from ...graph.ops import WEIGHTED, attribute, name_of, weights_of
+from ...judging.scoring import decibels
+from ...observing.statistics import bits_of
 from ...sites import tensor_of
-from ..judging.scoring import decibels
-from ..records import Noise, share_of_weights, show_count, show_decibels
+from ..records import Noise, share_of_weights, show_bytes, show_count, show_decibels
 from ..running.simulation import Plan, Simulation
 from .cures import Recipe, order_cures
 from .plans import Widening, plan_with
@@ -28,6 +29,7 @@ class _Advice(list[str]):
     parameter: str  # that takes the list
     sqnr: float  # of the worst output, in dB, as simulated with the cure on these ops
     reached: bool  # whether that meets the target
+    added_bytes: int  # by which the converted model's weights grow
     note: str
     recipe: list[str]  # the same ops by address, which fits other exports of the model too
 
@@ -134,12 +136,22 @@ def suggest_float(simulation: Simulation, noise: list[Noise], target: float) -> 
     search = _SimulatedSearch(simulation, noise, plan, layers, _FLOAT_LEEWAY)
     ops = search.shortest(target)
     quantized = len(_weighted(search.plan(ops)))
-    left = f", with {quantized} of {len(layers)} convs and linears still quantized"
+    plan_after = search.plan(ops)
+    weights = {
+        tensor: (32 - bits_of(rounder.observer)) * attribute(tensor).numel() // 8
+        for site, rounder in simulation.everything.items()
+        if (tensor := tensor_of(site)).op == "get_attr" and site not in plan_after
+    }
+    left = (
+        f", with {quantized} of {len(layers)} convs and linears still quantized and "
+        f"{show_bytes(sum(weights.values()))} more of weights"
+    )
     at_best = (
         f"{show_decibels(search.sqnr(search.most))} with all but the quietest groups in "
         "float. Try a wider dtype, per-channel weights or QAT."
     )
     suggestion = FloatSuggestion([*simulation.prepared.options.keep_float, *ops])
+    suggestion.added_bytes = sum(weights.values())
     search.fill_in(suggestion, ops, target, left if layers else "", at_best)
     return suggestion
 
@@ -155,7 +167,11 @@ def suggest_widening(
     suggestion.ceiling = search.sqnr(search.most)
     ceiling = show_decibels(suggestion.ceiling)
     suggestion.share = widening.share(search.plan(ops))
-    cost = f", with {suggestion.share:.0%} of the activations wide. All would give {ceiling}"
+    suggestion.added_bytes = 0
+    cost = (
+        f", with {suggestion.share:.0%} of the activations wide and weights of the same size. All "
+        f"would give {ceiling}"
+    )
     at_best = (
         f"{ceiling} even with 16 bits everywhere. Try per-channel weights, more calibration or QAT."
     )

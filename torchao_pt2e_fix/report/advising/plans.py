@@ -7,10 +7,10 @@ import torch
 from torch.fx import Node
 
 from ...compat.names import FixedQParamsQuantizationSpec, MinMaxObserver, QuantizationSpec
-from ...graph.ops import name_of
 from ...mixing import WIDENED, ops_to_widen
 from ...observing.observers import PER_CHANNEL, create_observer
-from ...observing.statistics import Range, calibrated_range, inner, is_waiting_for_calibration
+from ...observing.rounding import Rounder
+from ...observing.statistics import Range, calibrated_range, is_waiting_for_calibration
 from ...sharing import floating
 from ...sharing.annotations import Spec, fields_key, sources
 from ...sharing.groups import group_sites
@@ -18,7 +18,6 @@ from ...sharing.resolution import resolve
 from ...sites import EdgeOrNode, op_of, tensor_of
 from ..grid import Grid
 from ..prepared_graph import UNKNOWN_SPEC
-from ..running.rounding import Rounder, RowRounder
 from ..running.simulation import Plan, Simulation
 
 # Backends widen int8 to a symmetric int16, as Arm does, and uint8 to an affine uint16, as Qualcomm
@@ -135,13 +134,3 @@ class Widening:
         sites = [(tensor_of(x), plan[x]) for x in plan if tensor_of(x) not in constants]
         wide = {tensor for tensor, rounder in sites if Grid(rounder.observer).bits > 15}
         return len(wide) / max(len(dict(sites)), 1)
-
-
-def plan_by_rows(simulation: Simulation) -> Plan:
-    """The linears' dynamic inputs with a scale for each row, or no plan if there are none."""
-    plan: Plan = {}
-    for site, rounder in simulation.everything.items():
-        is_dynamic = getattr(inner(rounder.observer), "is_dynamic", False)
-        if is_dynamic and name_of(op_of(site)) == "linear":
-            plan[site] = RowRounder(rounder.observer, rounder.tensor, rounder.group)
-    return simulation.everything | plan if plan else {}

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from ...observing.statistics import Range
+from ..advising.isolation import suggest
 from ..grid import Grid, hull
 from ..links import Links
 from ..records import LOSSY_BITS, Finding, Group, Loss, Noise, are_worth_a_cure
@@ -65,10 +66,13 @@ def range_findings(losses: list[Loss], links: Links, ranges: Ranges) -> Iterator
     first = {(group.index, s.tensor): s for group in links.groups for s in group.sites[::-1]}
     lossy = [loss for loss in losses if loss.bits > LOSSY_BITS]
     if are_worth_a_cure(loss.share for loss in lossy):
-        message = (
-            f"This tensor loses more than {LOSSY_BITS:g} bits to its group's range. "
-            "report.suggest_isolation() tells what can be cut."
-        )
+        remedy = "report.suggest_isolation() tells which links to cut."
+        if not suggest(losses, links, LOSSY_BITS):
+            remedy = (
+                "The quantizer requires that link, so isolate cannot cut it. Bring the tensors to "
+                "a like size in the model, or use keep_float or widen on the op that joins them."
+            )
+        message = f"This tensor loses more than {LOSSY_BITS:g} bits to its group's range. {remedy}"
         sites = tuple(first[loss.group.index, loss.tensor] for loss in lossy)
         yield Finding("precision-loss", message, sites)
     non_finite = defaultdict(list)

@@ -10,9 +10,12 @@ from typing import NamedTuple
 
 from ...compat.flow import prepared_for_qat
 from ...graph import ops
+from ...judging.scoring import Score, decibels
+from ...observing.records import has_fitted_ranges
+from ...observing.rounding import has_one_static_range
+from ...observing.statistics import calibrated_range, range_of_grid
 from ...sites import Edge, Site
-from ..judging.scoring import Score, decibels
-from ..records import Group, Noise
+from ..records import FIT_RANGES, FIT_WEIGHTS, MORE_DATA, Group, Noise
 from ..running.simulation import Simulation
 from .first_order import BOTH, Estimates
 
@@ -129,13 +132,33 @@ def _layer_with_this_weight(simulation: Simulation, group: int) -> Edge | None:
     return None
 
 
-def _next_step(simulation: Simulation, layer: Edge | None, cause: str) -> str:
-    if layer is None:
-        return "calibrate on more data" if cause == "clipping" else "tune, keep_float or widen"
-    name = ops.name_of(layer[1])
-    can_fit = name in ops.WEIGHTED | ops.PRODUCTS and "transpose" not in name
-    is_ptq = not prepared_for_qat(simulation.prepared.model)
-    return "fit_weights" if can_fit and is_ptq else "more bits, or keep_float"
+def _exceeds_calibration(simulation: Simulation, group: int) -> bool:
+    """Whether the inputs pass the calibrated range by more than the observer itself clips."""
+    observer = simulation.everything[simulation.sites[group][0]].observer
+    now, seen = simulation.range_of(group, simulation.sites[group]), calibrated_range(observer)
+    if not now or not seen:
+        return False
+    kept = range_of_grid(observer)
+    beyond = max(seen[0] - now[0], now[1] - seen[1])
+    return beyond > max(kept[0] - seen[0], seen[1] - kept[1], 0)
+
+
+def _next_step(simulation: Simulation, group: int, layer: Edge | None, cause: str) -> str:
+    """Return the cheapest step that can reduce this group's noise."""
+    model = simulation.prepared.model
+    is_ptq = not prepared_for_qat(model)
+    if layer is not None:
+        name = ops.name_of(layer[1])
+        can_fit = name in ops.WEIGHTED | ops.PRODUCTS and "transpose" not in name
+        return FIT_WEIGHTS if can_fit and is_ptq else "more bits, or keep_float"
+    if not has_fitted_ranges(model):  # Fitted ranges clip on purpose.
+        if cause == "clipping" and _exceeds_calibration(simulation, group):
+            return MORE_DATA
+        if is_ptq and has_one_static_range(
+            simulation.everything[simulation.sites[group][0]].observer
+        ):
+            return FIT_RANGES
+    return "tune, keep_float or widen"
 
 
 def noise_records(ranking: NoiseRanking, groups: list[Group]) -> list[Noise]:
@@ -150,7 +173,7 @@ def noise_records(ranking: NoiseRanking, groups: list[Group]) -> list[Noise]:
             measured=index in ranking.measured,
             site=Site.of(layer) if layer else widest_site(simulation, groups[index]),
             is_weight=bool(layer),
-            next_step=_next_step(simulation, layer, cause),
+            next_step=_next_step(simulation, index, layer, cause),
             range=simulation.range_of(index, simulation.sites[index]),
         )
         entries.append(entry)

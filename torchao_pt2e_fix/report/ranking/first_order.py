@@ -17,10 +17,11 @@ from torch.fx import Interpreter, Node
 from ...calibrating.batches import Arguments
 from ...compat.tensors import fake_mode, tree_leaves, tree_map_only
 from ...graph.ops import attribute
-from ..judging.scoring import Score
+from ...judging.scoring import Score
+from ...observing.rounding import is_roundable
 from ..running.replica import Gate, in_float
 from ..running.segments import SizeRecorder, plan_segments, run_in_segments
-from ..running.simulation import Simulation, is_roundable
+from ..running.simulation import Simulation
 
 _PROJECTIONS = 8  # a batch
 _MANY_BATCHES = 4  # From so many on, each gets half the projections: their errors average out.

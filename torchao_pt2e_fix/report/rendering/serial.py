@@ -46,6 +46,10 @@ def _decibels(sqnr: float | None) -> dict[str, object]:
     return {"sqnr": sqnr if is_finite else None, "non_finite": sqnr == -math.inf}
 
 
+def _outputs(figures: dict[str, float] | None) -> object:
+    return figures and [{"path": path, **_decibels(x)} for path, x in figures.items()]
+
+
 def _noise(noise: Noise) -> dict[str, object]:
     return {
         "group": noise.group.index,
@@ -59,7 +63,7 @@ def _noise(noise: Noise) -> dict[str, object]:
 
 
 def to_json(report: Contents, depth: int | None) -> str:
-    losses, noise, outputs = report.losses, report.noise, report.outputs
+    losses, noise = report.losses, report.noise
     document = {
         "format_version": FORMAT_VERSION,
         "findings": [
@@ -73,7 +77,9 @@ def to_json(report: Contents, depth: int | None) -> str:
         "batches": report.batches,
         "samples": report.samples,
         "weights": report.weights and vars(report.weights),
-        "outputs": outputs and [{"path": path, **_decibels(x)} for path, x in outputs.items()],
+        "outputs": _outputs(report.outputs),
+        "lowered": _outputs(report.lowered),
+        "lowered_agreement": report.lowered_agreement,
         "noise_by_module": None if noise is None else list(map(vars, by_module(noise, depth))),
         "noise_by_kind": None if noise is None else list(map(vars, by_kind(noise))),
         "agreement": report.agreement,

@@ -7,29 +7,28 @@ from __future__ import annotations
 
 import copy
 import functools
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch.fx import GraphModule, Node
 
-from ...api import convert_pt2e
 from ...calibrating.batches import Arguments, Batches
 from ...calibrating.floors import Floors
 from ...calibrating.runs import SavedBuffers, StateRestorer, progress, random_state_restored
-from ...compat.flow import forget_converted_models, mark_prepared, prepared_for_qat
+from ...compat.flow import prepared_for_qat
 from ...compat.fx import copy_graph
 from ...compat.names import is_observer
 from ...compat.observers import as_converted
-from ...compat.tensors import leaves_by_path, tree_map_only
+from ...compat.tensors import tree_map_only
 from ...converting.trained_scales import keep_trained_scales
 from ...graph.collector import collector_paused
 from ...graph.constants import Constants
 from ...graph.ops import attribute, graphs_of
+from ...judging.reference import Outputs, outputs_by_path
 from ...norms.modes import set_eval_in_place
 from ...observing.copying import copy_model
-from ...observing.records import record_backend, recorded_backend, recorded_options
+from ...observing.records import recorded_options
 from ...sites import EdgeOrNode, tensor_of
 from ..prepared_graph import PreparedGraph
 
@@ -65,20 +64,11 @@ class BodyGate(torch.nn.Module):
         return self.ops()(value).to(value.dtype) if self.replica.rounds_bodies else value
 
 
-Outputs = dict[str, torch.Tensor]  # by path
 Mode = Callable[[Gate, torch.Tensor], torch.Tensor]  # what the gates do in one pass
 
 
 def in_float(gate: Gate, value: torch.Tensor) -> torch.Tensor:
     return value
-
-
-def outputs_by_path(result: object) -> Outputs:
-    return {
-        f"output{path}": torch.as_tensor(x)
-        for path, x in leaves_by_path(result).items()
-        if isinstance(x, torch.Tensor | int | float)
-    }
 
 
 class Replica:
@@ -153,32 +143,10 @@ class Replica:
             graph.erase_node(old)
         return GraphModule(parts, graph)
 
-    def converted(self) -> GraphModule:
-        """A real conversion of the snapshot, as the user will convert the model itself."""
-        snapshot = self.prepared.model
-        model = copy_model(snapshot, True, lambda observer, _: observer)  # Convert only reads them.
-        for graph in graphs_of(model):
-            # The runner follows the user's model by its record, so this one gets its own.
-            mark_prepared(graph, {}, bool(prepared_for_qat(snapshot)))
-            record_backend(graph, recorded_backend(snapshot))
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # The user's own conversion will say it all.
-            converted = convert_pt2e(model)
-        forget_converted_models()
-        return converted
-
     def observers(self) -> set[torch.nn.Module]:
         """Those of the snapshot, and of its loop bodies."""
         graphs = graphs_of(self.prepared.model)
         return {part for graph in graphs for part in graph.children() if is_observer(part)}
-
-    def output_nodes(self) -> dict[str, Node]:
-        """What the snapshot returns, by path."""
-        graph = self.prepared.model.graph
-        result = graph.process_outputs(graph.output_node().args[0])
-        return {
-            f"output{path}": x for path, x in leaves_by_path(result).items() if isinstance(x, Node)
-        }
 
     def each_batch(self, title: str, passes: int) -> Iterator[Arguments]:
         """The float model goes through them in order. Afterwards its buffers are as at first."""
@@ -205,14 +173,19 @@ class Replica:
                 nodes.add(node)
         return nodes
 
-    def call(self, model: Callable[..., object], batch: Arguments, own_random: bool) -> Outputs:
-        """All passes over a batch draw the same random numbers, but for those with their own."""
+    def call(
+        self, model: Callable[..., object], batch: Arguments, own_random: bool = False
+    ) -> object:
+        """Call a model on copies of the batch's tensors.
+
+        All passes over a batch draw the same random numbers, but for those with their own.
+        """
         arguments = tree_map_only(torch.Tensor, torch.clone, batch)
         with self.batches.failure_explained(batch, self.number):
             with random_state_restored(seed=2 * self.number + own_random):
                 result = model(*arguments)
         self.tick()
-        return outputs_by_path(result)
+        return result
 
     @torch.inference_mode(False)
     def run(
@@ -233,7 +206,7 @@ class Replica:
         self.mode, self.rounds_bodies = mode, as_converted
         try:
             with torch.set_grad_enabled(gradients):
-                outputs = self.call(runner or self.model, batch, own_random=as_converted)
+                outputs = outputs_by_path(self.call(runner or self.model, batch, as_converted))
         finally:
             self.mode = in_float
         if state is not None:

@@ -13,30 +13,27 @@ from torch.fx import Node
 from ...calibrating.batches import Arguments
 from ...compat.observers import cache_qparams
 from ...converting import adjust_scales
-from ...observing.statistics import Range
-from ...sites import EdgeOrNode, tensor_of
+from ...graph.ops import name_of
+from ...judging.entries import Expected, Part
+from ...judging.reference import Reference, outputs_by_path
+from ...judging.scoring import Score, with_a_figure
+from ...judging.signal import Signal
+from ...observing.records import recorded_backend
+from ...observing.rounding import Rounder, RowRounder, is_roundable
+from ...observing.statistics import Range, inner
+from ...sites import EdgeOrNode, op_of, tensor_of
 from ..grid import hull
-from ..judging.entries import Expected, Part, expected_of
-from ..judging.origins import OriginTracer, OutputOps
-from ..judging.scoring import Score, with_a_figure
-from ..judging.signal import Signal
 from .probing import Ranges
 from .replica import Gate, Mode, Replica, in_float
-from .rounding import Rounder
 
 _MOST_BYTES = 2**27  # of float results to keep
 Plan: TypeAlias = dict[EdgeOrNode, Rounder]  # the sites that are quantized, and how
 
 
-def is_roundable(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.numel() > 0
-
-
 class Simulation:
     def __init__(self, replica: Replica, ranges: Ranges) -> None:
         self.replica, self.prepared, self.ranges = replica, replica.prepared, ranges
-        self.output_ops = OutputOps(self.prepared.index, replica.constants)
-        self.output_nodes = replica.output_nodes()
+        self.reference = Reference(self.prepared.index)
         self.erased: list[Part] = []  # Each counts as an output of its own.
         for observer in replica.observers():
             cache_qparams(observer)
@@ -50,6 +47,10 @@ class Simulation:
             if tensors:
                 rounder = Rounder(self.prepared.observers[sites[0]], tensors[0], group)
                 self.everything |= dict.fromkeys(sites, rounder)
+        self.backend = recorded_backend(self.prepared.model)
+        self.is_by_row = self.backend.quantizes_by_row and bool(self.rows())
+        if self.is_by_row:
+            self.everything |= self.rows()
         self._weights: dict[tuple[Rounder, Node], torch.Tensor] = {}
         self._float_runs: dict[int, dict[str, Expected]] = {}  # by batch
 
@@ -58,6 +59,16 @@ class Simulation:
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(None), ()  # A pickled report has the results, but no model and no batches.
+
+    def rows(self) -> Plan:
+        """Return the plan for the linears' dynamic inputs, with one scale for each row."""
+        by_row = functools.cache(lambda x: RowRounder(x.observer, x.tensor, x.group))
+        return {
+            site: by_row(rounder)
+            for site, rounder in self.everything.items()
+            if getattr(inner(rounder.observer), "is_dynamic", False)
+            if name_of(op_of(site)) == "linear"
+        }
 
     def only(self, groups: Iterable[int]) -> Plan:
         return {site: self.everything[site] for group in groups for site in self.sites[group]}
@@ -91,19 +102,14 @@ class Simulation:
         if replica.number in self._float_runs:
             replica.tick()
             return self._float_runs[replica.number]
-        tracer = OriginTracer(self.output_ops)
-        outputs = replica.run(
-            batch, in_float, runner=tracer.run if self.output_ops.is_mixed else None
-        )
-        origins = {path: tracer.origins.get(node) for path, node in self.output_nodes.items()}
-        expected = {path: expected_of(x, origins.get(path)) for path, x in outputs.items()}
-        if sum(x.nbytes for x in outputs.values()) * replica.batches.count <= _MOST_BYTES:
+        expected = self.reference.expected(lambda x: replica.run(batch, in_float, runner=x))
+        if sum(x.value.nbytes for x in expected.values()) * replica.batches.count <= _MOST_BYTES:
             self._float_runs[replica.number] = expected
         return expected
 
     @functools.cached_property
     def signal(self) -> Signal:
-        signal = Signal()
+        signal = Signal(self.reference.sample_axes(self.replica.batches))
         for batch in self.replica.each_batch("Measuring the signal", passes=1):
             signal.add(with_a_figure(self.expected(batch)))
         return signal.finish()
@@ -114,11 +120,20 @@ class Simulation:
         return [part for part in self.signal.by_part if part.source is None] + self.erased
 
     def score_model(self, model: Callable[..., object]) -> Score:
-        """Of a converted model, in every part. It goes through the batches with its own state."""
+        """Score a converted or a lowered model, which goes through the batches with its own state.
+
+        It may return its outputs as a flat list, as a .pte does.
+        """
         score = Score(self.signal, self.signal.by_part)
-        for batch in self.replica.each_batch("Running the converted model", passes=2):
+        for batch in self.replica.each_batch("Running the quantized model", passes=2):
+            expected = self.expected(batch)
             with torch.no_grad():
-                score.add(self.expected(batch), self.replica.call(model, batch, own_random=True))
+                given = outputs_by_path(self.replica.call(model, batch, own_random=True))
+            if len(given) < len(expected):
+                raise ValueError(f"The model has {len(expected)} outputs, and {len(given)} came.")
+            if given.keys() != expected.keys():  # A .pte returns the inputs that it changes first.
+                given = dict(zip(expected, [*given.values()][-len(expected) :], strict=True))
+            score.add(expected, given)
         return score
 
     def scores(

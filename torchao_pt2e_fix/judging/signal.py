@@ -1,16 +1,14 @@
 """How much information each part of the float outputs holds.
 
 An output of 290 ± 0.2 is told apart from others by the 0.2 alone. So the signal is how much each
-entry varies from one input to the next. Inputs are taken to lie along the first axis, unless the
-batches show that it mostly holds a constant, such as a table of anchors. Then each batch is one
-input. With a single input, it is how much the entries differ from each other. If they do not, it is
-their size.
+entry varies from one input to the next. In an output with no axis for the samples, each batch
+counts as one input. With a single input, the signal is how much the rows differ from each other, or
+else the entries. If those do not differ either, it is their size.
 """
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping
 
 import torch
@@ -67,39 +65,46 @@ class _Spread:
 
 
 class _Accumulator:
-    def __init__(self) -> None:
-        self.across_batches, self.across_inputs = _Spread(), _Spread()
-        self.across_entries = _Spread()
+    """Collects the signal of one part. `axis` is the one that holds its samples, if any does."""
+
+    def __init__(self, axis: int | None) -> None:
+        self.axis = axis
+        self.across_inputs, self.across_rows, self.across_entries = _Spread(), _Spread(), _Spread()
         self.squares, self.low, self.high = 0.0, math.inf, -math.inf
+
+    def _by_input(self, x: torch.Tensor) -> torch.Tensor:
+        return x[None] if self.axis is None else x.movedim(self.axis, 0)
 
     def add(self, value: torch.Tensor, entries: torch.Tensor | None) -> None:
         own = value.reshape(-1) if entries is None else value[entries]
-        if own.numel():
-            rows = torch.atleast_1d(value)
-            self.across_inputs.add(rows, None if entries is None else entries.view(rows.shape))
-            self.across_batches.add(value[None], None if entries is None else entries[None])
-            self.across_entries.add(own, None)
-            self.squares += squared_error(own, None, None)
-            self.low, self.high = min(self.low, float(own.min())), max(self.high, float(own.max()))
+        if not own.numel():
+            return
+        mask = None if entries is None else self._by_input(entries)
+        self.across_inputs.add(self._by_input(value), mask)
+        if self.axis is None and value.ndim:
+            self.across_rows.add(value, entries)
+        self.across_entries.add(own, None)
+        self.squares += squared_error(own, None, None)
+        self.low, self.high = min(self.low, float(own.min())), max(self.high, float(own.max()))
 
     def signal(self) -> float:
         float_noise = self.squares * (4 * torch.finfo(torch.float32).eps) ** 2
-        batches, inputs = self.across_batches.variation(), self.across_inputs.variation()
-        # Rows are the more reliable, unless most of what tells them apart is in every batch alike.
-        variations = batches * (batches < inputs / 2), inputs, self.across_entries.variation()
-        return next((x for x in variations if x > float_noise), self.squares)
+        spreads = self.across_inputs, self.across_rows, self.across_entries
+        return next((x for x in map(_Spread.variation, spreads) if x > float_noise), self.squares)
 
 
 class Signal:
-    """Of all batches. It is told each batch's outputs, and then `finish`ed."""
+    """The signal of all batches. Call `add` with each batch's outputs, and then `finish`."""
 
-    def __init__(self) -> None:
+    def __init__(self, sample_axes: Mapping[str, int]) -> None:
+        self.sample_axes = sample_axes
         self.together = 0.0  # the sum of the squares of all finite entries of all outputs
         self.finite_entries = 0
         self.by_part: dict[Part, float] = {}
+        self.counts: dict[Part, int] = {}  # of the entries that matter
         self.ranges: dict[Part, tuple[float, float]] = {}
         self.places: dict[Part, str] = {}  # where each source is in its output, such as "[:, 4:6]"
-        self._accumulators: dict[Part, _Accumulator] = defaultdict(_Accumulator)
+        self._accumulators: dict[Part, _Accumulator] = {}
 
     def add(self, outputs: Mapping[str, Expected]) -> None:
         for path, output in outputs.items():
@@ -107,13 +112,15 @@ class Signal:
             self.together += squared_error(value, None, finite)
             self.finite_entries += value.numel() if finite is None else int(finite.sum())
             for part in (Part(path), *(Part(path, x) for x in sources_in(output.origins))):
-                self._accumulators[part].add(value, part.entries(output))
+                new = _Accumulator(self.sample_axes.get(path))
+                self._accumulators.setdefault(part, new).add(value, part.entries(output))
                 if output.origins is not None and part.source and part not in self.places:
                     self.places[part] = _slice_around(output.origins == part.source)
 
     def finish(self) -> Signal:
         self.by_part = {part: x.signal() for part, x in self._accumulators.items()}
         self.ranges = {part: (x.low, x.high) for part, x in self._accumulators.items()}
+        self.counts = {part: x.across_entries.count for part, x in self._accumulators.items()}
         self._accumulators.clear()
         return self
 

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import torch
 
-from ...calibrating.masks import lowest_unmasked
-from ...observing.statistics import is_finite
+from ..calibrating.masks import lowest_unmasked
+from ..observing.statistics import is_finite
 from .origins import FILLED
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
-from ...observing.statistics import non_finite_in
+from ..observing.statistics import non_finite_in
 from .entries import Expected, Part
 from .signal import Signal, squared_error
 
@@ -77,6 +77,17 @@ class Score:
     def agreement(self) -> dict[str, float]:
         """For each integer or boolean output, the share of its entries that are float's."""
         return {path: self._equal[path] / count for path, count in self._entries.items() if count}
+
+    @property
+    def disagreements(self) -> dict[str, int]:
+        """For each integer or boolean output, how many of its entries differ from float's."""
+        return {path: self._entries[path] - self._equal[path] for path in self.agreement}
+
+    @property
+    def by_output(self) -> dict[str, float]:
+        """The dB of each floating-point output."""
+        wholes = [x for x in self.parts if x.source is None and x.output not in self.agreement]
+        return {part.output: self.sqnr_of(part) for part in wholes}
 
     @property
     def parts(self) -> list[Part]:

@@ -1,0 +1,153 @@
+"""A pass over a prepared model in which the activations' ranges have gradients.
+
+Each end of a range is its calibrated value times a learned factor. Quantizing clamps a tensor to
+the range and rounds it. The clamp has a true derivative. For the rounding, the error in steps is
+taken as a constant, so that a coarser scale means a larger error (Esser et al., 2020, LSQ).
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ..calibrating.regions import find_regions
+from ..calibrating.runs import Run
+from ..compat.names import DerivedObserverOrFakeQuantize
+from ..compat.observers import behaves_as_torchaos
+from ..compat.tensors import higher_order_name, tree_leaves, tree_map_only
+from ..converting.clip_ranges import widest_ranges
+from ..graph.bounds import ANY, Bounds
+from ..graph.constants import independent_of_inputs
+from ..graph.index import GraphIndex
+from ..observing.rounding import Rounder, has_one_static_range, is_roundable
+from ..observing.statistics import Range, calibrated_range, inner, levels_of, range_of_grid
+
+
+class _Quantize(torch.autograd.Function):
+    """Quantizes and dequantizes a tensor. `low` must be a whole number of steps."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, low: Tensor, high: Tensor, scale: Tensor) -> Tensor:
+        steps = value.clamp(low, high).div_(scale)
+        result = steps.round()
+        ctx.save_for_backward(value < low, value > high, steps.neg_().add_(result))
+        return result.mul_(scale)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+        below, above, error = ctx.saved_tensors
+        gradient = gradient.nan_to_num(0, 0, 0)  # One NaN, as of rsqrt(0), would reach all ranges.
+        sums = [(gradient * x).sum(dtype=torch.float32) for x in (below, above, error)]
+        return gradient.masked_fill(below | above, 0), *sums
+
+
+class LearnedRange:
+    """The range of one observer, which must stay within `widest`.
+
+    If it `holds_a_mask`, its lower end may only fall, so that a masked score stays masked.
+    """
+
+    def __init__(self, observer: torch.nn.Module, widest: Bounds, holds_a_mask: bool) -> None:
+        self.steps, self.least_scale = levels_of(observer) - 1, float(inner(observer).eps)
+        self.is_symmetric = "symmetric" in str(inner(observer).qscheme)
+        low, high = range_of_grid(observer)
+        self.start = torch.tensor([low, high])
+        self.log_factors = torch.zeros(2, requires_grad=True)
+        self.least = torch.tensor([0 if holds_a_mask else -math.inf, -math.inf])
+        self.most = (torch.tensor(widest) / self.start).clamp(min=1).log().nan_to_num(0, math.inf)
+
+    def ends(self) -> Tensor:
+        if self.is_symmetric:  # One factor serves both ends.
+            return self.start * self.log_factors[0].exp()
+        return self.start * self.log_factors.exp()
+
+    @torch.no_grad()
+    def constrain(self) -> None:
+        """Bring the factors back within their limits, after a step of the optimizer."""
+        self.log_factors.clamp_(self.least, self.most.min() if self.is_symmetric else self.most)
+
+    def final(self) -> Range:
+        low, high = self.ends().tolist()
+        return (-(high - low) / 2, (high - low) / 2) if self.is_symmetric else (low, high)
+
+    def __call__(self, value: Tensor) -> Tensor:
+        low, high = self.ends().to(value.device)
+        scale = ((high - low) / self.steps).clamp(min=self.least_scale)
+        low = low + ((low / scale).round() * scale - low).detach()  # The zero point is an integer.
+        return _Quantize.apply(value, low, low + self.steps * scale, scale).to(value.dtype)
+
+
+def find_ranges(index: GraphIndex) -> dict[torch.nn.Module, LearnedRange]:
+    """Return a range to learn for each observer that finds one scale for an activation."""
+    constants, observer_at = independent_of_inputs(index), index.observer_at
+    activations = dict.fromkeys(x for call, x in observer_at.items() if call not in constants)
+    for call, observer in observer_at.items():
+        if not behaves_as_torchaos(observer):  # Qualcomm's for cat sets its inputs' ranges too.
+            for operand in index.tensor(call).all_input_nodes:
+                activations.pop(observer_at.get(operand, observer), None)
+    masked = {observer_at[call] for region in find_regions(index) for call in region.gains}
+    widest = widest_ranges(index)
+    return {
+        observer: LearnedRange(observer, widest.get(observer, ANY), observer in masked)
+        for observer in activations
+        if has_one_static_range(observer) and calibrated_range(observer)
+    }
+
+
+class QuantizedRun(Run):
+    """Runs the model with every tensor quantized. It can be run again and again."""
+
+    def __init__(self, index: GraphIndex, ranges: Mapping[torch.nn.Module, LearnedRange]) -> None:
+        super().__init__(index.model, self._quantize)
+        self.index, self.ranges, self.constants = index, ranges, independent_of_inputs(index)
+        self.rounders: dict[Node, Rounder] = {}
+        self.weights: dict[Node, Tensor] = {}  # quantized once
+        self.has_derivative: dict[object, bool] = {}  # by operator
+
+    def _quantize(self, call: Node, value: Tensor) -> Tensor:
+        observer = self.index.observer_at.get(call)
+        # A derived bias has bits to spare. A loop body is left in float.
+        is_derived = isinstance(observer, DerivedObserverOrFakeQuantize)
+        if observer is None or is_derived or not is_roundable(value):
+            return value
+        if observer in self.ranges:
+            return self.ranges[observer](value)
+        if call not in self.rounders:
+            self.rounders[call] = Rounder(observer, self.index.tensor(call))
+        if call not in self.constants or value.requires_grad:
+            finite = value.nan_to_num(0, 0, 0)
+            return self.rounders[call](value) + (finite - finite.detach())  # straight through
+        if call not in self.weights:
+            self.weights[call] = self.rounders[call](value)
+        return self.weights[call]
+
+    def run_node(self, node: Node) -> object:
+        """Run one op. If it has no derivative, only the ranges before it miss their gradient."""
+        if higher_order_name(node):
+            with torch.no_grad():
+                return super().run_node(node)
+        operands = [
+            x for x in tree_leaves([self.env[x] for x in node.all_input_nodes]) if _learns(x)
+        ]
+        result = super().run_node(node)
+        is_new = node.op == "call_function" and node.target not in self.has_derivative
+        if (
+            is_new
+            and operands
+            and (results := [x.sum() for x in tree_leaves(result) if _learns(x)])
+        ):
+            try:
+                torch.autograd.grad(results, operands, retain_graph=True, allow_unused=True)
+                self.has_derivative[node.target] = True
+            except RuntimeError:  # That is how torch says that it knows none.
+                self.has_derivative[node.target] = False
+        if self.has_derivative.get(node.target, True):
+            return result
+        return tree_map_only(Tensor, Tensor.detach, result)
+
+
+def _learns(value: object) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad

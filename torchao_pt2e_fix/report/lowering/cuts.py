@@ -1,0 +1,104 @@
+"""Cut a converted model short, and bisect for the first layer that goes wrong.
+
+    x -> q -> dq -> conv -> relu -> q -> dq -> linear -> q -> dq
+                                          ^ a cut                ^ a cut
+
+A cut returns one tensor of the model, and drops what comes after it. A fault in a layer shows in
+every cut that depends on that layer. So the search is that of `git bisect`: a cut that is bad
+leaves only its ancestors as suspects, and one that is good clears them.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch.fx import GraphModule, Node
+
+from ...calibrating.runs import progress
+from ...compat.fx import return_one_tensor
+from ...graph import ops
+from ...graph.constants import Constants
+from ...graph.editing import erase_unused, tidy
+from ...graph.index import GraphIndex
+from ...observing.copying import copy_model
+
+_MOST_UNTESTABLE = 3  # The search ends after so many cuts that could not be judged.
+
+
+class Culprit(NamedTuple):
+    """What the search found."""
+
+    ops: list[Node]  # between the last good cuts and the first bad one; none if it gave up
+    any_was_good: bool  # If no cut was, the fault may lie in cutting and not in these ops.
+
+
+def is_static(node: Node) -> bool:
+    """Whether it is a quantize or dequantize op with one scale that is fixed in the graph."""
+    return (ops.is_quantize(node) or ops.is_dequantize(node)) and isinstance(node.args[1], float)
+
+
+def cut_at(converted: GraphModule, last: Node) -> GraphModule:
+    """Return a copy that takes the model's inputs, and returns the tensor `last` alone."""
+    model = copy_model(converted, shares_weights=True)
+    nodes = list(model.graph.nodes)
+    position = [node.name for node in nodes].index(last.name)
+    return_one_tensor(model.graph, nodes[position])
+    erase_unused(nodes[position + 1 : -1])  # These may write, and so would not count as dead.
+    tidy(model)
+    return model
+
+
+class Cuts:
+    """The places at which a converted model can be cut."""
+
+    def __init__(self, converted: GraphModule) -> None:
+        self.model, index = converted, GraphIndex(converted)
+        self.has_writes, constants = bool(index.storages), Constants(converted, index.storages)
+        self.ops = [x for x in index.nodes if self._computes(x, index) and x not in constants]
+        self.bit = {op: 1 << at for at, op in enumerate(self.ops)}
+        # For each node, the set of ops that it depends on, itself included, as the bits of an int.
+        self.behind: dict[Node, int] = {}
+        for node in index.nodes:
+            sets = map(self.behind.__getitem__, node.all_input_nodes)
+            self.behind[node] = functools.reduce(operator.or_, sets, self.bit.get(node, 0))
+        places = (x for x in reversed(index.nodes) if self.behind[x] and self._ends_a_kernel(x))
+        self.places = {self.behind[x]: x for x in places}
+
+    @staticmethod
+    def _computes(node: Node, index: GraphIndex) -> bool:
+        name = ops.name_of(node)
+        is_float = index.carries_floats(node) or bool(ops.written_operands(node))
+        return bool(name) and "quantize" not in name and is_float and ops.reads_values(node)
+
+    @staticmethod
+    def _ends_a_kernel(node: Node) -> bool:
+        """Whether it is a static dequantize op, or a layer whose result is not quantized."""
+        if ops.weights_of(node):
+            return not is_static(node.all_input_nodes[0])
+        return ops.is_dequantize(node) and is_static(node)
+
+    def bisect(self, bad: Node, is_bad: Callable[[GraphModule], bool | None]) -> Culprit:
+        """Find the first ops that go wrong, given a tensor that is `bad`.
+
+        `is_bad` gets a cut model, and returns None if it cannot judge it.
+        """
+        # Through a buffer, a tensor can depend on any op of an earlier call.
+        suspects = sum(self.bit.values()) if self.has_writes else self.behind[bad]
+        places, any_was_good, untestable = dict(self.places), False, 0
+        expected = math.ceil(math.log2(len(places) + 1))
+        with progress("Lowering parts of the model", expected, "part") as tick:
+            while useful := [x for x in places if 0 < x & suspects < suspects]:
+                half = suspects.bit_count() / 2
+                part = min(useful, key=lambda x: abs((x & suspects).bit_count() - half))
+                verdict = is_bad(cut_at(self.model, places.pop(part)))
+                tick()
+                if verdict is not None:
+                    suspects &= part if verdict else ~part
+                    any_was_good |= not verdict
+                elif (untestable := untestable + 1) == _MOST_UNTESTABLE:
+                    return Culprit([], any_was_good)
+        if untestable and not any_was_good:
+            return Culprit([], any_was_good)
+        return Culprit([op for op in self.ops if self.bit[op] & suspects], any_was_good)
