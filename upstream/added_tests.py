@@ -1,10 +1,10 @@
 """The tests that the pull request adds to TestQuantizePT2E, in torchao's test_quantize_pt2e.py.
 
-Those with `self_reference` in their names go with the second change. The imports go to the top of
-that file.
+Those with `self_reference` in their names go with the change "rings", the one with `observer_names`
+with "names", and the others with "ordering". Each change gets the helpers that its tests use. The
+imports go to the top of that file.
 """
 
-import random
 from unittest import mock
 
 import torch
@@ -55,43 +55,19 @@ class TestQuantizePT2E:
         output = {"eq": None, "neg": self._min_max_qspec()}.get(node.name, shared)
         return QuantizationAnnotation(inputs, output)
 
-    def _randomly_annotated(self, seed):
-        """A graph of a few adds with qspecs of every kind, and those qspecs in graph order"""
-        rng, graph = random.Random(seed), torch.fx.Graph()
-        affine = torch.per_tensor_affine
-        nodes, keys, qspecs, sources = [graph.placeholder("x")], [], {}, []
-        for _ in range(rng.randint(2, 6)):
-            nodes.append(add := graph.call_function(torch.add, tuple(rng.choices(nodes[-3:], k=2))))
-            keys += [(x, add) for x in add.all_input_nodes] + [add] * (rng.random() < 0.7)
-            add.meta["quantization_annotation"] = QuantizationAnnotation(
-                {}, None, rng.random() < 0.8
-            )
+    def _chain_of_negs(self, length):
+        """x --> neg --> neg ..., with each neg annotated but with no qspec yet"""
+        graph = torch.fx.Graph()
+        nodes = [graph.placeholder("x")]
+        for _ in range(length):
+            nodes.append(graph.call_function(torch.neg, (nodes[-1],)))
+            nodes[-1].meta["quantization_annotation"] = QuantizationAnnotation()
         graph.output(nodes[-1])
-        for number, key in enumerate(keys, start=1):
-            draw, dtype = rng.random(), rng.choice([torch.int8, torch.int8, torch.uint8])
-            if draw < 0.4:
-                qspecs[key] = SharedQuantizationSpec(rng.choice(keys))
-            elif draw < 0.5:
-                qspecs[key] = FixedQParamsQuantizationSpec(dtype, 0.5, 0, 0, 127, affine)
-            elif draw < 0.6 and sources:
-                qspecs[key] = DerivedQuantizationSpec([rng.choice(sources)], None, torch.int32)
-            elif draw < 0.7 and isinstance(key, tuple):
-                qspecs[key] = None
-            else:  # eps tells which qspec an observer was made from
-                qspecs[key] = self._min_max_qspec(dtype, eps=2.0**-number)
-                sources.append(key)
-            if isinstance(key, tuple):
-                key[1].meta["quantization_annotation"].input_qspec_map[key[0]] = qspecs[key]
-            else:
-                key.meta["quantization_annotation"].output_qspec = qspecs[key]
-        return torch.fx.GraphModule({}, graph), qspecs
+        return torch.fx.GraphModule({}, graph), nodes
 
-    def _followed(self, qspec, qspecs):
-        """The qspec that a shared one leads to. In a ring it is still a shared one."""
-        for _ in qspecs:
-            if isinstance(qspec, SharedQuantizationSpec):
-                qspec = qspecs[qspec.edge_or_node]
-        return qspec
+    def _observers_for(self, qspecs, is_qat=False):
+        group_ids = prepare._get_edge_or_node_to_group_id(qspecs)
+        return prepare._get_obs_or_fq_map(group_ids, qspecs, is_qat)
 
     def test_shared_qspec_clone_eq(self):
         """
@@ -132,61 +108,70 @@ class TestQuantizePT2E:
         for name, top in (("add", 3), ("add_1", 7), ("add_2", 10)):
             torch.testing.assert_close(scales[name], [top / 255] * 3)
 
-    def test_shared_qspec_random_graphs_follow_the_rules(self):
-        """
-        1. A shared qspec links its key to the one that it names. A ring is an error.
-        2. An input edge that allows implicit sharing links to each key on its tensor that
-           leads to a qspec of the same kind, but for None.
-        3. Linked keys have one observer, made from their first qspec that is not shared.
-        """
-        for seed in range(600):
-            qspecs, is_qat = self._randomly_annotated(seed)[1], seed % 2 == 1
-            resolved = {key: self._followed(q, qspecs) for key, q in qspecs.items()}
-            if any(isinstance(q, SharedQuantizationSpec) for q in resolved.values()):
-                with self.assertRaisesRegex(ValueError, "leads round a ring"):
-                    prepare._get_edge_or_node_to_group_id(qspecs)
-                continue
-            kind = {
-                k: (k[0] if isinstance(k, tuple) else k, type(q), q.dtype)
-                for k, q in resolved.items()
-                if q
-            }
-            groups = {key: {key} for key in qspecs}
-            for a, qspec in qspecs.items():
-                linked = [a, getattr(qspec, "edge_or_node", a)]
-                if (
-                    isinstance(a, tuple)
-                    and a[1].meta["quantization_annotation"].allow_implicit_sharing
-                ):
-                    linked += [b for b in kind if kind[b] == kind.get(a)]
-                joined = set().union(*map(groups.get, linked))
-                groups.update(dict.fromkeys(joined, joined))
+    def test_shared_qspec_long_chain(self):
+        """1,500 outputs each share with their neighbour, backwards or forwards"""
+        _, (_, *negs) = self._chain_of_negs(1500)
+        for order in (negs, negs[::-1]):
+            qspecs = dict.fromkeys(negs, self._min_max_qspec())
+            qspecs.update(zip(order[1:], map(SharedQuantizationSpec, order)))
+            self.assertEqual(len(set(self._observers_for(qspecs).values())), 1)
 
-            ids = prepare._get_edge_or_node_to_group_id(qspecs)
-            made = prepare._get_obs_or_fq_map(ids, qspecs, is_qat)
-            self.assertEqual(list(made), list(qspecs))
-            for key, obs in made.items():
-                self.assertEqual(
-                    {k for k in ids if ids[k] == ids[key]}, groups[key], f"seed {seed}"
-                )
-                self.assertTrue(all(made[k] is obs for k in groups[key]))
-                owner = next(q for k, q in qspecs.items() if k in groups[key] and q is resolved[k])
-                if isinstance(owner, QuantizationSpec):
-                    self.assertEqual(obs.eps, owner.observer_or_fake_quant_ctr().eps)
-                elif isinstance(owner, DerivedQuantizationSpec):
-                    self.assertIs(obs.obs_or_fqs[0], made[owner.derived_from[0]])
-                else:  # a fixed qspec, which rounds only in QAT, or None
-                    self.assertEqual(obs is None, owner is None)
-                    self.assertEqual(hasattr(obs, "fake_quant_enabled"), bool(owner) and is_qat)
+    def test_shared_qspec_ring_is_named(self):
+        """neg leads into the ring of neg_1 and neg_2, but is not on it"""
+        _, (_, a, b, c) = self._chain_of_negs(3)
+        qspecs = dict(zip((a, b, c), map(SharedQuantizationSpec, (b, c, b))))
+        with self.assertRaisesRegex(ValueError, "qspec of neg_[12] leads round a ring"):
+            self._observers_for(qspecs)
+
+    def test_shared_qspec_links_implicitly_by_what_it_leads_to(self):
+        """
+        a --> b --> c    The edge into b and the output of b share with a. The edge into
+                         c links with them only if it has a's dtype.
+        """
+        _, (_, a, b, c) = self._chain_of_negs(3)
+        shared = SharedQuantizationSpec(a)
+        for dtype in (torch.int8, torch.uint8):
+            qspecs = {a: self._min_max_qspec(), (a, b): shared, b: shared}
+            made = self._observers_for({**qspecs, (b, c): self._min_max_qspec(dtype)})
+            self.assertEqual(made[b, c] is made[a], dtype == torch.int8)
+        # an edge that shares with c's output asks for a link with that qspec too
+        qspecs = {b: qspecs[a], (b, c): SharedQuantizationSpec(c), c: qspecs[a]}
+        self.assertEqual(len(set(self._observers_for(qspecs).values())), 1)
+
+    def test_shared_qspec_observer_comes_from_the_first_owner(self):
+        """
+        a --> b --> c    a shares with b, which links implicitly with the edge into c. Of
+                         the two that own a qspec, b comes first. c derives from a.
+        """
+        _, (_, a, b, c) = self._chain_of_negs(3)
+        qspecs = {
+            a: SharedQuantizationSpec(b),
+            (a, b): None,
+            b: self._min_max_qspec(eps=2**-10),
+            (b, c): self._min_max_qspec(eps=2**-20),
+            c: DerivedQuantizationSpec([a], None, torch.int32),
+        }
+        made = self._observers_for(qspecs)
+        self.assertEqual(list(made), list(qspecs))
+        self.assertEqual([made[key].eps for key in (a, b, (b, c))], [2**-10] * 3)
+        self.assertIs(made[c].obs_or_fqs[0], made[b])
+        self.assertIsNone(made[a, b])
+
+    def test_shared_qspec_fixed_owner_is_fake_quantized_only_in_qat(self):
+        _, (_, a, b) = self._chain_of_negs(2)
+        fixed = FixedQParamsQuantizationSpec(torch.int8, 0.5, 0, -128, 127, torch.per_tensor_affine)
+        for is_qat in (False, True):
+            made = self._observers_for({a: SharedQuantizationSpec(b), b: fixed}, is_qat)
+            self.assertEqual(hasattr(made[a], "fake_quant_enabled"), is_qat)
 
     def test_shared_qspec_root_is_the_earliest_member(self):
         """The order of the unions changes no group, so only the forest shows this"""
-        for seed in range(40):
-            keys = list(self._randomly_annotated(seed)[1])
-            with mock.patch.object(prepare, "_union", wraps=prepare._union) as union:
-                prepare._get_edge_or_node_to_group_id(dict.fromkeys(keys, self._min_max_qspec()))
-            for child, parent in union.call_args.args[2].items() if union.called else ():
-                self.assertLessEqual(keys.index(parent), keys.index(child))
+        _, (_, a, b, c, d) = self._chain_of_negs(4)
+        qspecs = dict(zip((a, b, c), map(SharedQuantizationSpec, (d, c, d))))
+        with mock.patch.object(prepare, "_union", wraps=prepare._union) as union:
+            self._observers_for({**qspecs, d: self._min_max_qspec()})
+        forest = union.call_args.args[2]
+        self.assertEqual({prepare._find_root_edge_or_node(key, forest) for key in forest}, {a})
 
     def test_shared_qspec_self_reference_in_cat(self):
         """
@@ -198,19 +183,33 @@ class TestQuantizePT2E:
             scales = self._scales_by_op(lambda x: torch.cat([-x] * 2), inputs, annotate_node)
         torch.testing.assert_close(scales["cat"], [2 / 255] * 2)
 
-    def test_shared_qspec_self_reference_in_random_graphs(self):
-        """Such an edge adopts the first plain or fixed qspec on its operand or its result"""
-        adoptable = (QuantizationSpec, FixedQParamsQuantizationSpec)
-        for seed in range(1500):
-            (m, qspecs), adopted = self._randomly_annotated(seed), []
-            for edge in [key for key in qspecs if isinstance(key, tuple)]:
-                if qspecs[edge] == SharedQuantizationSpec(edge):
-                    nearby = [k for k in qspecs if (k[0] if isinstance(k, tuple) else k) in edge]
-                    offers = [self._followed(qspecs[key], qspecs) for key in nearby]
-                    qspecs[edge] = next((q for q in offers if isinstance(q, adoptable)), None)
-                    adopted.append(qspecs[edge])
-            if None in adopted:
-                with self.assertRaisesRegex(ValueError, "shares with itself"):
-                    prepare._get_edge_or_node_to_qspec(m)
-            else:
-                self.assertTrue(prepare._get_edge_or_node_to_qspec(m) == qspecs, f"seed {seed}")
+    def test_shared_qspec_self_reference_adopts_the_first_plain_or_fixed_qspec(self):
+        """
+        a --> b --> c    The edge into b shares with itself. It passes over a derived qspec
+                         on a, and follows a shared one on b. c is out of its reach.
+        """
+        m, (_, a, b, c) = self._chain_of_negs(3)
+        of_a, of_b, of_c = (node.meta["quantization_annotation"] for node in (a, b, c))
+        fixed = FixedQParamsQuantizationSpec(torch.int8, 0.5, 0, -128, 127, torch.per_tensor_affine)
+        of_b.input_qspec_map[a], of_c.output_qspec = SharedQuantizationSpec((a, b)), fixed
+        with self.assertRaisesRegex(ValueError, r"\(neg, neg_1\) shares with itself"):
+            prepare._get_edge_or_node_to_qspec(m)
+        of_b.output_qspec, plain = SharedQuantizationSpec(c), self._min_max_qspec()
+        derived = DerivedQuantizationSpec([c], None, torch.int32)
+        for on_a, adopted in ((derived, fixed), (plain, plain)):
+            of_a.output_qspec = on_a
+            qspecs = prepare._get_edge_or_node_to_qspec(m)
+            self.assertIs(qspecs[a, b], adopted)
+            self.assertIs(qspecs[b], of_b.output_qspec)
+
+    def test_observer_names_are_the_lowest_free_and_each_is_tried_once(self):
+        m, (_, *negs) = self._chain_of_negs(200)
+        m.activation_post_process_1 = torch.nn.Identity()
+        for producer, neg in zip(negs, negs[1:]):
+            neg.meta["quantization_annotation"].input_qspec_map[producer] = self._min_max_qspec()
+        tried, look_up = [], torch.nn.Module.__getattr__
+        type(m).__getattr__ = lambda m, name: tried.append(name) or look_up(m, name)
+        prepared = prepare.prepare(m, {}, is_qat=False)
+        names = [node.target for node in prepared.graph.nodes if node.op == "call_module"]
+        self.assertEqual(names, [f"activation_post_process_{n}" for n in (0, *range(2, 200))])
+        self.assertLess(sum(name.startswith("activation") for name in tried), 10 * len(names))

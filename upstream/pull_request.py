@@ -1,6 +1,6 @@
-"""Leave the upstream change in a clean pytorch/ao checkout, and print its description.
+"""Leave our changes in a clean pytorch/ao checkout, and print the description of each.
 
-python -m upstream.pull_request CHECKOUT [--without-rings | --only-rings]
+python -m upstream.pull_request CHECKOUT [--change ordering|names|rings]
 
 It commits nothing and submits nothing. CONTRIBUTING.md has the remaining steps.
 """
@@ -65,27 +65,23 @@ def main() -> int:
     parser.add_argument("checkout", type=Path)
     parser.add_argument("--ruff", help="the ruff to format with (default: this environment's)")
     one = parser.add_mutually_exclusive_group()
+    one.add_argument("--change", choices=CHANGES, help="make only this one (default: all three)")
     for flag, name in (("--without-rings", "ordering"), ("--only-rings", "rings")):
-        one.add_argument(
-            flag,
-            dest="changes",
-            action="store_const",
-            const=(name,),
-            help=f"make only the {name} change",
-        )
-    parser.set_defaults(changes=CHANGES)
+        meaning = f"the same as --change {name}"
+        one.add_argument(flag, dest="change", action="store_const", const=name, help=meaning)
     args = parser.parse_args()
+    changes = (args.change,) if args.change else CHANGES
     ruff = [args.ruff] if args.ruff else [sys.executable, "-m", "ruff"]
     try:
-        files = change(args.checkout, ruff, args.changes)
+        files = change(args.checkout, ruff, changes)
     except Refusal as refusal:
         print(f"{refusal}\nNothing was changed.", file=sys.stderr)
         return 1
     for path, text in files.items():
         (args.checkout / path).write_text(text, encoding="utf-8")
         print(f"Wrote {args.checkout / path}", file=sys.stderr)
-    for part in ("start", *args.changes, "end"):
-        print(Path(__file__).with_name(f"description_{part}.md").read_text("utf-8"), end="")
+    for name in changes:
+        print(Path(__file__).with_name(f"description_{name}.md").read_text("utf-8"))
     return 0
 
 

@@ -1,4 +1,4 @@
-"""Run the tests on each supported set of releases.
+"""Run the tests on each supported set of releases, and tell which of torchao's faults each has.
 
 python -m upstream.releases --work DIR [--main CHECKOUT]
 
@@ -8,6 +8,7 @@ It needs micromamba, because conda-forge has the CPU builds of the older torch r
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import shutil
 import subprocess
@@ -16,6 +17,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from harness.table import table
+
+from .reproduce import REPRODUCED
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -78,12 +81,27 @@ def _install(work: Path, chosen: Releases, main: Path) -> tuple[Path, Path]:
     return interpreter, target
 
 
+def _environment(target: Path) -> dict[str, str]:
+    return {**os.environ, "PYTHONPATH": os.pathsep.join([str(target), str(ROOT)])}
+
+
+def faults_gone(interpreter: Path, target: Path) -> str:
+    """Name the reproducers that do not show their fault with the torchao in `target`.
+
+    Once every supported release has fixed one, the step of ours that works around it can go.
+    """
+    command = [str(interpreter), "-m", "upstream.reproduce"]
+    output = subprocess.check_output(command, cwd=ROOT, env=_environment(target), text=True)
+    outcomes = json.loads(output)
+    return "; ".join(f"{name}: {x}" for name, x in outcomes.items() if x != REPRODUCED) or "none"
+
+
 def _test(interpreter: Path, target: Path, tests: list[str], log: Path) -> tuple[bool, str]:
     with log.open("w", encoding="utf-8") as file:
         status = subprocess.run(
             [str(interpreter), "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests],
             cwd=ROOT,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join([str(target), str(ROOT)])},
+            env=_environment(target),
             stdout=file,
             stderr=subprocess.STDOUT,
         ).returncode
@@ -113,16 +131,18 @@ def main() -> int:
             tests = ["test/test_quantize_pt2e.py", "test/backends"]
         elif not args.slow:
             tests += ["-m", "not slow"]
+        gone = ""
         try:
             if chosen.torchao == "main" and not args.main:
                 ok, summary = True, "not run: it needs --main"
             else:
-                ok, summary = _test(*_install(work, chosen, args.main), tests, log)
+                installed = _install(work, chosen, args.main)
+                (ok, summary), gone = _test(*installed, tests, log), faults_gone(*installed)
         except subprocess.CalledProcessError as error:
             ok, summary = False, f"not run: {' '.join(error.cmd)} failed"
-        rows.append([*chosen[:3], chosen.executorch or "", summary])
+        rows.append([*chosen[:3], chosen.executorch or "", summary, gone])
         passed &= ok
-    print(table(["torchao", "torch", "Python", "ExecuTorch", "Tests"], rows))
+    print(table(["torchao", "torch", "Python", "ExecuTorch", "Tests", "Faults gone"], rows))
     return 0 if passed else 1
 
 

@@ -10,13 +10,14 @@ from pathlib import Path
 REMOVED = ["_unwrap_shared_qspec"]
 TEST_CLASS = "TestQuantizePT2E"
 _RINGS, _READING = "_replace_self_references", "_get_edge_or_node_to_qspec"
-_MARKS = {"ordering": "_get_ordering_map", "rings": _RINGS}  # a function that each change adds
+_INSERTING = "_insert_obs_or_fq"
+# Each change in the order in which to submit them, with a function that it adds.
+_MARKS = {"ordering": "_get_ordering_map", "names": _INSERTING, "rings": _RINGS}
 CHANGES = tuple(_MARKS)
 _GROUPING, _IMPLICIT = "_get_edge_or_node_to_group_id", "_union_input_edge_with"
 # These took the qspecs only to orient a union. They take the ordering map in their place.
 _REORIENTED = ("_union", "_update_shared_with")
 _NEW_IMPORTS = {  # of the tests. ruff sorts them in, and drops those that a change does not use.
-    "random": "import random\n",
     "mock": "from unittest import mock\n",
     "prepare": "from torchao.quantization.pt2e import prepare\n",
 }
@@ -162,20 +163,38 @@ def _with_rings(text: str) -> str:
     return prepare.edited()
 
 
+def _with_names(text: str) -> str:
+    prepare, code = _Source(text, "prepare.py"), _Source.ours("added_names.py")
+    prepare.require({_INSERTING, *code.imported()})
+    imports = (x for x in prepare.tree.body if isinstance(x, ast.ImportFrom))
+    statement = next(x for x in imports if _INSERTING in (alias.name for alias in x.names))
+    statement.names = [alias for alias in statement.names if alias.name != _INSERTING]
+    rest = f"{ast.unparse(statement)}\n" if statement.names else ""
+    prepare.replace_lines(statement.lineno, statement.end_lineno, rest)
+    functions = prepare.defined().values()
+    first = next(x.lineno for x in functions if any(_calls(x, _INSERTING)))
+    ours = code.defined()[_INSERTING]
+    prepare.replace_lines(first, first - 1, f"{code.lines(ours.lineno, ours.end_lineno)}\n\n")
+    return prepare.edited()
+
+
 def new_prepare(text: str, changes: Collection[str] = CHANGES) -> str:
     """torchao's prepare.py with those of the `changes` that it lacks. It still needs formatting."""
     defined = _Source(text, "prepare.py").defined()
     if not (missing := [name for name in changes if _MARKS[name] not in defined]):
         raise Refusal("This checkout has the change already.")
-    text = _with_ordering(text) if "ordering" in missing else text
-    return _with_rings(text) if "rings" in missing else text
+    edits = {"ordering": _with_ordering, "rings": _with_rings, "names": _with_names}
+    for name in missing:
+        text = edits[name](text)
+    return text
 
 
-def _needs(test: str) -> set[str]:
-    """The changes that a test goes with. Both use the helpers, whose names start with `_`."""
-    if test.startswith("_"):
-        return set()
-    return {"rings" if "self_reference" in test else "ordering"}
+def _goes_with(test: str, changes: Collection[str]) -> bool:
+    """Whether a test belongs to one of the changes, by its name. A helper belongs to none."""
+    if "observer_names" in test:
+        return "names" in changes
+    change = "rings" if "self_reference" in test else "ordering"
+    return test.startswith("test_") and change in changes
 
 
 def new_tests(text: str, changes: Collection[str] = CHANGES) -> str:
@@ -191,7 +210,11 @@ def new_tests(text: str, changes: Collection[str] = CHANGES) -> str:
     )
     on_sharing = [x for name, x in theirs.items() if re.match("test_.*shar", name)]
     after = (on_sharing or list(theirs.values()))[-1].end_lineno or 0
-    missing = [x for name, x in ours.items() if name not in theirs and _needs(name) <= {*changes}]
+    wanted = {name for name in ours if _goes_with(name, changes)}
+    for name in reversed(ours):  # A helper comes before all that use it.
+        if name in wanted:
+            wanted |= {x.attr for x in ast.walk(ours[name]) if isinstance(x, ast.Attribute)}
+    missing = [x for name, x in ours.items() if name in wanted and name not in theirs]
     lines = "".join("\n" + added.lines(x.lineno, x.end_lineno) for x in missing)
     tests.replace_lines(after + 1, after, lines)
     return tests.edited()

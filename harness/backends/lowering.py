@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import csv
 import functools
+import importlib
 import multiprocessing
 import tempfile
-import typing
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
@@ -14,11 +14,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import typing_extensions
 from packaging.version import Version
 
 from harness.backends.quantizers import BACKENDS
-from torchao_pt2e_fix.graph.ops import arguments, name_of
 
 
 def is_old_executorch() -> bool:
@@ -132,59 +130,21 @@ def on_ethos_u(converted: torch.nn.Module, inputs: tuple[Any, ...]) -> Delegatio
     return Delegation(len(delegates), _cpu_ops(edge), int(cycles), size)
 
 
-def as_tosa(converted: torch.nn.Module, inputs: tuple[Any, ...]) -> Callable[..., torch.Tensor]:
+def as_tosa(converted: torch.nn.Module, inputs: tuple[Any, ...]) -> Callable[..., Any]:
     """Lower the model to the TOSA of an Ethos-U85, which Arm's reference model runs in integers."""
-    from executorch.backends.arm.ethosu import EthosUCompileSpec
-    from executorch.backends.arm.test.runner_utils import TosaReferenceModelDispatch
-    from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
-    from executorch.backends.arm.tosa.partitioner import TOSAPartitioner
-    from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
-
-    spec = TosaCompileSpec(EthosUCompileSpec("ethos-u85-128").tosa_spec)
-    edge = to_edge_transform_and_lower(
-        torch.export.export(converted, inputs),
-        partitioner=[TOSAPartitioner(spec)],
-        compile_config=EdgeCompileConfig(_check_ir_validity=False),
-    )
-    module = edge.exported_program().module()
-
-    def run(*arguments: Any) -> torch.Tensor:
-        with TosaReferenceModelDispatch():  # It raises if no delegate ran.
-            return module(*arguments)
-
-    return run
+    return importlib.import_module("examples.ethos_u").lower(converted, inputs)
 
 
 def after_cortex_m(converted: torch.nn.Module, inputs: tuple[Any, ...]) -> Callable[..., Any]:
     """Run Cortex-M's passes. Their ops have Python versions that work in integers."""
-    from executorch.backends.cortex_m.edge_compile_config import cortex_m_edge_compile_config
-    from executorch.backends.cortex_m.passes.cortex_m_pass_manager import CortexMPassManager
-    from executorch.exir import to_edge
-
-    program = torch.export.export(converted, inputs)
-    edge = to_edge(program, compile_config=cortex_m_edge_compile_config())
-    return edge.transform(CortexMPassManager()).exported_program().module()
+    return importlib.import_module("examples.cortex_m").lower(converted, inputs)
 
 
 def after_cadence(
     converted: torch.nn.Module, inputs: tuple[Any, ...], quantizer: Any
 ) -> Callable[..., Any]:
     """Run Cadence's passes, whose fused ops run as their reference versions."""
-    # Its compiler imports this name, which Python has only from 3.12 on.
-    vars(typing).setdefault("override", typing_extensions.override)
-    import executorch.backends.cadence.aot.ops_registrations  # noqa: F401
-    import executorch.backends.cadence.aot.ref_implementations  # noqa: F401
-    from executorch.backends.cadence.aot.compiler import apply_pre_edge_transform_passes
-
-    program = torch.export.export(converted, inputs, strict=True)
-    model = apply_pre_edge_transform_passes(program, quantizer).module()
-    # These three references take the multiplier with the other sign than the fusion gives it.
-    for node in model.graph.nodes:
-        if name_of(node) in (f"cadence::quantized_{x}" for x in ("linear", "relu", "matmul")):
-            given = arguments(node)
-            node.args, node.kwargs = (), given | {"out_multiplier": -given["out_multiplier"]}
-    model.recompile()
-    return model
+    return importlib.import_module("examples.cadence").lower(converted, inputs, quantizer)
 
 
 def lowering_for(name: str) -> Callable[..., Callable[..., Any]] | None:

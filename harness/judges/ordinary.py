@@ -118,7 +118,7 @@ def load_into_another_export(seed: int, name: str, flow: Flow) -> Result:
         return m.head(heads[seed // 3])
 
     torch.manual_seed(seed)
-    layers = {"conv": nn.Conv2d(4, 4, 1), "head": nn.Linear(64, 4), "steps": nn.Linear(16, 64)}
+    layers = {"conv": nn.Conv2d(4, 4, 1), "steps": nn.Linear(16, 64), "head": nn.Linear(64, 4)}
     net, x = Net(step, **layers).eval(), torch.randn(4, 4, 4, 4)
     saved, size = _converted(net, x, name, flow).state_dict(), 1 if seed % 3 == 1 else 4
     shapes = {"inputs": ({0: torch.export.Dim.AUTO},)} if seed % 3 == 0 else None

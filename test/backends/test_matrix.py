@@ -45,6 +45,7 @@ def test_a_sample_of_the_matrix(name, model, calls):
         *(("unread writes", seed, "ethos-u") for seed in range(3)),
         ("one layer in float", 4, "vulkan-weights"),
         *(("another export", seed, "xnnpack") for seed in (0, 4, 8, 9)),
+        ("another export", 9, "qualcomm-8a8w"),
         *(("recurrence", seed, "qualcomm-16a8w") for seed in range(2)),
         ("banned class", 0, "cortex-m"),
         ("table beside a relu", 0, "ethos-u"),
@@ -56,6 +57,14 @@ def test_ordinary_models_are_no_worse_than_with_stock(kind, seed, name):
     stock, ours = (attempt_ordinary(kind, seed, name, flow) for flow in (STOCK, OURS))
     assert not stock.error
     assert ordinary_faults(kind, ours, {"stock": stock}) == []
+
+
+@pytest.mark.skipif(not BACKENDS["openvino-weights"].is_available, reason="it is not installed")
+def test_a_spec_whose_range_openvino_ignores_is_not_doubtful():
+    backend, x = BACKENDS["openvino-weights"], torch.randn(2, 8)
+    with warning_kinds() as kinds:
+        prepare_pt2e(backend.export(nn.Linear(8, 8), (x,)), backend.quantizer())
+    assert kinds == []
 
 
 def test_grey_to_rgb_works_on_cadence_with_install_alone():

@@ -44,3 +44,10 @@ def test_the_example_that_tunes(output_of):
     output = output_of("tune.py")
     assert "Reached: " in output
     assert "On other digits: 9" in output
+
+
+@pytest.mark.parametrize("backend", ["ethos_u", "cortex_m", "cadence"])
+def test_the_examples_for_microcontrollers(output_of, backend):
+    output = output_of(f"{backend}.py")
+    assert float(re.search(r"Lowered: output has ([\d.]+) dB", output)[1]) > 25
+    assert "lowering-" not in output

@@ -3,23 +3,29 @@
 import ast
 import contextlib
 import subprocess
+import types
+import unittest
 from collections import Counter
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 
 from harness.judges.fingerprint import describe
-from harness.judges.sides import our_prepare, stock_prepare, warning_kinds
+from harness.judges.sides import our_prepare, pipeline, stock_prepare, warning_kinds
 from harness.models.graphs import INT8
 from harness.models.random_graphs import random_graph
 from harness.processes import ROOT, commit_all, copy_torchao, python
 from torchao_pt2e_fix import AnnotationError
+from torchao_pt2e_fix.compat.names import torchaos_prepare
 from torchao_pt2e_fix.prepare import _get_edge_or_node_to_group_id as group_ids
 from torchao_pt2e_fix.sharing.annotations import read_specs
 from torchao_pt2e_fix.sharing.resolution import resolve
+from upstream import added_tests
 from upstream.compare import FAULTS, changed_prepare, columns_for
 from upstream.journal import Journal
 from upstream.pull_request import PREPARE, TESTS
+from upstream.transplant import new_prepare
 from upstream.verdict import judge
 
 # A stand-in for torchao's test file, with the imports that the added tests use.
@@ -72,39 +78,83 @@ def check_refused(checkout, words):
 
 
 def run_its_tests(checkout):
-    tests = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=no", "-k", "shared_qspec", TESTS]
-    return python(*tests, cwd=checkout, path=[checkout]).stdout
+    tests = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=no", TESTS]
+    return python(*tests, "-k", "qspec or names", cwd=checkout, path=[checkout]).stdout
 
 
-def test_the_two_changes_can_be_made_one_after_the_other(checkout):
-    first = python("-m", "upstream.pull_request", checkout, "--without-rings")
-    assert "**Ordering.**" in first.stdout, first.stderr
-    assert "adopts" not in first.stdout, first.stderr
-    text = (checkout / PREPARE).read_text()
-    assert "adopt" not in text
-    assert "5 passed" in run_its_tests(checkout)
-    commit_all(checkout)
-    assert "**Second change" in python("-m", "upstream.pull_request", checkout).stdout
-    assert git(checkout, "diff", "--numstat", PREPARE).split()[1] == "1"
-    assert "7 passed" in run_its_tests(checkout)
-    unordered = text.replace("sorted(roots, key=ordering_map.__getitem__)", "roots")
-    (checkout / PREPARE).write_text(unordered)
-    assert "::test_shared_qspec_root_is_the_earliest_member" in run_its_tests(checkout)
+def test_the_changes_can_be_made_one_after_the_other(checkout):
+    for change, title in (("ordering", "# Fix"), ("names", "# Make"), ("rings", "# Let")):
+        result = python("-m", "upstream.pull_request", checkout, "--change", change)
+        assert result.stdout.startswith(title), result.stderr
+        assert result.stdout.count("**Test plan.**") == 1
+        assert ("adopt" in (checkout / PREPARE).read_text()) == (change == "rings")
+        commit_all(checkout)
+    assert "12 passed" in run_its_tests(checkout)
 
 
-def test_the_second_change_stands_alone(checkout):
-    result = python("-m", "upstream.pull_request", checkout, "--only-rings")
-    assert "**Second change" in result.stdout, result.stderr
+@pytest.mark.parametrize(("flag", "tests"), [("--only-rings", 2), ("--change=names", 1)])
+def test_the_later_changes_stand_alone(checkout, flag, tests):
+    result = python("-m", "upstream.pull_request", checkout, flag)
     assert "**Ordering" not in result.stdout, result.stderr
     assert "ordering_map" not in (checkout / PREPARE).read_text()
-    assert "2 passed" in run_its_tests(checkout)
+    assert f"{tests} passed" in run_its_tests(checkout)
+
+
+RECURSIVE = """
+def _resolve_shared_qspecs(qspecs):
+    def follow(qspec):
+        is_shared = isinstance(qspec, SharedQuantizationSpec)
+        return follow(qspecs[qspec.edge_or_node]) if is_shared else qspec
+    _iterative(qspecs)
+    return {key: follow(qspec) for key, qspec in qspecs.items()}
+def _iterative("""
+MUTANTS = [
+    ("def _resolve_shared_qspecs(", RECURSIVE),
+    ("{ends[key]} leads", "{key} leads"),
+    ("sorted(roots, key=ordering_map.__getitem__)", "roots"),
+    ("shared_with_map[later] = earlier", "shared_with_map[earlier] = later"),
+    ("shared_with_map[later] = earlier", "shared_with_map[child] = earlier"),
+    ("dict.fromkeys(path, ends[key])", "dict.fromkeys(path, key)"),
+    ("resolved_qspecs.get(edge_or_node)", "None"),
+    ("resolved[input_edge]", "qspec"),
+    ("if key not in made and not", "if not"),
+    ("qspec, made, is_qat", "qspec, made, False"),
+    ("qspec, made, is_qat", "qspec, {}, is_qat"),
+    ("return {key: made[key] for key in edge_or_node_to_qspec}", "return made"),
+    ("(QuantizationSpec, FixedQParamsQuantizationSpec)):", "QuantizationSpec):"),
+    ("(QuantizationSpec, FixedQParamsQuantizationSpec)):", "QuantizationSpecBase):"),
+    ("if (key[0] if isinstance(key, tuple) else key) in edge:", "if True:"),
+    ("qspec = qspecs[qspec.edge_or_node]", "pass"),
+    ('model.meta.get("_next_observer_number", 0)', "0"),
+    ("while hasattr(model, name :=", "while not (name :="),
+]
+
+
+def fails_its_tests(source, monkeypatch):
+    """Run the added tests in this process, with `source` as torchao's prepare.py."""
+    module = types.ModuleType("changed_prepare")
+    exec(source, vars(module))
+    monkeypatch.setattr(added_tests, "prepare", module)
+    monkeypatch.setattr(added_tests, "prepare_pt2e", pipeline(module.prepare))
+    case = type("Case", (added_tests.TestQuantizePT2E, unittest.TestCase), {})
+    result = unittest.TestResult()
+    result.failfast = True
+    return not unittest.defaultTestLoader.loadTestsFromTestCase(case).run(result).wasSuccessful()
+
+
+def test_the_named_cases_catch_each_mutant(monkeypatch):
+    source = new_prepare(Path(torchaos_prepare.__file__).read_text())
+    assert not fails_its_tests(source, monkeypatch)
+    assert all(old in source for old, _ in MUTANTS)
+    mutants = [(new, source.replace(old, new)) for old, new in MUTANTS]
+    assert [new for new, mutant in mutants if not fails_its_tests(mutant, monkeypatch)] == []
 
 
 def test_the_pull_request(checkout):
     result = python("-m", "upstream.pull_request", checkout)
     assert "> **Resolving.**" in result.stdout, result.stderr
-    assert len(result.stdout.splitlines()) < 55, result.stderr
-    assert int(git(checkout, "diff", "--numstat", PREPARE).split()[0]) <= 110
+    assert result.stdout.count("**Test plan.**") == 3
+    assert int(git(checkout, "diff", "--numstat", PREPARE).split()[0]) <= 135
     text = (checkout / PREPARE).read_text()
     assert "_unwrap_shared_qspec" not in text
     assert "resolved_qspecs.get(edge_or_node)" in text
@@ -117,7 +167,7 @@ def test_the_pull_request(checkout):
     assert changed == ["_union", "_unwrap_shared_qspec"]
     check_refused(checkout, "has the change already")
     git(checkout, "checkout", PREPARE)
-    assert "7 failed" in run_its_tests(checkout)
+    assert "11 failed, 1 passed" in run_its_tests(checkout)  # One pins what torchao gets right.
 
 
 def test_the_descriptions_example_fails_as_pasted_and_the_first_change_mends_it(checkout):

@@ -12,6 +12,7 @@ observers, their order tells them apart.
 """
 
 import hashlib
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
@@ -25,6 +26,7 @@ from ..compat.names import FROM_NODE_KEY, is_observer
 from ..graph import ops
 from ..graph.index import GraphIndex
 from ..problems import Problem
+from ..writes.views import is_whole
 
 _KEY, _KEY_OF_0_5 = "torchao_pt2e_fix_qparams", "torchao_pt2e_fix_scales"
 _quantized = torch.ops.quantized_decomposed
@@ -46,9 +48,8 @@ _PART = (
 )
 
 State: TypeAlias = Mapping[str, Any]
-Scales: TypeAlias = dict[
-    str, list[list[Any]]
-]  # by digest: each op's scale, zero point and observer
+# By digest, for each op: its scale, its zero point, its observer's number, and `_follows_a_no_op`.
+Scales: TypeAlias = dict[str, list[list[Any]]]
 
 
 def _digest(value: object) -> str:
@@ -95,32 +96,54 @@ def _observer_numbers(nodes: list[Node], names: Mapping[str, str]) -> list[int]:
     return [numbers[name] for name in observers]
 
 
+def _follows_a_no_op(node: Node) -> bool:
+    """Whether it quantizes the result of a view such as `x[:]`, which only some exports have."""
+    while (ops.is_quantize(node) or ops.is_dequantize(node)) and node.all_input_nodes:
+        node = node.all_input_nodes[0]
+    return ops.only_rearranges(node) and is_whole(node, (node.all_input_nodes[0], node))
+
+
 def _scales_of(model: GraphModule, names: Mapping[str, str]) -> Scales:
-    return {
-        key: [
-            [*x.args[1:3], at] for x, at in zip(nodes, _observer_numbers(nodes, names), strict=True)
-        ]
-        for key, nodes in _ops_by_tensor(model).items()
-    }
+    scales: Scales = {}
+    for key, nodes in _ops_by_tensor(model).items():
+        numbered = zip(nodes, _observer_numbers(nodes, names), strict=True)
+        scales[key] = [[*x.args[1:3], number, _follows_a_no_op(x)] for x, number in numbered]
+    return scales
 
 
-def _matched(model: GraphModule, names: Mapping[str, str], saved: Scales) -> dict[Node, list[Any]]:
-    """Find each op's saved scale and zero point: observer by observer, or else op by op.
+def _paired(
+    nodes: list[Node], entries: list[list[Any]], names: Mapping[str, str]
+) -> dict[Node, list[Any]] | None:
+    """Pair one tensor's ops with its saved entries: observer by observer, or else op by op.
 
     Release 0.6 saved no observers' numbers, so there only their values tell them apart.
     """
+    numbers = _observer_numbers(nodes, names)
+    by_observer = [list(x) for x in dict.fromkeys(tuple(entry[:3]) for entry in entries)]
+    if len(by_observer) == len(set(numbers)):
+        entries = [by_observer[number] for number in numbers]
+    elif nodes and len({tuple(x[:2]) for x in entries}) == 1:
+        entries = entries[:1] * len(nodes)
+    if len(nodes) != len(entries):
+        return None
+    return {node: entry[:2] for node, entry in zip(nodes, entries, strict=True)}
+
+
+def _matched(model: GraphModule, names: Mapping[str, str], saved: Scales) -> dict[Node, list[Any]]:
+    """Find each op's saved scale and zero point, or raise if the state is of another graph."""
     own, matched = _ops_by_tensor(model), dict[Node, list[Any]]()
     for key in own.keys() | saved.keys():
         nodes, entries = own.get(key, []), saved.get(key, [])
-        numbers = _observer_numbers(nodes, names)
-        by_observer = [list(x) for x in dict.fromkeys(map(tuple, entries))]
-        if len(by_observer) == len(set(numbers)):
-            entries = [by_observer[number] for number in numbers]
-        elif nodes and len({tuple(x[:2]) for x in entries}) == 1:
-            entries = entries[:1] * len(nodes)
-        if len(nodes) != len(entries):
+        if (paired := _paired(nodes, entries, names)) is None:
+            # Try without the ops behind no-op views. Each then repeats the scale before it.
+            needed = [node for node in nodes if node is nodes[0] or not _follows_a_no_op(node)]
+            entries = entries[:1] + [x for x in entries[1:] if not any(x[3:])]
+            paired = _paired(needed, entries, names)
+        if paired is None:
             raise RuntimeError(_OTHER_GRAPH.format(", and the layout of the release that saved it"))
-        matched |= {node: entry[:2] for node, entry in zip(nodes, entries, strict=True)}
+        for before, node in itertools.pairwise(nodes):
+            paired.setdefault(node, paired[before])
+        matched |= paired
     return matched
 
 

@@ -4,7 +4,8 @@ Unlike `copy.deepcopy`, it gives the copy annotations that name its own nodes, a
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -26,29 +27,34 @@ def metadata_of(meta: dict[str, Any]) -> dict[str, Any]:
     return {k: copy.copy(x) if k in (Q_ANNOTATION_KEY, "custom") else x for k, x in meta.items()}
 
 
+def by_name(nodes: Mapping[str, Node], site: Any) -> Any:
+    """Return the site with each of its nodes replaced by the one of that name in `nodes`."""
+    return map_arg(site, lambda node: nodes.get(node.name, node))
+
+
+def _holds_nodes(spec: Spec) -> bool:
+    """Whether a node or a graph is bound to the spec's observer, as with Qualcomm's for cat."""
+    bound = unwrap(getattr(spec, "observer_or_fake_quant_ctr", None))[1]
+    return any(isinstance(x, Node | Graph) for x in bound.values())
+
+
 def copy_metadata(source: Graph, target: Graph, memo: Memo) -> None:
     """Give each node of `target` the metadata of its namesake, with annotations to match."""
     twins = {node.name: node for node in target.nodes}
     memo |= {id(node): twins[node.name] for node in source.nodes} | {id(source): target}
 
-    def local(site: Any) -> Any:
-        return map_arg(site, lambda node: twins.get(node.name, node))
-
     def own(spec: Spec) -> Spec:
-        if id(spec) not in memo:
-            # Qualcomm binds a node and its graph to the constructor of the observer for a cat.
-            bound = unwrap(getattr(spec, "observer_or_fake_quant_ctr", None))[1].values()
-            holds_nodes = any(isinstance(x, Node | Graph) for x in bound)
-            memo[id(spec)] = copy.deepcopy(spec, memo) if holds_nodes else redirected(spec, local)
-        return memo[id(spec)]
+        if _holds_nodes(spec):
+            return copy.deepcopy(spec, memo)
+        return memo.setdefault(id(spec), redirected(spec, partial(by_name, twins)))
 
     for node in source.nodes:
         meta = twins[node.name].meta = metadata_of(node.meta)
         if "custom" in meta:
             meta["custom"] = copy.deepcopy(meta["custom"], memo)
         if (annotation := meta.get(Q_ANNOTATION_KEY)) is not None:
-            inputs = annotation.input_qspec_map
-            annotation.input_qspec_map = {local(key): own(spec) for key, spec in inputs.items()}
+            inputs = annotation.input_qspec_map.items()
+            annotation.input_qspec_map = {by_name(twins, key): own(spec) for key, spec in inputs}
             annotation.output_qspec = own(annotation.output_qspec)
 
 

@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node, map_arg
+from torch.fx import GraphModule, Node
 
 from ..graph.index import GraphIndex
+from ..observing.copying import by_name
 from ..observing.records import recorded_options
 from ..observing.write_edges import find_write_edges
 from ..sharing.annotations import (
@@ -31,11 +31,7 @@ UNKNOWN_SPEC = object()
 
 def _annotations(model: GraphModule) -> SpecBySite:
     """The specs as written. On a copy of a model they name the original's nodes."""
-    by_name = {node.name: node for node in model.graph.nodes}
-
-    def local(site: Any) -> Any:
-        return map_arg(site, lambda node: by_name.get(node.name, node))
-
+    local = functools.partial(by_name, {node.name: node for node in model.graph.nodes})
     written = {local(s): x for s, x in read_specs(model).items() if isinstance(tensor_of(s), Node)}
     moved = {id(spec): redirected(spec, local) for _, spec in distinct(written)}
     return {site: moved[id(spec)] for site, spec in written.items()}
