@@ -96,9 +96,9 @@ def trial(name: str, steps: list[Step]) -> dict[str, Any]:
     other_bits = stock.outputs is not None and stock.outputs != ours.outputs
     worse = stock.outcome == "ran" and ours.outcome != "ran"
     unlisted = (unlike or other_bits) and not CORRECTIONS & set(kinds)
-    is_mended = stock.outcome == "crash" and ours.outcome == "ran"
+    is_fixed = stock.outcome == "crash" and ours.outcome == "ran"
     worse |= stock.outcome == "crash" and not (
-        is_mended and _works_on_its_backend(name, ours.converted, inputs)
+        is_fixed and _works_on_its_backend(name, ours.converted, inputs)
     )
     return {
         "stock": stock.outcome,

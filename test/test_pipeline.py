@@ -85,7 +85,7 @@ def test_the_steps_run_in_the_order_that_is_listed(installed, is_qat):
             [every_op(QAT_INT8 if is_qat else INT8), is_qat],
             pipeline.PREPARE_QAT if is_qat else pipeline.PREPARE,
         ),
-        (flow.to_eval, [], pipeline.SWITCH),
+        (flow.to_eval, [], pipeline.SET_MODE),
         (flow.convert, [], pipeline.CONVERT),
     ):
         model, seen = steps_run_by(function, model, *arguments)

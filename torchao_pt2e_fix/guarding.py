@@ -116,7 +116,7 @@ def drop_guard_against_stocks_convert(model: GraphModule) -> None:
     remove_erase_hook(model, _before_stocks_convert)
 
 
-def guard_against_stocks_switch(model: GraphModule) -> None:
+def guard_against_stocks_mode_change(model: GraphModule) -> None:
     if any(is_norm(node) or is_dropout(node) for node in model.graph.nodes):
         add_replace_hook(model, _keep_settings)
         keep_hooks_in_copies(model)

@@ -1,7 +1,7 @@
 """All that touches a model in prepare, convert and the switch, in the order in which it runs.
 
 A function here is a step of ours. A `StockStep` is one that torchao runs as it always does.
-`PREPARE`, `PREPARE_QAT`, `CONVERT` and `SWITCH` are whole calls. torchao's own functions drive
+`PREPARE`, `PREPARE_QAT`, `CONVERT` and `SET_MODE` are whole calls. torchao's own functions drive
 them, and `hosting/slots.py` hangs our parts into those. `test/test_pipeline.py` traces real calls,
 and fails if they run anything else, or in another order.
 """
@@ -198,9 +198,9 @@ def keep_problems_for_the_report(call: Call) -> None:
     record_problems(call.model, call.problems)
 
 
-def guard_against_stocks_switch(call: Call) -> None:
+def guard_against_stocks_mode_change(call: Call) -> None:
     """Adds a hook. If torchao's own switch gets the model, it changes nothing but the mode."""
-    guarding.guard_against_stocks_switch(call.model)
+    guarding.guard_against_stocks_mode_change(call.model)
 
 
 def guard_against_stocks_convert(call: Call) -> None:
@@ -231,7 +231,7 @@ OBSERVE = (
     insert_observers,
     put_counters_back,
     keep_problems_for_the_report,
-    guard_against_stocks_switch,
+    guard_against_stocks_mode_change,
     guard_against_stocks_convert,
     refuse_states_of_other_layouts,
     announce_prepared,
@@ -377,7 +377,7 @@ TO_OPS = (
     give_float_ops_their_own_dequantize,
     refuse_states_of_other_layouts,
     save_scales_with_state,
-    guard_against_stocks_switch,
+    guard_against_stocks_mode_change,
 )
 FREEZE = (hide_written_buffers, FOLD_CONSTANTS, reveal_written_buffers, drop_unread_tensors)
 
@@ -387,15 +387,15 @@ CONVERT = (LOOP_BODIES, *TO_OPS, fold_fused_norms, *TIDY, *FREEZE)
 
 
 @collector_paused()
-def switch_dropouts(call: Call) -> None:
+def set_dropout_modes(call: Call) -> None:
     """Export fixed the mode of each, as an argument."""
-    norms.switch_dropouts(call.model, training=not call.train_to_eval)
+    norms.set_dropout_modes(call.model, training=not call.train_to_eval)
 
 
 @collector_paused()
-def switch_norms(call: Call) -> None:
+def set_norm_modes(call: Call) -> None:
     """The same goes for norms."""
-    norms.switch_norms(call.model, training=not call.train_to_eval)
+    norms.set_norm_modes(call.model, training=not call.train_to_eval)
 
 
 def drop_unused_modules(call: Call) -> None:
@@ -403,4 +403,4 @@ def drop_unused_modules(call: Call) -> None:
     drop_state(call.model, GraphModule.delete_all_unused_submodules)
 
 
-SWITCH = (switch_dropouts, switch_norms, drop_unused_modules)
+SET_MODE = (set_dropout_modes, set_norm_modes, drop_unused_modules)

@@ -112,8 +112,8 @@ def test_an_expert_that_calibration_never_reached(reaches_both):
     assert report.sqnr == pytest.approx(snr(*results(net, model, UNSEEN)), abs=0.01)
     assert (report.sqnr > 25) == reaches_both
     advice = report.suggest_float(25)
-    cured = results(net, calibrated(net, seen, keep_float=advice), UNSEEN)
-    assert centred_snr(*cured) > advice.sqnr - 3
+    treated = results(net, calibrated(net, seen, keep_float=advice), UNSEEN)
+    assert centred_snr(*treated) > advice.sqnr - 3
 
 
 @pytest.mark.parametrize("is_calibrated", [False, True])

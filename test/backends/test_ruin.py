@@ -41,9 +41,9 @@ def test_a_detectors_scores_are_erased_and_the_advice_cures_them(name):
     assert "sets its scale" in finding.message
     assert snr(net(x)[:, 4:], convert_pt2e(model)(x)[:, 4:]) < 3
     advice = report.suggest_float(20)
-    cured = convert_pt2e(calibrated(net, SEEN, name, keep_float=advice.recipe))
+    treated = convert_pt2e(calibrated(net, SEEN, name, keep_float=advice.recipe))
     assert advice.reached
-    assert snr(net(x)[:, 4:], cured(x)[:, 4:]) > 30
+    assert snr(net(x)[:, 4:], treated(x)[:, 4:]) > 30
     assert not found(explain(calibrated(detector_head(1), SEEN, name), inputs=UNSEEN), "erased")
 
 
@@ -99,9 +99,9 @@ def test_two_outputs_of_very_different_sizes():
     assert f"output['small']: {min(truth.values()):.1f} dB" in str(report).splitlines()[0]
     assert [x["path"] for x in json.loads(report.to_json())["outputs"]] == list(truth)
     advice = report.suggest_float(30)
-    cured = convert_pt2e(calibrated(net, SEEN, keep_float=advice))(*UNSEEN[0])
+    treated = convert_pt2e(calibrated(net, SEEN, keep_float=advice))(*UNSEEN[0])
     assert advice
-    assert all(snr(expected[key], cured[key]) > 29 for key in expected)
+    assert all(snr(expected[key], treated[key]) > 29 for key in expected)
 
 
 @pytest.mark.skipif(is_old_executorch(), reason="its XNNPACK quantizer rounds indices")

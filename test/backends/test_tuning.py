@@ -163,7 +163,7 @@ def test_a_convnet_is_judged_in_its_pte():
 
 def test_a_model_in_bfloat16_is_not_reached_in_silence():
     net, x = torch.nn.Linear(4, 4).bfloat16(), image().bfloat16()
-    with pytest.raises(ValueError, match=r"rounds no weight.*bfloat16.*model\.float\(\)"):
+    with pytest.raises(ValueError, match=r"quantizes no weight.*bfloat16.*model\.float\(\)"):
         tune(XNNPACK.export(net, (x,)), XNNPACK.quantizer(), [x], score=lambda _: 1, max_drop=0)
 
 

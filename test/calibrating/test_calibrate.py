@@ -145,7 +145,7 @@ def test_a_nan_in_the_first_batch_is_traced_through_ops_in_float(spec):
     quantizer = ByFunction(lambda nodes: [annotate_all(nodes[x], spec) for x in ("abs_1", "add")])
     model = OURS.prepare(export(net, *batches(1)), quantizer)
     fresh = copy.deepcopy(model)
-    with pytest.raises(ValueError, match="Batch 1 .*first at inputs_0 .*mend that input"):
+    with pytest.raises(ValueError, match="Batch 1 .*first at inputs_0 .*fix that input"):
         calibrate(model, [torch.full((3, 4), math.nan)])
     check_same_state(model, fresh)
 

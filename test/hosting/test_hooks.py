@@ -77,7 +77,7 @@ def test_a_users_own_replacement_of_a_dropout_stands():
 
 
 @NEEDS_STOCKS_NORM_STEPS
-def test_torchaos_switch_keeps_the_settings_of_a_shallow_copy():
+def test_torchaos_export_utils_keeps_the_settings_of_a_shallow_copy():
     model = fix.prepare_qat_pt2e(export(nn.Dropout(0.2), X[0]), ByFunction(len))
     assert [x.args[1:] for x in dropouts(STOCK.to_eval(copy.copy(model)))] == [(0.2, False)]
 

@@ -33,7 +33,7 @@ from harness.models.graphs import (
 )
 from harness.models.small import Net
 from torchao_pt2e_fix.compat.flow import legacy_pipeline
-from torchao_pt2e_fix.compat.names import torchaos_flow, torchaos_prepare, torchaos_switch
+from torchao_pt2e_fix.compat.names import torchaos_export_utils, torchaos_flow, torchaos_prepare
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchao_pt2e_fix.AnnotationWarning")
 
@@ -92,7 +92,7 @@ def test_another_thread_keeps_stock_during_our_call():
 
 
 def test_uninstall_restores_everything():
-    modules = torchaos_flow, torchaos_prepare, torchaos_switch
+    modules = torchaos_flow, torchaos_prepare, torchaos_export_utils
     before = [dict(vars(module)) for module in modules]
     fix.install()
     assert all(vars(module) != old for module, old in zip(modules, before, strict=True))

@@ -202,7 +202,7 @@ def test_the_pull_request_gives_the_packages_graphs():
 
 
 def test_the_pull_request_changes_nothing_where_stock_succeeds():
-    """That includes the one bias scale of a layer that is called twice, which the package mends."""
+    """That includes the one bias scale of a layer that is called twice, which the package fixes."""
     changed, tally = changed_prepare(), Counter()
     for seed in range(1000):
         try:
@@ -212,9 +212,9 @@ def test_the_pull_request_changes_nothing_where_stock_succeeds():
         assert describe(changed.prepare(random_graph(seed), {}, False)) == stock, seed
         with warning_kinds() as kinds, contextlib.suppress(AnnotationError):
             our_prepare(random_graph(seed), {}, False)
-        tally["mended" if "derived-split" in kinds else "plain"] += 1
+        tally["fixed" if "derived-split" in kinds else "plain"] += 1
     assert tally["plain"] > 300, tally
-    assert tally["mended"] > 5, tally
+    assert tally["fixed"] > 5, tally
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Each group's noise at the output, the cure, and batches as people have them."""
+"""Each group's noise at the output, the remedy, and batches as people have them."""
 
 import collections
 import copy
@@ -180,11 +180,11 @@ def test_suggest_float_gives_a_short_list_and_its_true_decibels():
     assert set(suggestion) == {"linear_3", "linear_4"}
     assert "64 inputs" in str(suggestion)
     assert "6 of 8 convs and linears" in str(suggestion)
-    cured = calibrated(net, keep_float=suggestion)
-    again = explain(cured, inputs=[x]).suggest_float(target_db=0)
+    treated = calibrated(net, keep_float=suggestion)
+    again = explain(treated, inputs=[x]).suggest_float(target_db=0)
     assert again == suggestion
     assert "already" in again.note
-    assert centred_snr(net(x), convert_pt2e(cured)(x)) == pytest.approx(suggestion.sqnr, abs=0.1)
+    assert centred_snr(net(x), convert_pt2e(treated)(x)) == pytest.approx(suggestion.sqnr, abs=0.1)
     assert copy.deepcopy(report).suggest_float(report.sqnr + 12) == suggestion
     with pytest.raises(ValueError, match="unpickled"):
         pickle.loads(pickle.dumps(report)).suggest_float(20)

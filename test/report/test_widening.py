@@ -110,8 +110,8 @@ def test_it_says_when_16_bits_everywhere_fall_short():
     assert "This falls short" in advice.note
 
 
-@pytest.mark.parametrize("cure, target", [("suggest_widening", 38), ("suggest_float", 42)])
-def test_advice_does_not_count_on_errors_that_cancel(cure, target):
+@pytest.mark.parametrize("remedy, target", [("suggest_widening", 38), ("suggest_float", 42)])
+def test_advice_does_not_count_on_errors_that_cancel(remedy, target):
     def step(m, x, y):
         return (x.tanh() - y.tanh()) * 4 + (x.sin() + m.offset - m.offset) + x.cos()
 
@@ -121,7 +121,7 @@ def test_advice_does_not_count_on_errors_that_cancel(cure, target):
 
     net = Net(step, offset=torch.tensor([60.0] + [0] * 15))
     report = explain(calibrated(net, ByFunction(annotator), X, X), inputs=[(X, X)])
-    assert {"add"} < set(getattr(report, cure)(target)) <= {"add", "tanh", "tanh_1"}
+    assert {"add"} < set(getattr(report, remedy)(target)) <= {"add", "tanh", "tanh_1"}
 
 
 @pytest.mark.parametrize("power", [-12, -24])

@@ -2,7 +2,7 @@
 
 import math
 
-from torchao_pt2e_fix.report.advising.cures import Cure, CureOrder
+from torchao_pt2e_fix.report.advising.remedies import Remedy, RemedyOrder
 from torchao_pt2e_fix.tuning import Cost, Trial
 from torchao_pt2e_fix.tuning.search import LEAST_SAVING, TrialSearch
 
@@ -10,9 +10,11 @@ NOISE = {op: 8 - at for at, op in enumerate("abcdefgh")}
 
 
 def ranking_of(noise, prices, layers=None):
-    cures = [Cure(frozenset((op,) for op in ops), value) for ops, value in noise.items()]
+    remedies = [Remedy(frozenset((op,) for op in ops), value) for ops, value in noise.items()]
     prices = {(op,): prices.get(op, 0.1) for ops in noise for op in ops}
-    return CureOrder(prices, cures, set(prices) if layers is None else {(op,) for op in layers})
+    return RemedyOrder(
+        prices, remedies, set(prices) if layers is None else {(op,) for op in layers}
+    )
 
 
 def searched(score, noise=NOISE, layers=None, **prices):

@@ -119,7 +119,7 @@ def test_the_sample_is_spread_over_the_calls_and_outlives_a_refilled_buffer(call
     assert [int(args[0]) for args, _ in sample.calls] == list(kept)
 
 
-def test_a_model_that_needs_no_cure_takes_one_trial(capsys):
+def test_a_model_that_is_done_takes_one_trial(capsys):
     result = tuned(max_drop=5, progress=False)
     assert (result.reached, result.recipe, len(result.trials)) == (True, [], 1)
     assert capsys.readouterr().err == ""
@@ -340,7 +340,7 @@ def test_the_lowered_model_decides_and_few_are_lowered():
     assert len(lowered) == 2 < len(result.trials)
 
 
-def test_a_plain_model_that_passes_once_lowered_needs_no_cure():
+def test_a_plain_model_that_passes_once_lowered_is_done():
     result = tuned(lower=lambda model: Lowered(model, 0.01))
     assert (result.reached, result.recipe, len(result.trials)) == (True, [], 1)
     assert result.trials[0].score < -0.1
@@ -467,5 +467,5 @@ def test_layers_in_a_subgraph_are_counted_and_explained(has_a_layer_outside):
         assert (result.cost.narrow_layers, result.cost.layers) == (1, 2)
         assert "in a subgraph" in result.reason
     else:
-        with pytest.raises(ValueError, match="rounds no weight.*in a subgraph.*torch.where"):
+        with pytest.raises(ValueError, match="quantizes no weight.*in a subgraph.*torch.where"):
             tuned(exported=exported)

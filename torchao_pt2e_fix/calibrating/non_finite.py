@@ -80,7 +80,7 @@ def _describe_origin(tracer: _NonFiniteTracer, index: GraphIndex) -> str:
     return (
         f"gives a NaN or an inf, first at {describe(origin)}, and the observer of "
         f"{describe(tensor)} would get it. The observers are as they were before that batch. "
-        f"Leave that batch out, or mend {'that input' if origin.op == 'placeholder' else 'the op'}."
+        f"Leave that batch out, or fix {'that input' if origin.op == 'placeholder' else 'the op'}."
     )
 
 

@@ -45,7 +45,7 @@ try:
 
     torchaos_flow: Any = importlib.import_module("torchao.quantization.pt2e.quantize_pt2e")
     torchaos_prepare: Any = importlib.import_module("torchao.quantization.pt2e.prepare")
-    torchaos_switch: Any = importlib.import_module("torchao.quantization.pt2e.export_utils")
+    torchaos_export_utils: Any = importlib.import_module("torchao.quantization.pt2e.export_utils")
 except Exception as error:  # A mismatched pair fails in many ways, AttributeError among them.
     raise CompatibilityError(f"importing its PT2E flow failed with {error!r}") from error
 

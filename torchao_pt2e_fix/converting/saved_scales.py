@@ -44,7 +44,7 @@ _OTHER_GRAPH = (
 _PART = (
     "This state has the scales of another calibration, but not all the weights that they belong "
     "to: {} is missing, has another shape, or comes from a third model. Nothing was loaded. Load "
-    "all of this module's rounded weights, or none."
+    "all of this module's quantized weights, or none."
 )
 
 State: TypeAlias = Mapping[str, Any]

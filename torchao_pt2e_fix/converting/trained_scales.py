@@ -19,7 +19,7 @@ from ..problems import Problem
 _PROBES = 101  # evenly spread over each channel's range
 _MESSAGE = (
     "Training gave this symmetric tensor another zero point than convert may use, because {}. So "
-    "convert rounds it afresh. Train with FakeQuantize in the place of "
+    "convert quantizes it afresh. Train with FakeQuantize in the place of "
     "FusedMovingAvgObsFakeQuantize in this spec."
 )
 _ONE_SIGN = "all the values of a channel have one sign"

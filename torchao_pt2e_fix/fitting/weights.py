@@ -54,9 +54,7 @@ def fit(prepared: GraphModule, given: Iterable[object]) -> Fitted:
     batches = Batches(prepared, given, once=False, name="fit_weights")
     for number, batch in enumerate(batches, start=1):
         if any(isinstance(x, torch.Tensor) and x.isnan().any() for x in tree_leaves(batch)):
-            raise ValueError(
-                f"Batch {number} of fit_weights holds a NaN. Leave it out, or mend it."
-            )
+            raise ValueError(f"Batch {number} of fit_weights holds a NaN. Leave it out, or fix it.")
     # Convert may raise a scale to make room for a bias, and the integers must suit that scale.
     adjust_scales(model := copy_model(prepared, shares_weights=True))
     index = GraphIndex(model)

@@ -15,7 +15,7 @@ from torch.fx import GraphModule
 
 from .. import prepare
 from ..compat.flow import check_torchao, is_legacy_quantizer, legacy_pipeline, with_steps
-from ..compat.names import is_torchaos, torchaos_flow, torchaos_prepare, torchaos_switch
+from ..compat.names import is_torchaos, torchaos_export_utils, torchaos_flow, torchaos_prepare
 from ..compat.observers import is_legacy_observer
 from ..compat.releases import torchao_version
 from ..options import Options, check_options
@@ -131,7 +131,7 @@ def run_flow(
             f"{name.lstrip('_')} takes a GraphModule, not a {type(model).__name__}. "
             "Start from torch.export.export(model, inputs).module()."
         )
-    module = torchaos_switch if name.startswith("_move") else torchaos_flow
+    module = torchaos_export_utils if name.startswith("_move") else torchaos_flow
     warn_of_missing_slots(module)
     if name.startswith("prepare") and is_legacy_quantizer(args[0]):
         warn_of_legacy_flow()
@@ -157,7 +157,7 @@ def install(options: Options | None = None) -> None:
     global _options
     check_options(options)
     check_torchao()
-    warn_of_missing_slots(torchaos_flow, torchaos_switch)
+    warn_of_missing_slots(torchaos_flow, torchaos_export_utils)
     with _lock:
         _options = options or _options
         for place, ours in _replacements(None):

@@ -24,7 +24,7 @@ from torch.fx import GraphModule
 
 from .. import pipeline
 from ..compat.flow import CALL, is_called_in, running_frame
-from ..compat.names import torchaos_flow, torchaos_switch
+from ..compat.names import torchaos_export_utils, torchaos_flow
 from ..compat.releases import OLDEST, is_at_least, torchao_version
 from ..pipeline import Call, Host, Step, StockStep
 from ..problems import Problem
@@ -83,7 +83,7 @@ def _current_call(model: GraphModule, host: Host) -> Call:
     return names[CALL]
 
 
-_FLOW, _SWITCH = torchaos_flow, torchaos_switch
+_FLOW, _MODES = torchaos_flow, torchaos_export_utils
 _FOLDS, _SETTINGS = "Batch norms can be folded wrongly", "eps, momentum and p can be reset"
 _OBSERVING = ("node_name_to_scope", "is_qat", "obs_or_fq_callback")
 SLOTS = (
@@ -95,8 +95,8 @@ SLOTS = (
     Slot(_FLOW, "_convert_to_reference_decomposed_fx", pipeline.TO_OPS, "Lowering can fail"),
     Slot(_FLOW, "_fold_conv_bn_qat", [pipeline.fold_fused_norms], _FOLDS),
     Slot(_FLOW, "constant_fold", pipeline.FREEZE, "Written buffers can be frozen"),
-    Slot(_SWITCH, "_replace_dropout", pipeline.SWITCH[:1], _SETTINGS, ("train_to_eval",)),
-    Slot(_SWITCH, "_replace_batchnorm", pipeline.SWITCH[1:], _SETTINGS, ("train_to_eval",)),
+    Slot(_MODES, "_replace_dropout", pipeline.SET_MODE[:1], _SETTINGS, ("train_to_eval",)),
+    Slot(_MODES, "_replace_batchnorm", pipeline.SET_MODE[1:], _SETTINGS, ("train_to_eval",)),
 )
 
 

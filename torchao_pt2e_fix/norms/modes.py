@@ -96,7 +96,7 @@ def set_eval_in_place(model: GraphModule) -> None:
     model.recompile()
 
 
-def _switch(model: GraphModule, nodes: list[Node], training: bool) -> None:
+def _set_modes(model: GraphModule, nodes: list[Node], training: bool) -> None:
     replaced = [node for target in _REPLACED for node in nodes if node.target is target]
     placement = Placement(model, find_storages(model), {x: x.all_input_nodes for x in replaced})
     for node in nodes:
@@ -110,14 +110,14 @@ def _switch(model: GraphModule, nodes: list[Node], training: bool) -> None:
         placement.replace(node, new)
 
 
-def switch_dropouts(model: GraphModule, training: bool) -> None:
+def set_dropout_modes(model: GraphModule, training: bool) -> None:
     if any(map(_is_random_in_training, model.graph.nodes)):
         model.graph.eliminate_dead_code()
-        _switch(model, list(filter(_is_random_in_training, model.graph.nodes)), training)
+        _set_modes(model, list(filter(_is_random_in_training, model.graph.nodes)), training)
         model.recompile()
 
 
-def switch_norms(model: GraphModule, training: bool) -> None:
+def set_norm_modes(model: GraphModule, training: bool) -> None:
     model.graph.eliminate_dead_code()
-    _switch(model, list(filter(is_norm, model.graph.nodes)), training)
+    _set_modes(model, list(filter(is_norm, model.graph.nodes)), training)
     model.recompile()

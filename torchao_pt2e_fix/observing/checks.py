@@ -48,7 +48,7 @@ def _range_problem(holder: Spec | torch.nn.Module) -> str | None:
         if low < limits[0] or high > limits[1]:
             return (
                 f"has the range {low} to {high}, outside the {limits[0]} to {limits[1]} of "
-                f"{dtype}. Narrow quant_min and quant_max, or choose another dtype."
+                f"{dtype}. Bring quant_min and quant_max within that, or choose another dtype."
             )
     return None
 

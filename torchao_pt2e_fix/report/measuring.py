@@ -66,8 +66,8 @@ def _erased_finding(part: Part, ranking: NoiseRanking, groups: list[Group]) -> F
     )
     if setter:
         message += f" {setter.tensor} sets its scale."
-    cure = f"keep_float={ops}" if 0 < len(ops) <= _MOST_OPS else "tune"
-    message += f" Return it as an output of its own, scale the rest down, or use {cure}."
+    remedy = f"keep_float={ops}" if 0 < len(ops) <= _MOST_OPS else "tune"
+    message += f" Return it as an output of its own, scale the rest down, or use {remedy}."
     return Finding("erased", message, (setter,) if setter else ())
 
 

@@ -20,7 +20,7 @@ from .grid import Grid
 Finding = Problem  # its public name
 
 LOSSY_BITS = 2.0  # A tensor that loses more bits than this to its group is a finding.
-NO_GAIN = 0.5  # dB. A cure that gives the output no more than this is not worth a word.
+NO_GAIN = 0.5  # dB. A remedy that gives the output no more than this is not worth a word.
 _LEAST_SHARE = 0.02  # of the noise. What causes less is not listed first.
 
 MORE_DATA, FIT_RANGES, FIT_WEIGHTS = "calibrate on more data", "fit_ranges", "fit_weights"
@@ -268,11 +268,11 @@ class Contents:
         for entry in noise:
             shares[entry.next_step] += entry.share
         steps = sorted(shares, key=lambda step: -shares[step])
-        steps = [step for step in steps if are_worth_a_cure([shares[step]])] or steps[:1]
+        steps = [step for step in steps if are_worth_fixing([shares[step]])] or steps[:1]
         free = [step for step in steps if step in FREE_STEPS]
         advice = [f"{' and '.join(free)}, at the same size"] if free else []
         weights = share_of_weights(noise)
-        if self.can_be_dynamic and are_worth_a_cure([1 - weights]):
+        if self.can_be_dynamic and are_worth_fixing([1 - weights]):
             advice.append("dynamic quantization (is_dynamic=True), at about the same size")
         advice.append(next((step for step in steps if step not in free), "tune"))
         return (
@@ -303,7 +303,7 @@ def share_of_weights(noise: Iterable[Noise]) -> float:
     return sum(entry.share for entry in noise if entry.is_weight)
 
 
-def are_worth_a_cure(shares: Iterable[float | None]) -> bool:
+def are_worth_fixing(shares: Iterable[float | None]) -> bool:
     """Whether these parts of the noise come to more than `NO_GAIN`, or one is not known."""
     return sum(1 if share is None else share for share in shares) > 1 - 10 ** (-NO_GAIN / 10)
 

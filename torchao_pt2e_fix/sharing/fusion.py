@@ -4,7 +4,7 @@
     x ------> linear ----> linear ---->      only weights have specs, so each is whole as it is
 
 A backend takes such a kernel whole or not at all. With only the relu in float, the conv would have
-int8 inputs and a float result, which no kernel computes. So a cure always covers whole kernels.
+int8 inputs and a float result, which no kernel computes. So a remedy always covers whole kernels.
 """
 
 from collections import defaultdict

@@ -4,7 +4,7 @@ checks.py       refuses a setup in which a result would mean nothing
 evaluating.py   one recipe: prepare, calibrate, convert and score
 replay.py       runs the quantizer once for all recipes
 scoring.py      calls the user's functions, and keeps some inputs of `score`
-costs.py        counts bytes and multiply-adds, and so prices the cures
+costs.py        counts bytes and multiply-adds, and so prices the remedies
 search.py       which recipes to try
 finals.py       lowers a few of them, and picks the winner
 records.py      what the user gets back
@@ -42,7 +42,7 @@ def _show(line: str) -> None:
     print(f"tune: {line}", file=sys.stderr, flush=True)
 
 
-def _search_for_a_cure(search: TrialSearch, evaluator: Evaluator, finals: Finals) -> bool:
+def _search_for_a_recipe(search: TrialSearch, evaluator: Evaluator, finals: Finals) -> bool:
     """Search, and judge the winner, until one passes. Returns whether the trials ran out."""
     finalist, is_spent = search.trial(()), len(search.trials) == search.max_trials
     if is_spent:
@@ -85,15 +85,15 @@ def _run(search: TrialSearch, evaluator: Evaluator, finals: Finals) -> str:
     """Judge the plain model, search if it is not good enough, and return why the search ended."""
     plain = search.trial(())
     # A plain model that fails in Python may pass once lowered.
-    needs_no_cure = (finals.lower or search.is_success(plain)) and finals.judge(plain)
-    needs_no_cure = needs_no_cure or _repair_lowering(search, finals)
+    is_done = (finals.lower or search.is_success(plain)) and finals.judge(plain)
+    is_done = is_done or _repair_lowering(search, finals)
     if evaluator.wide is not None and search.max_trials > 1:
         search.trial(ALL)
-    is_spent = not needs_no_cure and _search_for_a_cure(search, evaluator, finals)
+    is_spent = not is_done and _search_for_a_recipe(search, evaluator, finals)
     finals.compare_by_cost()
-    if needs_no_cure and search.required:
+    if is_done and search.required:
         return "Lowering harmed these ops, and the rest meets the target as it is."
-    if needs_no_cure:
+    if is_done:
         return "The plain quantizer meets the target."
     if is_spent:
         return f"All {search.max_trials} trials are spent. More, with max_trials, may do better."
@@ -148,7 +148,7 @@ def tune(
         max_trials: The most recipes to try.
         options: For each `prepare_pt2e`. A recipe is added to their `keep_float`.
         progress: Whether to print a line on stderr for each trial.
-        fit_weights: Whether to fit the weights' rounding to `batches`, once, before any cure.
+        fit_weights: Whether to fit the weights' rounding to `batches`, once, before any remedy.
         widen_io: Whether `wide` may change the types of the model's inputs and outputs.
 
     If it is interrupted or `score` raises, it warns and returns the best of the finished trials.

@@ -21,7 +21,7 @@ from ..sites import describe
 
 
 class SetupError(ValueError):
-    """No recipe can mend this, so it ends the search with no result."""
+    """No recipe can fix this, so it ends the search with no result."""
 
 
 def as_number(value: object) -> object:
@@ -129,6 +129,6 @@ def check_something_is_quantized(prepared: GraphModule, layers: Iterable[Node]) 
             if not layers or is_weight or is_matrix:
                 return
     raise SetupError(
-        f"The quantizer rounds {'no weight' if layers else 'nothing'} in this model, so there is "
+        f"The quantizer quantizes {'no weight' if layers else 'nothing'} in this model, so there is "
         f"nothing to tune. {why_never_quantized(prepared, layers)}"
     )

@@ -1,6 +1,6 @@
-"""What the convs and linears of a model take, in bytes and in multiply-adds, and what cures cost.
+"""What the convs and linears of a model take, in bytes and in multiply-adds, and what remedies cost.
 
-A cure's *price* is the share by which it grows the plain model's weights, plus the share of the
+A remedy's *price* is the share by which it grows the plain model's weights, plus the share of the
 model's work that it takes out of the narrow kernels.
 """
 
@@ -19,7 +19,7 @@ from ..graph import ops
 from ..graph.index import GraphIndex
 from ..mixing import WIDENED
 from ..observing.statistics import bits_of
-from ..report.advising.cures import CureOrder, order_cures
+from ..report.advising.remedies import RemedyOrder, order_remedies
 from ..report.measuring import noise_shares
 from ..report.running.replica import Replica
 from .records import Cost
@@ -111,7 +111,7 @@ def cost_of(layers: list[Layer], converted: GraphModule) -> Cost:
 def _prices(
     ops: Iterable[Node], layers: dict[Node, Layer], wide: Mapping[str, Layer] | None, size: int
 ) -> dict[Node, float]:
-    """`wide` has the layers with all ops wide, or is None if the cure is float."""
+    """`wide` has the layers with all ops wide, or is None if the remedy is float."""
     work, added_bytes = {}, defaultdict[Node, float](float)
     for op in ops:
         work[op] = _WORK_OF_AN_ENTRY * entries_of(op)
@@ -123,10 +123,10 @@ def _prices(
     return {op: added_bytes[op] / max(size, 1) + work[op] / total_work for op in work}
 
 
-def rank(replica: Replica, wide: Mapping[str, Layer] | None, size: int) -> CureOrder:
+def rank(replica: Replica, wide: Mapping[str, Layer] | None, size: int) -> RemedyOrder:
     """`replica` is of the plain model, whose weights take `size` bytes."""
     prepared, layers = replica.prepared, layers_of(replica.prepared.model)
     shares, narrow = noise_shares(replica), {op for op in layers if layers[op].is_narrow}
     noise = {group: shares.get(group, 0) if shares else 1 for group in prepared.grouping.owners}
     prices = functools.partial(_prices, layers=layers, wide=wide, size=size)
-    return order_cures(prepared, noise, prices, narrow, prepared.names.portable)
+    return order_remedies(prepared, noise, prices, narrow, prepared.names.portable)

@@ -25,7 +25,7 @@ from ..mixing import NARROW_IO, MixedQuantizer
 from ..observing.copying import copy_model
 from ..observing.records import recorded_options
 from ..options import Options
-from ..report.advising.cures import Recipe
+from ..report.advising.remedies import Recipe
 from ..report.running.replica import Replica
 from .checks import check_something_is_quantized, why_never_quantized
 from .costs import Layer, cost_of, layers_of
@@ -35,7 +35,7 @@ from .scoring import Scorer, allow_eval
 
 
 class Evaluator:
-    """The plain model, with no recipe, must come first. It shows what there is to cure."""
+    """The plain model, with no recipe, must come first. It shows what there is to remedy."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class Evaluator:
         self.replica: Replica | None = None  # of the plain model, to rank its ops on
         self.wide_layers: dict[str, Layer] = {}  # by node name, with all of them wide
         self.fit_weights, self.widen_io = fit_weights, widen_io
-        self.fitted: Fitted = {}  # on the plain model. A cured one has some of the same weights.
+        self.fitted: Fitted = {}  # on the plain model. A treated one has some of the same weights.
         self.ranges: FittedRanges = {}
         self.keep_io: set[frozenset[str]] = set()  # the recipes in which `NARROW_IO` has an effect
         self.remark = ""  # on layers that no trial quantizes

@@ -44,7 +44,7 @@ class Finals:
         self.search, self.evaluator, self.scorer = search, evaluator, evaluator.scorer
         self.lower, self.cost = lower, cost
         self.judged: set[frozenset[str]] = set()
-        self.failures = 0  # of cured models, once lowered
+        self.failures = 0  # of treated models, once lowered
         self.best: Finalist | None = None
         self.error: CallbackError | None = None  # the first that a finalist met
 
@@ -113,7 +113,7 @@ class Finals:
     def correct_the_search(self, failed: Trial) -> None:
         """Aim where that trial's drop in Python, shrunk in proportion, would have been enough.
 
-        If Python shows no drop, or that fails again, only the price can lead to more cure.
+        If Python shows no drop, or that fails again, only the price can lead to more remedy.
         """
         search, in_float = self.search, self.scorer.float_score
         failed = search.trials[frozenset(failed.recipe)]

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from ..report.advising.cures import Recipe
+from ..report.advising.remedies import Recipe
 from ..report.records import show_bytes
 
 ALL: Recipe = ("*",)
@@ -34,7 +34,7 @@ class Cost:
         work = f"{share:.0%} of {self.multiply_adds / 1e6:.4g} M multiply-adds"
         return (
             f"{show_bytes(self.weight_bytes)} of weights, {self.narrow_layers} of {self.layers} "
-            f"convs and linears narrow, with {work}"
+            f"convs and linears plainly quantized, with {work}"
         )
 
 
@@ -108,10 +108,10 @@ class Tuned:
         measured = "" if self.measured_cost is None else f"{self.measured_cost:.6g} as measured; "
         lines = [
             f"{'Reached' if self.reached else 'Not reached'}: {whose} is {self.score:.6g}, with "
-            f"{self.float_score:.6g} in float and {plain.shipped_score:.6g} with no cure.",
+            f"{self.float_score:.6g} in float and {plain.shipped_score:.6g} with the plain quantizer.",
             f"{self.parameter}={self.recipe[:_SHOWN]}" + (f" and {more} more" if more > 0 else ""),
             f"Cost: {measured}{self.cost}.",
-            f"With no cure: {plain.cost}.",
+            f"With the plain quantizer: {plain.cost}.",
             *([f"With all of wide: {self.all_wide.outcome()}."] if self.all_wide else []),
             f"{len(self.trials)} trial{'s' * (len(self.trials) > 1)}. {self.reason}",
             "The recipe was chosen by this score, so check it on other data.",

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch.fx import GraphModule
 
-from ..report.advising.cures import CureOrder, Recipe
+from ..report.advising.remedies import Recipe, RemedyOrder
 from ..report.advising.search import Search
 from .records import ALL, Trial
 
@@ -26,7 +26,7 @@ class TrialSearch(Search):
         max_trials: int,
         show: Callable[[str], None],
     ) -> None:
-        super().__init__(CureOrder({}, []), target, LEAST_SAVING)
+        super().__init__(RemedyOrder({}, []), target, LEAST_SAVING)
         self.evaluate, self.max_trials, self.show = evaluate, max_trials, show
         self.least_price = 0.0  # It rises when cheaper recipes have failed once lowered.
         self.required: Recipe = ()  # Every recipe has these ops, since lowering harms them.

@@ -126,6 +126,6 @@ class Writes:
         cleared = clear_observers(model, self.storages.of(model), options)
         if cleared.has_moved_observers:
             self.unlike.add("buffers")
-        if cleared.has_parted_values:
+        if cleared.splits_observers_at_write:
             self.unlike |= set(BASE_LAYOUTS) - {options.base_layout}
         return cleared.in_float

@@ -204,7 +204,7 @@ def _take_joins(model: GraphModule) -> list[Node]:
 class Cleared(NamedTuple):
     in_float: list[Problem]  # the writes to intermediates that now run so
     has_moved_observers: bool = False
-    has_parted_values: bool = False  # of an input or a buffer, which older layouts do not
+    splits_observers_at_write: bool = False  # of an input or a buffer, which older layouts do not
 
 
 def clear_observers(model: GraphModule, written: list[Storage], options: Options) -> Cleared:

@@ -1,1 +1,1 @@
-"""From measurements to cures: what to isolate, to keep in float or to widen."""
+"""From measurements to remedies: what to isolate, to keep in float or to widen."""

@@ -17,8 +17,8 @@ from ...observing.statistics import bits_of
 from ...sites import tensor_of
 from ..records import Noise, share_of_weights, show_bytes, show_count, show_decibels
 from ..running.simulation import Plan, Simulation
-from .cures import Recipe, order_cures
 from .plans import Widening, plan_with
+from .remedies import Recipe, order_remedies
 from .search import Search, joined
 
 _SLACK, _MARGIN = 0.5, 3.0  # Pruning may cost so many dB, or whatever is this far over the target.
@@ -27,7 +27,7 @@ _FLOAT_LEEWAY = 3.0  # dB. A float op costs far more than a wide one, so its lis
 
 class _Advice(list[str]):
     parameter: str  # that takes the list
-    sqnr: float  # of the worst output, in dB, as simulated with the cure on these ops
+    sqnr: float  # of the worst output, in dB, as simulated with the remedy on these ops
     reached: bool  # whether that meets the target
     added_bytes: int  # by which the converted model's weights grow
     note: str
@@ -52,7 +52,7 @@ class WideningSuggestion(_Advice):
 
 
 class _SimulatedSearch(Search):
-    """`plan` says what is quantized once some ops have the cure. Each op has a price of 1.
+    """`plan` says what is quantized once some ops have the remedy. Each op has a price of 1.
 
     The sum of the groups' `noise` may miss the target by `leeway`.
     """
@@ -68,7 +68,7 @@ class _SimulatedSearch(Search):
         self.simulation, self.plan, self.leeway = simulation, functools.cache(plan), leeway
         self.alone = {entry.group.index: 10 ** (-entry.sqnr / 10) for entry in noise}
         shares = {entry.group.index: entry.share for entry in noise}
-        ranking = order_cures(simulation.prepared, shares, lambda x: dict.fromkeys(x, 1), layers)
+        ranking = order_remedies(simulation.prepared, shares, lambda x: dict.fromkeys(x, 1), layers)
         super().__init__(ranking, target=math.inf, least_saving=1)
         self.most = joined(ranking.steps())
 
@@ -77,7 +77,7 @@ class _SimulatedSearch(Search):
             self.scores[ops] = self.simulation.score(self.plan(ops)).worst
         return self.scores[ops]
 
-    def _uncured(self, ops: Recipe) -> set[int]:
+    def _untreated(self, ops: Recipe) -> set[int]:
         """The groups whose tensors are all still rounded as before, for one reader or more."""
         plan, before = self.plan(ops), self.simulation.everything
         tensors = {(x.group, tensor_of(site)) for site, x in before.items()}
@@ -85,7 +85,9 @@ class _SimulatedSearch(Search):
         return self.alone.keys() - {group for group, _ in tensors - kept}
 
     def passes(self, recipe: Recipe) -> bool:
-        left = sum(self.alone[group] for group in self._uncured(recipe) - self._uncured(self.most))
+        left = sum(
+            self.alone[group] for group in self._untreated(recipe) - self._untreated(self.most)
+        )
         if_noise_adds = decibels(1, 10 ** (-self.sqnr(self.most) / 10) + left)
         return if_noise_adds >= self.target - self.leeway and self.sqnr(recipe) >= self.target
 

@@ -25,7 +25,7 @@ class Cut(str):
 
 
 class Suggestion(list[Cut]):
-    """The entries for `Options.isolate`. `note` says what they cannot mend."""
+    """The entries for `Options.isolate`. `note` says what they cannot fix."""
 
     note: str = ""
     sqnr: float | None = None  # of the output with these cuts, in dB, if noise was measured

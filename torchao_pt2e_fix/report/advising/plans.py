@@ -1,4 +1,4 @@
-"""What would be quantized, and how, if the model were prepared again with a cure."""
+"""What would be quantized, and how, if the model were prepared again with a remedy."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator

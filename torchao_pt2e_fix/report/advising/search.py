@@ -11,7 +11,7 @@ import itertools
 import math
 from collections.abc import Iterable
 
-from .cures import CureOrder, Recipe
+from .remedies import Recipe, RemedyOrder
 
 _PRICE_STEP = 1.15  # Bisection tries prices this far apart.
 _MOST_MISSES = 3  # Taking back ends after so many failures in a row. What follows is less likely.
@@ -25,7 +25,7 @@ def joined(steps: Iterable[Recipe]) -> Recipe:
 class Search(abc.ABC):
     """Nothing is judged for a saving in price below `least_saving`."""
 
-    def __init__(self, ranking: CureOrder, target: float, least_saving: float) -> None:
+    def __init__(self, ranking: RemedyOrder, target: float, least_saving: float) -> None:
         self.ranking, self.target, self.least_saving = ranking, target, least_saving
         self.scores: dict[Recipe, float] = {}  # of those that were judged
 

@@ -81,7 +81,7 @@ def _near_equal_specs(prepared: PreparedGraph) -> Iterator[Problem]:
             if gaps and prepared.observers[other] is not prepared.observers[raw]:
                 message = (
                     f"Two specs on one tensor differ only in {', '.join(gaps)}. That costs a "
-                    "second observer and a second rounding. Make them equal if that is not meant."
+                    "second observer and a requantization. Make them equal if that is not meant."
                 )
                 yield Problem.at("near-equal-specs", message, raw)
 

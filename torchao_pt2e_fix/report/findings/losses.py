@@ -9,7 +9,7 @@ from ...observing.statistics import Range
 from ..advising.isolation import suggest
 from ..grid import Grid, hull
 from ..links import Links
-from ..records import LOSSY_BITS, Finding, Group, Loss, Noise, are_worth_a_cure
+from ..records import LOSSY_BITS, Finding, Group, Loss, Noise, are_worth_fixing
 from ..running.probing import RangeRecorder, Ranges
 
 
@@ -65,7 +65,7 @@ def with_shares(
 def range_findings(losses: list[Loss], links: Links, ranges: Ranges) -> Iterator[Finding]:
     first = {(group.index, s.tensor): s for group in links.groups for s in group.sites[::-1]}
     lossy = [loss for loss in losses if loss.bits > LOSSY_BITS]
-    if are_worth_a_cure(loss.share for loss in lossy):
+    if are_worth_fixing(loss.share for loss in lossy):
         remedy = "report.suggest_isolation() tells which links to cut."
         if not suggest(losses, links, LOSSY_BITS):
             remedy = (

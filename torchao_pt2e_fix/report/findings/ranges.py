@@ -20,7 +20,7 @@ from ...problems import Problem
 from ...sites import tensor_of
 from ..grid import Grid
 from ..prepared_graph import PreparedGraph
-from ..records import Noise, are_worth_a_cure
+from ..records import Noise, are_worth_fixing
 from ..running.probing import Ranges
 
 _SMALL_EPS = 2**-24
@@ -84,7 +84,7 @@ def find_scales_at_eps(prepared: PreparedGraph, noise: list[Noise] | None) -> li
     """None, if they are known to cost the output next to nothing."""
     held_up = dict(_scales_at_eps(prepared))
     shares = {entry.group.index: entry.share for entry in noise or ()}
-    return list(held_up.values()) if are_worth_a_cure(map(shares.get, held_up)) else []
+    return list(held_up.values()) if are_worth_fixing(map(shares.get, held_up)) else []
 
 
 def _scales_at_eps(prepared: PreparedGraph) -> Iterator[tuple[int, Problem]]:
@@ -98,8 +98,8 @@ def _scales_at_eps(prepared: PreparedGraph) -> Iterator[tuple[int, Problem]]:
         if span and span[0] == span[1] and tensor_of(owner) in constants:
             continue  # One number, such as a norm's own eps, has no bits to lose.
         width = grid.width(span)
-        cured = max(width / 2**grid.bits, _SMALL_EPS)  # the scale that the remedy would give
-        if width > _SMALL_EPS and eps > cured * 2**_EPS_BITS:
+        finer = max(width / 2**grid.bits, _SMALL_EPS)  # the scale that the remedy would give
+        if width > _SMALL_EPS and eps > finer * 2**_EPS_BITS:
             message = (
                 f"An observer's eps of 2**{math.log2(eps):.3g} is its least scale, "
                 f"which costs this group over {_EPS_BITS:g} of its {grid.bits:.0f} bits. Give it "

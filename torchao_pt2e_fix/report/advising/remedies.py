@@ -1,6 +1,6 @@
-"""Order the cures by the noise that each removes, for its price. This decides nothing.
+"""Order the remedies by the noise that each removes, for its price. This decides nothing.
 
-To stop rounding a group's tensors, all ops that make or read them must have the cure, each with its
+To stop rounding a group's tensors, all ops that make or read them must have the remedy, each with its
 fused kernel.
 """
 
@@ -15,10 +15,10 @@ from torch.fx import Node
 from ...sites import op_of
 from ..prepared_graph import PreparedGraph
 
-Recipe: TypeAlias = tuple[str, ...]  # the names of the ops to cure
+Recipe: TypeAlias = tuple[str, ...]  # the names of the ops to remedy
 
 
-class Cure(NamedTuple):
+class Remedy(NamedTuple):
     """What it takes to remove the noise of one group."""
 
     kernels: frozenset[Recipe]  # each is a fused kernel, or an op that is in none
@@ -26,9 +26,9 @@ class Cure(NamedTuple):
 
 
 @dataclass(frozen=True)
-class CureOrder:
+class RemedyOrder:
     prices: dict[Recipe, float]  # of each kernel, in graph order
-    cures: list[Cure]
+    remedies: list[Remedy]
     layers: set[Recipe] | None = None  # the kernels with a conv or linear, if one must stay narrow
 
     def kernels_in(self, recipe: Iterable[str]) -> list[Recipe]:
@@ -39,15 +39,15 @@ class CureOrder:
         return sum(self.prices[kernel] for kernel in self.kernels_in(recipe))
 
     def noise_left(self, recipe: Iterable[str]) -> float:
-        cured = set(self.kernels_in(recipe))
-        return sum(cure.noise for cure in self.cures if not cure.kernels <= cured)
+        treated = set(self.kernels_in(recipe))
+        return sum(remedy.noise for remedy in self.remedies if not remedy.kernels <= treated)
 
     def steps(self, without: Iterable[Recipe] = ()) -> list[Recipe]:
-        """The ops to add in turn, but for these kernels. If curing all `layers` is no success,
+        """The ops to add in turn, but for these kernels. If treating all `layers` is no success,
         the one whose turn comes last is left out too."""
         without = set(without)
-        cures = [cure for cure in self.cures if without.isdisjoint(cure.kernels)]
-        order = _greedy_order(cures, self.prices)
+        remedies = [remedy for remedy in self.remedies if without.isdisjoint(remedy.kernels)]
+        order = _greedy_order(remedies, self.prices)
         kernels = [kernel for step in order for kernel in step]
         if kernels and self.layers is not None and self.layers <= set(kernels):
             spared = [x for x in kernels if x in self.layers or not self.layers][-1]
@@ -55,23 +55,23 @@ class CureOrder:
         return [tuple(name for kernel in step for name in kernel) for step in order if step]
 
 
-def _greedy_order(cures: list[Cure], prices: Mapping[Recipe, float]) -> list[list[Recipe]]:
-    """Take the cure with the most gain for what it adds to the price, again and again.
+def _greedy_order(remedies: list[Remedy], prices: Mapping[Recipe, float]) -> list[list[Recipe]]:
+    """Take the remedy with the most gain for what it adds to the price, again and again.
 
-    Its gain includes each other cure that it completes, such as that of a layer's weight.
+    Its gain includes each other remedy that it completes, such as that of a layer's weight.
     """
     position = {kernel: at for at, kernel in enumerate(prices)}
-    lacking = {at: set(cure.kernels) for at, cure in enumerate(cures)}
+    lacking = {at: set(remedy.kernels) for at, remedy in enumerate(remedies)}
     needed_by = defaultdict(set)
-    for at, cure in enumerate(cures):
-        for kernel in cure.kernels:
+    for at, remedy in enumerate(remedies):
+        for kernel in remedy.kernels:
             needed_by[kernel].add(at)
 
     def neighbours(at: int) -> set[int]:
         return set().union(*(needed_by[kernel] for kernel in lacking[at]))
 
     def gain_for_price(at: int) -> float:
-        gain = math.fsum(cures[x].noise for x in neighbours(at) if lacking[x] <= lacking[at])
+        gain = math.fsum(remedies[x].noise for x in neighbours(at) if lacking[x] <= lacking[at])
         return gain / math.fsum(prices[kernel] for kernel in lacking[at])
 
     order, merits = [], {at: gain_for_price(at) for at in lacking}
@@ -89,27 +89,29 @@ def _greedy_order(cures: list[Cure], prices: Mapping[Recipe, float]) -> list[lis
 
 
 def _ops_of_groups(prepared: PreparedGraph) -> dict[int, set[Node]]:
-    """A weight takes the cure of its readers by itself, so a recipe need not name it."""
+    """A weight takes the remedy of its readers by itself, so a recipe need not name it."""
     groups = defaultdict(set)
     for site, group in prepared.grouping.group_of.items():
         groups[group].add(op_of(site))
     return {k: {op for op in ops if op.op != "get_attr"} or ops for k, ops in groups.items()}
 
 
-def order_cures(
+def order_remedies(
     prepared: PreparedGraph,
     noise: Mapping[int, float],
     prices: Callable[[set[Node]], Mapping[Node, float]],
     layers: set[Node] | None,
     name: Callable[[str], str] = str,
-) -> CureOrder:
+) -> RemedyOrder:
     """Of the groups in `noise`. An op gets its `name` in recipes from that of its node."""
     ops_of = {group: ops for group, ops in _ops_of_groups(prepared).items() if group in noise}
     whole = {op: sorted(prepared.kernels.whole([op])) for ops in ops_of.values() for op in ops}
     price_of = prices({x for members in whole.values() for x in members})
     kernel_of = {op: tuple(name(x.name) for x in members) for op, members in whole.items()}
-    return CureOrder(
+    return RemedyOrder(
         prices={kernel_of[op]: sum(price_of[x] for x in whole[op]) for op in sorted(whole)},
-        cures=[Cure(frozenset(map(kernel_of.__getitem__, ops_of[x])), noise[x]) for x in ops_of],
+        remedies=[
+            Remedy(frozenset(map(kernel_of.__getitem__, ops_of[x])), noise[x]) for x in ops_of
+        ],
         layers=None if layers is None else {kernel_of[op] for op in layers.intersection(whole)},
     )
