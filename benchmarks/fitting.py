@@ -23,7 +23,7 @@ from harness.judges.against_a_loop import architecture
 from harness.judges.sides import snr
 from harness.models.architectures import ARCHITECTURES
 from harness.models.digits import digits, trained_cnn
-from torchao_pt2e_fix import calibrate, convert_pt2e, prepare_pt2e
+from torchao_pt2e_fix import calibrate, convert_pt2e, fit_ranges, prepare_pt2e
 from torchao_pt2e_fix.observing.copying import copy_model
 
 from .machine import machine
@@ -91,9 +91,23 @@ def architectures() -> bool:
     return min(gains.values()) > -MOST_LOSS
 
 
+def ranges() -> bool:
+    """`fit_ranges` on the tiny architectures, in static int8. None may lose on unseen data."""
+    gains = {}
+    for name in ARCHITECTURES:
+        _, net, batch = architecture(name)
+        seen, unseen = ([batch(seed) for seed in seeds] for seeds in (range(8), range(8, 24)))
+        prepared = _prepared(net, "xnnpack-by-channel", seen)
+        models = net, convert_pt2e(copy_model(prepared)), convert_pt2e(fit_ranges(prepared, seen))
+        expected, plain, fitted = (torch.cat([x(*batch) for batch in unseen]) for x in models)
+        gains[name] = min(snr(expected, fitted), 100) - min(snr(expected, plain), 100)
+        print(f"With fitted ranges, {name} gains {gains[name]:.1f} dB.", flush=True)
+    return min(gains.values()) > -MOST_LOSS
+
+
 @torch.no_grad()
 def main() -> int:
-    parts = {part.__name__: part for part in (cost, tosa, architectures)}
+    parts = {part.__name__: part for part in (cost, tosa, architectures, ranges)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.fitting", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     chosen = parser.parse_args().parts

@@ -1,6 +1,6 @@
-"""What `fit_weights` and `tune` ship, beside what one line with no search gives.
+"""What `fit_ranges`, `fit_weights` and `tune` ship, beside what one line with no search gives.
 
-python -m benchmarks.tuning [--models NAME ...]
+python -m benchmarks.tuning [--models NAME ...] [--only-ranges]
 
 Each score is of the lowered model, on data that neither calibration nor tuning has seen. No NPU
 runs: for Ethos-U the score is the TOSA reference model's, and the cycles are Vela's estimate.
@@ -29,7 +29,8 @@ from harness.backends.lowering import as_tosa, on_ethos_u
 from harness.backends.quantizers import BACKENDS
 from harness.models.encoders import Batch
 from harness.table import table
-from torchao_pt2e_fix import calibrate, convert_pt2e, prepare_pt2e, tune
+from torchao_pt2e_fix import calibrate, convert_pt2e, fit_ranges, prepare_pt2e, tune
+from torchao_pt2e_fix.observing.copying import copy_model
 from torchao_pt2e_fix.tuning import Tuned
 
 from .machine import machine
@@ -41,6 +42,9 @@ FITTED, FITTED_WITH_ONE_SCALE, FITTED_AND_TUNED = 0.72, 0.45, 0.55  # of the pla
 MOST_FITTED_SIZE = 1.15  # times int8's, for a fitted and tuned ResNet
 MOST_SIZE, MOST_TIME = 1.3, 0.8  # for a tuned ResNet: times int8's size, and float's time
 _TURNS = 7
+# The least score of static int8 with fitted ranges. Any other model must merely lose nothing.
+WITH_FITTED_RANGES = {"minilm": 0.98, "minilm-2-layers": 0.99, "distilbert-sst2": -0.10}
+MOST_FITTING_SECONDS, CHANCE = 180, 0.02  # A score may fall by so much of itself on other data.
 
 
 class Row(NamedTuple):
@@ -144,6 +148,31 @@ def on_ethos(subject: Subject) -> Result:
     return Result(rows, tuned, seconds)
 
 
+def with_fitted_ranges(name: str, subject: Subject) -> tuple[list[object], list[str]]:
+    """Static int8 before and after `fit_ranges`. Returns a row of the table, and what it misses."""
+    backend = BACKENDS["ethos-u" if name == "minilm-2-layers" else "xnnpack-by-channel"]
+    example, score = subject.calibration[0], subject.score_on(subject.unseen)
+    prepared = prepare_pt2e(backend.export(subject.net, example), backend.quantizer())
+    plain = convert_pt2e(copy_model(calibrate(prepared, subject.calibration)))
+    start = time.process_time()
+    fit_ranges(prepared, [*subject.calibration, *subject.tuning])
+    seconds, models = time.process_time() - start, (plain, convert_pt2e(prepared))
+    if name == "minilm-2-layers":
+        before, after = (score(as_tosa(model, example)) for model in models)
+        costs = [on_ethos_u(model, example).cycles for model in models]
+    else:
+        files = [to_pte(model, example) for model in models]
+        (before, after), costs = map(score, files), [len(file.buffer) for file in files]
+    least = WITH_FITTED_RANGES.get(name, before - CHANCE * abs(before))
+    checks = {
+        f"it scores {after:.4g}, for {least:.4g}": after >= least,
+        f"its bytes or cycles go from {costs[0]} to {costs[1]}": costs[1] <= costs[0] * 1.01,
+        f"it takes {seconds:.0f} s": seconds <= MOST_FITTING_SECONDS,
+    }
+    row = [name, f"{abs(before):.4g}", f"{abs(after):.4g}", *costs, f"{seconds:.0f}"]
+    return row, [f"with fitted ranges, {miss}" for miss, is_met in checks.items() if not is_met]
+
+
 def _missed_by_fitting(name: str, rows: Mapping[str, Row]) -> Iterator[str]:
     limits = [("fitted and tuned", "int8", FITTED_AND_TUNED, MOST_FITTED_SIZE)]
     if name.startswith("resnet18"):
@@ -188,13 +217,22 @@ def _cells(name: str, result: Result) -> Iterator[list[object]]:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tuning", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=list(SUBJECTS), default=list(SUBJECTS))
-    names = parser.parse_args().models
+    parser.add_argument("--only-ranges", action="store_true", help="leave out all but fit_ranges")
+    args = parser.parse_args()
     logging.disable(logging.WARNING)
     portable_lib._unsafe_reset_threadpool(1)
     cells, misses = list[list[object]](), list[str]()
-    for name in names:
+    of_ranges = []
+    for name in args.models:
         with contextlib.redirect_stdout(sys.stderr):  # Vela prints.
             subject = SUBJECTS[name]()
+            if name not in ("distilgpt2", "smollm2"):  # Static int8 ruins these in any case.
+                row, missed = with_fitted_ranges(name, subject)
+                print("With fitted ranges:", *row, flush=True)
+                of_ranges.append(row)
+                misses += (f"{name}: {miss}" for miss in missed)
+            if args.only_ranges:
+                continue
             others = {"minilm-2-layers": on_ethos, "distilbert-sst2": in_4_bits}
             result = others.get(name, partial(on_xnnpack, name))(subject)
             print(*_cells(name, result), sep="\n", flush=True)
@@ -202,7 +240,9 @@ def main() -> int:
         misses += (f"{name}: {miss}" for miss in missed_targets(name, result))
         del result
     header = ["Model", "Variant", "Score", "MB", "Time ÷ float's, or M cycles", "Trials"]
-    print(machine(), table(header, cells), *misses, sep="\n\n")
+    of_fits = ["Model", "Calibrated", "Fitted ranges", "Bytes or cycles", "Once fitted", "Seconds"]
+    tables = [table(of_fits, of_ranges), *([table(header, cells)] if cells else [])]
+    print(machine(), *tables, *misses, sep="\n\n")
     return 1 if misses else 0
 
 

@@ -1,4 +1,8 @@
-"""torchao's PT2E quantization, with rounding as the only thing that it changes."""
+"""torchao's PT2E quantization, with its crashes and its silently wrong results fixed.
+
+Call `install()` to make torchao's own functions use our steps, or call ours of the same names. The
+manual defines the few terms of our own, such as site, group, ring and stock, in docs/terms.md.
+"""
 
 import importlib
 from typing import TYPE_CHECKING

@@ -51,7 +51,10 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _split(argv: list[str]) -> tuple[list[str], list[str]]:
-    """Our own arguments, and the command. All that follows the script is the script's."""
+    """Split the command line into our own options and the command to run.
+
+    All that follows the script's name belongs to the script.
+    """
     at = 0
     while at < len(argv) and argv[at].startswith("-") and argv[at] != "-":
         if argv[at] == "--":
@@ -63,6 +66,7 @@ def _split(argv: list[str]) -> tuple[list[str], list[str]]:
 
 
 def _check(parser: argparse.ArgumentParser, report: Path | None, command: list[str]) -> None:
+    """Exit with a usage message if the command or the report's path cannot work."""
     if command in ([], ["-m"], ["-c"]):
         parser.error("name a script, a module after -m, or code after -c")
     if report and report.suffix.lower() not in (".html", ".htm", ".json"):
@@ -96,6 +100,7 @@ def _launch(settings: dict[str, object], command: list[str]) -> NoReturn:
 
 
 def main() -> None:
+    """Check the arguments, and replace this process by one that runs the user's program."""
     parser = _parser()
     ours, command = _split(sys.argv[1:])
     args = parser.parse_args(ours)

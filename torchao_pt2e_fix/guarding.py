@@ -1,8 +1,9 @@
-"""Keep a model that we prepared right when torchao's own switch or convert gets it.
+"""Hooks that keep a model right if we prepared it, and torchao's own functions then get it.
 
-Neither can be replaced without `install()`. But both edit the graph, and torch.fx tells a model's
-hooks about that. The hooks are no part of the graph or the `state_dict`, and a copy has them.
-They do nothing unless torchao's switch or convert is running.
+Without `install()`, we cannot replace torchao's `convert_pt2e` or `move_exported_model_to_*`. But
+both edit the graph, and torch.fx tells a model's hooks about each edit. The hooks are no part of
+the graph or the `state_dict`, and a copy of the model has them too. They do nothing unless one of
+those functions is running.
 """
 
 from collections import Counter
@@ -29,7 +30,10 @@ STOCK_EPS = 1e-5
 
 
 def _keep_settings(old: Node, new: str, user: Node) -> None:
-    """torchao's switch puts a norm or dropout with default settings in the place of `old`."""
+    """Copy the settings of a norm or dropout to the node that torchao puts in its place.
+
+    When torchao changes the mode, it makes a new node that has the default settings.
+    """
     if old.target is not BATCH_NORM and not is_dropout(old):
         return
     if not running_frame("_replace_dropout", "_replace_batchnorm"):
@@ -41,7 +45,7 @@ def _keep_settings(old: Node, new: str, user: Node) -> None:
 
 
 def _move_eps_into_variance(fused: Fused, attributes: Attributes) -> None:
-    """Stock's fold assumes the default eps."""
+    """Add the norm's extra eps to its variance, since stock's fold assumes the default eps."""
     settings = ops.arguments(fused.norm)
     variance, eps = settings["running_var"], settings["eps"]
     if eps != STOCK_EPS and variance.op == "get_attr":
@@ -52,7 +56,10 @@ def _move_eps_into_variance(fused: Fused, attributes: Attributes) -> None:
 
 
 def _copy_shared_weights(fused: Fused, attributes: Attributes, readers: Counter[object]) -> None:
-    """Stock's fold overwrites the weight and the bias. `readers` counts each attribute's users."""
+    """Give the conv its own copy of any weight or bias that another op reads too.
+
+    Stock's fold overwrites both in place. `readers` counts the users of each attribute.
+    """
     zeros = ops.arguments(fused.conv)["bias"]  # The conv takes zeros that are shaped like its bias.
     while isinstance(zeros, Node) and ops.name_of(zeros) != "zeros_like":
         zeros = next(iter(zeros.all_input_nodes), None)
@@ -68,7 +75,10 @@ def _copy_shared_weights(fused: Fused, attributes: Attributes, readers: Counter[
 
 
 def _before_stocks_convert(erased: Node) -> None:
-    """The first node that torchao's convert erases is an observer that it has just replaced."""
+    """Edit the graph so that the rest of torchao's convert gives a right result.
+
+    This runs when convert erases its first node, which is an observer that it has just replaced.
+    """
     if not running_frame("_convert_to_reference_decomposed_fx"):
         return
     model = erased.graph.owning_module
@@ -99,6 +109,7 @@ def _before_stocks_convert(erased: Node) -> None:
 
 
 def guard_against_stocks_convert(model: GraphModule, has_writes: bool) -> None:
+    """Add the hook for torchao's convert, if the model has writes, norms or ops kept in float."""
     if has_writes or any(x.target is BATCH_NORM or KEPT_FLOAT in x.meta for x in model.graph.nodes):
         add_erase_hook(model, _before_stocks_convert)
         keep_hooks_in_copies(model)
@@ -117,6 +128,7 @@ def drop_guard_against_stocks_convert(model: GraphModule) -> None:
 
 
 def guard_against_stocks_mode_change(model: GraphModule) -> None:
+    """Add the hook for torchao's `move_exported_model_to_*`, if the model has norms or dropouts."""
     if any(is_norm(node) or is_dropout(node) for node in model.graph.nodes):
         add_replace_hook(model, _keep_settings)
         keep_hooks_in_copies(model)

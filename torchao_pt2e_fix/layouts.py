@@ -48,11 +48,12 @@ def _aliases(state: State) -> dict[str, str]:
 
 
 def _numbered(state: State) -> set[str]:
+    """Return the names of the state's observers and frozen tensors, which go by position."""
     return {match[0] for match in map(_NUMBERED.match, state) if match}
 
 
 def _looks_alike(own: State, state: State) -> bool:
-    """Whether it has the model's observers, with equal values wherever the model has one twice."""
+    """Whether `state` has the model's numbered keys, and equal values for each shared observer."""
     twins = [(state.get(key), state.get(first)) for key, first in _aliases(own).items()]
     return _numbered(state) == _numbered(own) and all(
         a is b or a is None or b is None or torch.equal(a.nan_to_num(), b.nan_to_num())
@@ -71,7 +72,7 @@ def _saved_layouts(metadata: Mapping[str, Any]) -> list[str | None]:
 
 @dataclasses.dataclass
 class _Hooks:
-    """Those of one prepared or converted model."""
+    """The `state_dict` hooks of one prepared or converted model."""
 
     options: Options
     alike: Alike
@@ -90,7 +91,10 @@ class _Hooks:
         )
 
     def _unlike(self, metadata: Mapping[str, Any], lacks_scales: bool) -> RuntimeError | None:
-        """What the state's record says. One with no record is from stock or an early release."""
+        """Return the error for a state whose recorded layout does not fit this model, if any.
+
+        A state with no record is from stock or from an early release.
+        """
         layouts = _saved_layouts(metadata)
         writes = [metadata[_WRITES]] if _WRITES in metadata else ["buffers", "rewrite"]
         theirs = metadata.get(_ALIKE, self.alike)

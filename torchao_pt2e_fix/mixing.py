@@ -45,7 +45,7 @@ Metadata: TypeAlias = dict[Node, dict[str, object]]
 
 
 def ops_to_widen(chosen: set[Node], edges: Iterable[Edge], kernels: FusedKernels) -> set[Node]:
-    """`chosen`, with the rest of each fused kernel, and the tensors that only all those read."""
+    """Extend the chosen ops to their fused kernels, and to the tensors that only they read."""
     ops = kernels.whole(chosen)
     # An input has the width of its readers, and the model's output that of what it returns.
     readers, returned = defaultdict(set), defaultdict(set)
@@ -59,7 +59,7 @@ def ops_to_widen(chosen: set[Node], edges: Iterable[Edge], kernels: FusedKernels
 
 
 def _widened(chosen: set[Node], index: GraphIndex, *annotations: SpecBySite) -> set[Node]:
-    """The ops to widen in the layout of the running call, which learns if another would differ."""
+    """Return the ops to widen, and tell the running call if another layout would widen others."""
     edges = list(index.edges())
     kernels = fused_kernels(index, *annotations), older_kernels(edges, *annotations)
     present, older = (ops_to_widen(chosen, edges, x) for x in kernels)
@@ -71,7 +71,7 @@ def _widened(chosen: set[Node], index: GraphIndex, *annotations: SpecBySite) -> 
 
 
 def _narrow_borders(narrow: SpecBySite, wide: SpecBySite, widened: set[Node]) -> SpecBySite:
-    """The narrow specs for the model's inputs and outputs that widening would give another type."""
+    """Return the specs of `narrow` for the inputs and outputs whose type widening would change."""
     borders: SpecBySite = {}
     for site, spec in narrow.items():
         if not isinstance(spec, QuantizationSpec | FixedQParamsQuantizationSpec) or spec.is_dynamic:
@@ -86,7 +86,7 @@ def _narrow_borders(narrow: SpecBySite, wide: SpecBySite, widened: set[Node]) ->
 
 
 def _specs_on(resolution: Resolution, others: set[Node]) -> SpecBySite:
-    """One run's specs on all but the `others`, with no shared spec naming a site of theirs."""
+    """Return one quantizer's specs without those on the `others`, and with no reference to them."""
     specs = floating.without_ops(resolution, others)
     # A derived spec whose sources are all on the other side can go on deriving from them.
     specs = resolution.derived | specs
@@ -98,11 +98,26 @@ def _snapshot(model: GraphModule) -> Metadata:
 
 
 class MixedQuantizer(Quantizer):
-    """Quantizes the ops that match `widen` as `wide` does, and all others as `narrow` does.
+    """Quantizes some ops as one quantizer does, and all others as another does.
 
-    `widen` has node names or module paths, with globs, such as `report.suggest_widening` gives.
-    The entry "!io" keeps the model's inputs and outputs in the types that `narrow` gives them.
-    Only the graph passes of `narrow` run, so the two should be for one backend.
+    The usual use is 16-bit activations for a few sensitive ops of an int8 model. Only the graph
+    passes of `narrow` run, so the two should be for the same backend.
+
+    Args:
+        narrow: The quantizer for most ops, usually the one with fewer bits.
+        wide: The quantizer for the ops that match `widen`, with the rest of their fused kernels.
+        widen: Node names, module paths or addresses, with globs. The entry "!io" keeps the model's
+            inputs and outputs in the types that `narrow` gives them.
+
+    Raises:
+        TypeError: If an entry of `widen` is no string.
+        AnnotationError: In prepare, if an entry matches nothing, or if one of the two quantizers
+            adds ops while it annotates.
+
+    Example::
+
+        quantizer = MixedQuantizer(int8_quantizer, int16_quantizer, widen=["encoder.*.norm"])
+        prepared = prepare_pt2e(exported, quantizer)
     """
 
     def __init__(self, narrow: Quantizer, wide: Quantizer, *, widen: Sequence[str]) -> None:
@@ -140,7 +155,11 @@ class MixedQuantizer(Quantizer):
         return model
 
     def _annotate_twice(self, model: GraphModule) -> tuple[Resolution, Metadata, Resolution]:
-        """Leaves the narrow metadata on the graph. If one removes dead code, both start again."""
+        """Let each quantizer annotate the graph, and leave the annotations of `narrow` on it.
+
+        Return the specs of `wide`, its metadata, and the specs of `narrow`. If a quantizer removes
+        dead code while it annotates, both start again, so that they see the same graph.
+        """
         while True:
             before = _snapshot(model)
             runs: list[tuple[Resolution, Metadata]] = []
@@ -161,7 +180,7 @@ class MixedQuantizer(Quantizer):
                     node.meta = metadata_of(before[node])
 
     def validate(self, model: GraphModule) -> None:
-        """Each of the two checks the graph with only its own annotations on it."""
+        """Let each quantizer check the graph, with only its own annotations on it."""
         for quantizer, is_wide in ((self.narrow, False), (self.wide, True)):
             others = [
                 x for x in model.graph.nodes if is_annotated(x) and (WIDENED in x.meta) != is_wide
@@ -174,7 +193,7 @@ class MixedQuantizer(Quantizer):
                     node.meta[Q_ANNOTATION_KEY] = annotation
 
     def prepare_obs_or_fq_callback(self, model: GraphModule, observers: ObserverBySite) -> None:
-        """Each of the two sees all observers, and may change those of its own ops."""
+        """Show all observers to each quantizer, and keep its changes to those of its own ops."""
         for quantizer, is_wide in ((self.narrow, False), (self.wide, True)):
             quantizer.prepare_obs_or_fq_callback(model, changed := dict(observers))
             observers.update(

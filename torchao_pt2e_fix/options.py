@@ -13,20 +13,30 @@ BASE_LAYOUTS = (None, "0.5", "0.4")  # See `Options.base_layout`.
 
 @dataclass(frozen=True)
 class Options:
-    """How `prepare` departs from its defaults.
+    """The choices for `prepare_pt2e`, `prepare_qat_pt2e` and `install`. It is immutable.
 
-    Attributes:
+    A pattern is a node name, a module path or an address, and may have globs.
+
+    Args:
         fallback_spec: The spec for a ring of shared specs that has none nearby to adopt.
-        isolate: Node names or module paths, with globs. The input edges of these ops take
-            part in no implicit link.
-        exact: An implicit link also needs equal observer constructors, and no opt-out on
-            either side.
-        keep_float: Patterns as for `isolate`. These ops are left unannotated.
-        writes: What becomes of in-place writes. "in-place" clears observers out of their way.
-            "rewrite" writes those to intermediates out of place, for the quantizer to annotate.
-            "buffers" looks after buffers alone, and can lose the other writes as stock does.
-        layout: "0.6", "0.5" or "0.4" puts the observers where that release did, faults included, so
-            that a state which it saved fits. "0.4" also serves for stock and all earlier releases.
+        isolate: Patterns. The inputs of these ops get their own observers, unless the quantizer
+            explicitly asks to share them.
+        exact: Two sites then share implicitly only if their observers are built alike, and
+            neither op has opted out.
+        keep_float: Patterns. These ops are not quantized.
+        writes: What becomes of in-place writes. "in-place" moves observers out of their way.
+            "rewrite" turns writes to intermediate tensors into out-of-place ops, which the
+            quantizer can annotate. "buffers" protects only buffers, and can lose other writes.
+        layout: "0.6", "0.5" or "0.4" prepares and converts as that release did, faults included, so
+            that a state which it saved fits. "0.4" also serves for stock and earlier releases.
+
+    Raises:
+        TypeError: If a pattern is no string, or `fallback_spec` is no plain or fixed spec.
+        ValueError: If `writes` or `layout` has another value than those above.
+
+    Example::
+
+        prepared = prepare_pt2e(exported, quantizer, options=Options(keep_float=["head"]))
     """
 
     fallback_spec: QuantizationSpec | FixedQParamsQuantizationSpec | None = None
@@ -57,6 +67,7 @@ class Options:
 
 
 def as_patterns(option: str, given: Sequence[str] | None) -> tuple[str, ...]:
+    """Return an option's value as a tuple of strings. A single string is one pattern."""
     patterns = (given,) if isinstance(given, str) else tuple(given or ())
     for pattern in patterns:
         if not isinstance(pattern, str):

@@ -1,9 +1,12 @@
-"""All that touches a model in prepare, convert and the switch, in the order in which it runs.
+"""The steps of prepare, convert and the change of mode, in the order in which they run.
 
 A function here is a step of ours. A `StockStep` is one that torchao runs as it always does.
 `PREPARE`, `PREPARE_QAT`, `CONVERT` and `SET_MODE` are whole calls. torchao's own functions drive
-them, and `hosting/slots.py` hangs our parts into those. `test/test_pipeline.py` traces real calls,
+them, and `hosting/slots.py` hangs our steps into those. `test/test_pipeline.py` traces real calls,
 and fails if they run anything else, or in another order.
+
+Three calls that the user chooses change a model outside these steps. `calibrate` and `fit_ranges`
+change the observers' state. `fit_weights` replaces the weights' integers once `CONVERT` has run.
 """
 
 from __future__ import annotations
@@ -52,7 +55,7 @@ class Watcher:
     """Follows the models that go through the pipeline, as the runner does."""
 
     def preparing(self, call: Call) -> None:
-        """The model is annotated, and `call.unmatched_patterns` are known."""
+        """Called once the model is annotated, and `call.unmatched_patterns` is known."""
 
     def prepared(self, call: Call) -> None: ...
 
@@ -69,7 +72,7 @@ class Host(NamedTuple):
 
 @dataclass
 class Call:
-    """The state of one call of prepare, convert or the switch. Every step gets it."""
+    """The state of one call of prepare, convert or the change of mode. Every step gets it."""
 
     model: GraphModule
     host: Host
@@ -100,7 +103,7 @@ Step: TypeAlias = Callable[[Call], None] | StockStep
 
 
 def set_guards_aside(call: Call) -> None:
-    """Some backends' passes fail on the node with which export checks the inputs' shapes."""
+    """Remove the node that checks the inputs' shapes, if the backend's passes would fail on it."""
     call.backend = backend_of(call.quantizer)
     if call.backend and call.backend.fails_on_guards:
         if guards := call.model.graph.find_nodes(op="call_module", target=GUARDS):
@@ -108,7 +111,7 @@ def set_guards_aside(call: Call) -> None:
 
 
 def protect_writes(call: Call) -> None:
-    """The quantizer's own passes, and any that removes dead code, could lose an in-place write."""
+    """Rewrite the in-place writes that the quantizer's passes, or dead code removal, would lose."""
     call.writes.protect(call.model, call.quantizer, call.options)
 
 
@@ -117,13 +120,13 @@ FIND_SCOPES = StockStep("find_scopes", "Convert looks up each node's module.")
 
 @collector_paused()
 def fold_norms_into_convs(call: Call) -> None:
-    """A folded norm costs nothing at run time, and the quantizer need not know it."""
+    """Fold each batch norm into its conv, where it costs nothing at run time."""
     call.problems += norms.fold_norms(call.model, CONVS)
 
 
 @collector_paused()
 def fold_norms_into_linears(call: Call) -> None:
-    """The same, from torchao 0.17 on."""
+    """Fold each batch norm into its linear, as torchao does from 0.17 on."""
     call.problems += norms.fold_norms(call.model, {"linear"})
 
 
@@ -136,35 +139,35 @@ QUANTIZER = (
 
 @collector_paused()
 def fuse_norms_with_convs(call: Call) -> None:
-    """Training must round the weight that a conv will have once its norm is folded in."""
+    """Fuse each batch norm with its conv, so that training quantizes the folded weight."""
     call.problems += norms.fuse_norms(call.model)
 
 
 def put_guards_back(call: Call) -> None:
-    """The passes are over."""
+    """Restore the shape guards that were removed for the quantizer's passes."""
     if call.guards:
         call.guards.put_back(call.model)
 
 
 def check_writes(call: Call) -> None:
-    """If the quantizer's passes lost a write all the same, the user must know."""
+    """Raise or warn if the quantizer's passes have lost a write all the same."""
     call.problems += call.writes.check(call.model, call.options, call.is_qat)
 
 
 def drop_patterns_that_do_not_fit(call: Call) -> None:
-    """A pattern need not match in a loop body, nor in each model of a program."""
+    """Drop the patterns that match nothing in a loop body, or in one model of a program."""
     if call.is_loop_body or call.host.options_are_installed:
         call.options, call.unmatched_patterns = OpIndex(call.model).fitted(call.options)
 
 
 def announce_preparing(call: Call) -> None:
-    """`install()` and the runner tell the user of a pattern that fits no model at all."""
+    """Tell the watchers, which report a pattern that fits no model at all."""
     for watcher in call.host.watchers:
         watcher.preparing(call)
 
 
 def clear_observers_from_writes(call: Call) -> None:
-    """Only now is it known which writes have an observer in their way."""
+    """Remove the annotations that would put an observer between a tensor and a write to it."""
     call.problems += call.writes.clear(call.model, call.options)
 
 
@@ -179,7 +182,7 @@ def check_that_something_is_quantized(call: Call) -> None:
 
 
 def insert_observers(call: Call) -> None:
-    """Each group of tensors that must share a scale gets one observer. See `prepare.py`."""
+    """Insert one observer for each group of tensors that share a scale. See `prepare.py`."""
     arguments = call.node_name_to_scope, call.is_qat, call.obs_or_fq_callback
     planner = Planner(call.model, call.options, call.backend, call.writes.storages)
     call.model = prepare(call.model, *arguments, _planner=planner)
@@ -188,39 +191,41 @@ def insert_observers(call: Call) -> None:
 
 
 def put_counters_back(call: Call) -> None:
-    """They were set aside from the quantizer's passes, and need no observer."""
+    """Restore the updates of counters that were removed for the quantizer's passes."""
     if call.writes.counters:
         call.writes.counters.put_back(call.model)
 
 
 def keep_problems_for_the_report(call: Call) -> None:
-    """The prepared graph no longer shows what the earlier steps saw."""
+    """Record what the earlier steps found, since the prepared graph no longer shows it."""
     record_problems(call.model, call.problems)
 
 
 def guard_against_stocks_mode_change(call: Call) -> None:
-    """Adds a hook. If torchao's own switch gets the model, it changes nothing but the mode."""
+    """Add a hook that keeps eps, momentum and p if torchao's own function changes the mode."""
     guarding.guard_against_stocks_mode_change(call.model)
 
 
 def guard_against_stocks_convert(call: Call) -> None:
-    """Adds a hook. If torchao's own convert gets the model, it keeps norms and writes right."""
+    """Add a hook that keeps norms and writes right if torchao's own convert gets the model."""
     has_writes = bool(call.writes.counts or call.writes.counters)
     guarding.guard_against_stocks_convert(call.model, has_writes)
 
 
 def refuse_states_of_other_layouts(call: Call) -> None:
-    """Adds hooks to the `state_dict`, if stock or an earlier release put other observers here."""
+    """Add the hooks that refuse a `state_dict` whose observers were in other places."""
     add_layout_hooks(call.model, call.options, call.backend or Backend(), call.alike)
 
 
 def announce_prepared(call: Call) -> None:
-    """With `--report`, the runner adds a hook that keeps the first batches."""
+    """Tell the watchers. With `--report`, the runner then starts to keep the first batches."""
     for watcher in call.host.watchers:
         watcher.prepared(call)
 
 
+# These steps run before the quantizer sees the model.
 START = (set_guards_aside, protect_writes, FIND_SCOPES)
+# These take the place of torchao's inner `prepare`, once the model is annotated.
 OBSERVE = (
     put_guards_back,
     check_writes,
@@ -252,24 +257,24 @@ PREPARE_QAT = (*START, *QUANTIZER, fuse_norms_with_convs, *OBSERVE)
 
 
 def drop_guard_against_stocks_convert(call: Call) -> None:
-    """Our own convert has the model, and needs no help."""
+    """Remove the hook for torchao's convert, since ours has the model."""
     guarding.drop_guard_against_stocks_convert(call.model)
 
 
 def read_layout(call: Call) -> None:
-    """torchao's convert drops the prepared model's record."""
+    """Read what prepare recorded in the model, before torchao's convert drops that record."""
     call.options, call.alike = recorded_options(call.model), recorded_alike(call.model)
     call.backend, call.is_qat = recorded_backend(call.model), bool(prepared_for_qat(call.model))
 
 
 def announce_converting(call: Call) -> None:
-    """This is the last chance to look at the observers."""
+    """Tell the watchers, for which this is the last chance to look at the observers."""
     for watcher in call.host.watchers:
         watcher.converting(call)
 
 
 def use_trained_scales(call: Call) -> None:
-    """Convert would compute the scales anew, and not always as QAT did."""
+    """Keep the scales that QAT trained, where convert would compute quite different ones."""
     if call.options.layout != "0.4":
         warn_of(keep_trained_scales(call.model))
 
@@ -301,7 +306,7 @@ def note_which_ops_share_a_scale(call: Call) -> None:
 
 
 def fence_float_ops_and_save_subgraphs(call: Call) -> None:
-    """A backend would take those ops for int8 ones, and the next step deletes nested subgraphs."""
+    """Mark off the ops that are kept in float, and note the subgraphs that convert will delete."""
     fence_float_ops(call.model)
     inner = set(graphs_of(call.model)) - {call.model}
     call.nested = [(x, *item) for x in inner for item in x.named_children() if item[1] in inner]
@@ -311,24 +316,24 @@ REPLACE_OBSERVERS = StockStep("replace_observers", "Each becomes a quantize and 
 
 
 def restore_subgraphs(call: Call) -> None:
-    """The graph still calls them."""
+    """Reattach the nested subgraphs that torchao's convert deleted."""
     for parent, name, child in call.nested:
         setattr(parent, name, child)
 
 
 def give_float_ops_their_own_dequantize(call: Call) -> None:
-    """A delegate can fail on one that serves ops both inside and outside it."""
+    """Copy each dequantize op that serves ops both inside and outside a delegate."""
     separate_float_readers(call.model)
 
 
 def save_scales_with_state(call: Call) -> None:
-    """Adds hooks to the `state_dict`, since per-tensor scales are now arguments in the graph."""
+    """Add the hooks that save and load the per-tensor scales, which are arguments in the graph."""
     save_scales_with_the_state(call.model, call.observer_names, call.is_loop_body)
 
 
 @collector_paused()
 def fold_fused_norms(call: Call) -> None:
-    """Training is over, so the statistics are final."""
+    """Fold the norms that QAT fused into their convs, with their final statistics."""
     warn_of(norms.fold_fused_norms(call.model, call.is_qat))
 
 
@@ -339,7 +344,7 @@ TIDY = (
 
 
 def hide_written_buffers(call: Call) -> None:
-    """`constant_fold` would freeze mutated buffers, and even run their writes."""
+    """Hide written buffers from `constant_fold`, which would freeze them or run their writes."""
     call.hiding_views = hide_written_tensors(call.model)
 
 
@@ -347,20 +352,21 @@ FOLD_CONSTANTS = StockStep("fold_constants", "A weight is rounded once, and stor
 
 
 def reveal_written_buffers(call: Call) -> None:
-    """The views that hid them are of no further use."""
+    """Remove the views that hid the written buffers."""
     reveal_written_tensors(call.model, call.hiding_views)
 
 
 def drop_unread_tensors(call: Call) -> None:
-    """`constant_fold` leaves the float weight beside its rounded copy, if its name has a dot.
+    """Delete the float weights that `constant_fold` leaves beside their quantized copies.
 
-    Adds a hook, so that a `state_dict` with those tensors still loads.
+    A hook lets a `state_dict` that has those tensors load all the same.
     """
     had = next(call.model.parameters(), None)
     drop_state(call.model, delete_unread_tensors)
     keep_a_parameter(call.model, like=had)
 
 
+# These surround torchao's step that turns the observers into ops.
 TO_OPS = (
     drop_guard_against_stocks_convert,
     read_layout,
@@ -388,18 +394,18 @@ CONVERT = (LOOP_BODIES, *TO_OPS, fold_fused_norms, *TIDY, *FREEZE)
 
 @collector_paused()
 def set_dropout_modes(call: Call) -> None:
-    """Export fixed the mode of each, as an argument."""
+    """Set the mode of each dropout, which export has fixed as an argument."""
     norms.set_dropout_modes(call.model, training=not call.train_to_eval)
 
 
 @collector_paused()
 def set_norm_modes(call: Call) -> None:
-    """The same goes for norms."""
+    """Set the mode of each norm, which export has fixed as an argument."""
     norms.set_norm_modes(call.model, training=not call.train_to_eval)
 
 
 def drop_unused_modules(call: Call) -> None:
-    """Stock's switch does, so its checkpoints lack their keys."""
+    """Delete the modules that the graph does not use, so that the keys are those of stock."""
     drop_state(call.model, GraphModule.delete_all_unused_submodules)
 
 

@@ -53,8 +53,26 @@ def prepare(
 ) -> GraphModule:
     """Insert the observers that the annotations on `model` ask for.
 
-    As in stock, the graph is changed in place and moves to the returned module. Every error
-    and warning comes before the first change.
+    This is the inner step of `prepare_pt2e`, for callers that run the quantizer themselves. Every
+    error and warning comes before the first change to the graph.
+
+    Args:
+        model: An annotated model. As in stock, its graph is changed in place and moves to the
+            module that is returned.
+        node_name_to_scope: Each node's module path and class, which convert looks up.
+        is_qat: Whether a spec with a fixed scale gets a fake quantize, and not an observer.
+        obs_or_fq_callback: Gets the model and the observer of each site, and may replace them.
+        options: See `Options`.
+
+    Returns:
+        The prepared model.
+
+    Raises:
+        AnnotationError: If the annotations or the options cannot be applied.
+
+    Example::
+
+        prepared = prepare(quantizer.annotate(exported), {}, is_qat=False)
     """
     check_options(options)
     planner = _planner or Planner(model, options or Options())
@@ -78,7 +96,7 @@ def prepare(
 
 
 def _get_edge_or_node_to_qspec(model: GraphModule) -> SpecBySite:
-    """Every annotated site with its spec as written."""
+    """Return every annotated site with its spec, as the quantizer wrote it."""
     return read_specs(model)
 
 

@@ -14,7 +14,18 @@ _SHOWN = 3
 
 
 class AnnotationError(ValueError):
-    """The annotations or the options cannot be applied. `prepare` has not changed the graph."""
+    """Raised if the annotations or the options cannot be applied.
+
+    The message names the op, the line of the model and the remedy. No observer has been inserted,
+    but the quantizer's passes have run, so export again before you retry.
+
+    Example::
+
+        try:
+            prepared = prepare_pt2e(exported, quantizer)
+        except AnnotationError as error:
+            print(error)
+    """
 
 
 class RefusedError(AnnotationError, AssertionError):
@@ -22,12 +33,25 @@ class RefusedError(AnnotationError, AssertionError):
 
 
 class AnnotationWarning(UserWarning):
-    """A step guessed, corrected stock's result, or saw the model lose something."""
+    """Tells that a step guessed, corrected stock's result, or saw the model lose something.
+
+    The message starts with the warning's kind. docs/usage.md lists the kinds.
+
+    Example::
+
+        warnings.simplefilter("error", AnnotationWarning)  # a strict mode
+    """
 
 
 @dataclass(frozen=True)
 class Problem:
-    """What is the matter, and where. docs/usage.md and docs/explain.md list the kinds."""
+    """Something that deserves the user's attention. A report calls it a `Finding`.
+
+    Attributes:
+        kind: A stable name, such as "ring". docs/usage.md and docs/explain.md list them.
+        message: What is the matter, and what to do.
+        sites: Where it is.
+    """
 
     kind: str
     message: str
@@ -49,13 +73,13 @@ class Problem:
         return AnnotationError(f"At {self.sites[0]}: {self.message}")
 
     def warn(self, category: type[Warning] = AnnotationWarning) -> None:
-        """Emit it with a count and the first few places, at the user's own line."""
+        """Emit a warning with a count and the first few places, at the user's own line."""
         count = f" {len(self.sites)} place{'s' * (len(self.sites) > 1)}:" if self.sites else ""
         warnings.warn(self._text(self.message + count), category, stacklevel=_caller_level())
 
 
 def merged(problems: Iterable[Problem]) -> list[Problem]:
-    """One for each message, with all of its places."""
+    """Merge the problems that have the same message into one, with all of their places."""
     places: dict[tuple[str, str], dict[Site, None]] = defaultdict(dict)
     for problem in problems:
         places[problem.kind, problem.message] |= dict.fromkeys(problem.sites)
@@ -63,7 +87,7 @@ def merged(problems: Iterable[Problem]) -> list[Problem]:
 
 
 def warn_of(problems: Iterable[Problem]) -> None:
-    """Raise the first that is fatal. Or else emit one warning for each kind."""
+    """Raise the first problem that is fatal, or else emit one warning for each kind."""
     by_kind = defaultdict(list)
     for problem in problems:
         if problem.is_fatal:

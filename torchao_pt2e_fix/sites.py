@@ -25,6 +25,7 @@ _DECOMPOSITION = 48  # No pass makes a longer chain of one op, with observers in
 
 
 def tensor_of(site: EdgeOrNode) -> Node:
+    """Return the node that produces the site's tensor."""
     return site[0] if isinstance(site, tuple) else site
 
 
@@ -40,13 +41,16 @@ class Source(NamedTuple):
 
 
 def _frames(node: Node) -> list[Source]:
-    """The lines that made `node`, but for those of a backend's graph passes."""
+    """Return the source lines that made `node`, without those of a backend's graph passes."""
     found = _FRAME.findall(node.meta.get("stack_trace") or "")
     return [Source(x, int(line), code) for x, line, code in found if not _GRAPH_PASSES.search(x)]
 
 
 def _in_the_model(node: Node, knows: Callable[[Node], object]) -> Node:
-    """`node`, or if a pass made it and left no trace of the model, a user soon after it."""
+    """Return `node` if it `knows` where in the model it came from, or else a later op that does.
+
+    A backend's pass may split an op into several, and leave its origin only on the last.
+    """
     if node.op != "call_function" or not (node.meta.keys() & {"stack_trace", "nn_module_stack"}):
         return node
     user = node
@@ -76,6 +80,7 @@ def module_classes(node: Node) -> list[str]:
 
 
 def op_name(node: Node) -> str:
+    """Return what the node calls, such as `aten.add.Tensor`, for a message."""
     if node.op != "call_function":
         return node.op if node.op in ("placeholder", "output") else f"{node.op} {node.target}"
     if hasattr(node.target, "overloadpacket"):
@@ -119,7 +124,7 @@ class Site:
 
 
 def site_name(site: object) -> str:
-    """`conv` or `(conv, relu)`. Whatever is no site is shown by its repr."""
+    """Return a name such as `conv` or `(conv, relu)`. Anything else is shown by its repr."""
     if isinstance(site, tuple):
         return f"({', '.join(map(site_name, site))})"
     return site.name if isinstance(site, Node) else repr(site)
@@ -133,6 +138,7 @@ def describe(site: object) -> str:
 
 
 def describe_cycle(cycle: Sequence[EdgeOrNode]) -> str:
+    """Describe the first few sites of a cycle, one to a line."""
     steps = [describe(site) for site in (*cycle[:6], cycle[0])]
     if len(cycle) > 6:
         steps.insert(6, f"... {len(cycle) - 6} more")
@@ -140,6 +146,6 @@ def describe_cycle(cycle: Sequence[EdgeOrNode]) -> str:
 
 
 def nearest(name: str, names: Iterable[str]) -> str:
-    """A sentence that offers the names most like `name`."""
+    """Return a sentence that offers the names most like `name`."""
     close = difflib.get_close_matches(name, sorted(set(names)), n=4, cutoff=0)
     return f"The nearest names are {', '.join(map(repr, close))}." if close else "There are none."

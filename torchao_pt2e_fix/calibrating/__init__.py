@@ -27,6 +27,7 @@ from .runs import StateRestorer, progress
 
 
 def require_prepared(model: object, function: str) -> None:
+    """Raise unless `model` is prepared and not yet converted. `function` is for the message."""
     if not isinstance(model, GraphModule):
         raise TypeError(
             f"{function} takes the result of prepare_pt2e, not a {type(model).__name__}."
@@ -44,6 +45,8 @@ def require_prepared(model: object, function: str) -> None:
 
 
 class Calibration:
+    """Shows batches to the observers of one prepared model."""
+
     def __init__(self, model: GraphModule, masks: bool = True) -> None:
         self.model, self.index = model, GraphIndex(model)
         self.restorer, self.number = StateRestorer(self.index), 0
@@ -65,7 +68,7 @@ class Calibration:
 
     @contextlib.contextmanager
     def _as_forward(self) -> Iterator[None]:
-        """Calling the model then runs its hooks around our phases, once a batch, as in a loop."""
+        """Make our phases the model's `forward`, so that its hooks run once a batch."""
         vars(self.model)["forward"] = functools.wraps(self.model.forward)(
             lambda *arguments: self._feed(arguments)
         )
@@ -75,6 +78,7 @@ class Calibration:
             del vars(self.model)["forward"]
 
     def _feed(self, arguments: tuple[object, ...]) -> object:
+        """Run the three phases on one batch."""
         floors = self.finder.floors_for(arguments) if self.finder else {}
         try:
             with self.restorer.undone_on_error(arguments) as inputs:
@@ -88,10 +92,29 @@ class Calibration:
 def calibrate(
     prepared: GraphModule, batches: Iterable[object], *, masks: bool = True
 ) -> GraphModule:
-    """Show the observers of `prepared` each batch, without gradients, and return the model.
+    """Run batches through a prepared model, so that its observers learn the tensors' ranges.
 
-    An entry that a softmax turns into zero is shown just below the others, unless `masks` is false.
-    Only the observers' statistics change: buffers that the model writes to get their values back.
+    Unlike a plain loop, it keeps attention masks out of the ranges, refuses a batch that would put
+    a NaN into them, and restores the buffers that the model writes to. It runs without gradients.
+
+    Args:
+        prepared: The result of `prepare_pt2e`. Only its observers' statistics change.
+        batches: Any iterable, such as a `DataLoader`. A batch is a tensor, a tuple of arguments or
+            a dict of keywords, and may be followed by a label.
+        masks: Whether an entry that a softmax turns into zero is shown to the observers just below
+            the other scores. Otherwise a mask of -1e4 sets the range, and the scores are lost.
+
+    Returns:
+        `prepared`.
+
+    Raises:
+        TypeError: If `prepared` is no `GraphModule`, or a batch cannot be matched to its arguments.
+        ValueError: If the model is not prepared, if there are no batches, or if a batch has the
+            wrong shape or leads to a NaN or an inf that does harm.
+
+    Example::
+
+        prepared = calibrate(prepare_pt2e(exported, quantizer), data_loader)
     """
     require_prepared(prepared, "calibrate")
     Calibration(prepared, masks=masks).run(Batches(prepared, batches, once=True, name="batches"))

@@ -32,6 +32,7 @@ def _has_structure(value: object, example: object) -> bool:
 
 
 def _structured_like(value: Any, example: Any) -> Any:
+    """Return `value` in the containers and the key order of `example`, as export requires."""
     if isinstance(example, Mapping):
         items = {key: _structured_like(value[key], item) for key, item in example.items()}
         is_ordered = isinstance(example, collections.OrderedDict)
@@ -42,7 +43,7 @@ def _structured_like(value: Any, example: Any) -> Any:
 
 
 def _mismatch(value: object, placeholder: Node, is_first: bool = True) -> str | None:
-    """How a tensor differs from what the model was exported for, if it does."""
+    """Describe how a tensor differs from what the model was exported for, if it does."""
     example = placeholder.meta.get("val") if isinstance(placeholder, Node) else None
     if not isinstance(value, torch.Tensor) or not isinstance(example, torch.Tensor):
         return None
@@ -80,9 +81,10 @@ def _devices(model: GraphModule) -> dict[Node, torch.device]:
 
 
 class Batches:
-    """The user's batches. To go through them more than `once`, we keep copies of all but a list's.
+    """The user's batches, as tuples of the model's arguments on the model's device.
 
-    Any other iterable may be used up, refill one buffer, or give other batches the next time.
+    Unless they are needed only `once`, or come in a list or a tuple, we keep copies. Any other
+    iterable may be used up, refill one buffer, or give other batches the next time.
     """
 
     def __init__(
@@ -133,7 +135,7 @@ class Batches:
 
     @contextlib.contextmanager
     def failure_explained(self, arguments: Arguments, number: int) -> Iterator[None]:
-        """An error names the batch. If that does not fit the model, it is a `ValueError`."""
+        """Name the batch in any error of the block. One that does not fit gives a `ValueError`."""
         try:
             yield
         except Exception as error:
@@ -165,6 +167,7 @@ class Batches:
         return [batch] if is_argument and _has_structure([batch], self.examples) else None
 
     def _arguments(self, batch: object, number: int) -> Any:
+        """Return the model's arguments in this batch, without any label, or raise."""
         if (arguments := self._as_arguments(batch)) is not None:
             return arguments
         takes = f"the model takes {', '.join(self.parameters)}"

@@ -58,6 +58,7 @@ def _observing_once_is_enough(observer: torch.nn.Module, is_alone: bool) -> bool
 
 
 def _observe(observer: torch.nn.Module, value: torch.Tensor) -> torch.Tensor:
+    """Call the observer. A histogram gets half precision as float32."""
     if isinstance(inner(observer), pt2e.HistogramObserver) and value.element_size() == 2:
         # In half precision, a bin stops counting after a few hundred.
         result = observer(value.float())
@@ -66,7 +67,7 @@ def _observe(observer: torch.nn.Module, value: torch.Tensor) -> torch.Tensor:
 
 
 class ObserverFeeder:
-    """`floored` are the calls of observers that may get a floor."""
+    """Shows batches to the observers. `floored` are the calls that may get a floor."""
 
     def __init__(self, index: GraphIndex, floored: Container[Node]) -> None:
         self.model = index.model
@@ -92,7 +93,11 @@ class ObserverFeeder:
         self.lowest: dict[Node, float] = {}  # that each call has got, since its first floor
 
     def feed(self, arguments: Arguments, floors: Floors, is_checked: bool = False) -> object:
-        """Raises `NotFinite`, unless the batch `is_checked` and that was found to do no harm."""
+        """Show one batch to the observers, and return the model's outputs.
+
+        It raises `NotFinite` at a NaN or an inf, unless the batch `is_checked` and that does no
+        harm. On any error the observers get their earlier state back.
+        """
         saved: set[torch.nn.Module] = set()
         lows: dict[Node, float] = {}
 
@@ -131,7 +136,7 @@ class ObserverFeeder:
         return value if result is shown else result
 
     def _pin_moving_averages(self, lows: dict[Node, float]) -> None:
-        """A moving average must not drift above a floor, as over batches with no padding."""
+        """Keep each moving average from drifting above its floor in batches with no mask."""
         for node, low in lows.items():
             self.lowest[node] = min(self.lowest.get(node, 0), low)
             observer = self.observers[node]
@@ -151,7 +156,10 @@ def _needs_data(observer: torch.nn.Module, tensor: Node) -> bool:
 
 
 def find_observers_without_data(model: GraphModule) -> list[Problem]:
-    """As those of an expert that got no input. None if the model is simply not calibrated yet."""
+    """Find the observers that calibration never reached, such as those of an unused expert.
+
+    If the model is simply not calibrated yet, none is returned.
+    """
     indices = [GraphIndex(x) for x in graphs_of(model)]
     calls = [(x, index.tensor(call)) for index in indices for call, x in index.observer_at.items()]
     tensors = [tensor for observer, tensor in calls if _needs_data(observer, tensor)]

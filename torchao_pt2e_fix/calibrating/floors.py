@@ -39,9 +39,9 @@ def lowest_needed(
     rounding_margin: Callable[[Range], float],
     is_sound: Callable[[float], bool],
 ) -> tuple[float | None, Range]:
-    """The floor of `value`, or None if it has none, and `kept` with all that it must not raise.
+    """Return the floor of `value` or None, and the range of the entries that must be `kept`.
 
-    The floor lies below a sound one by the `rounding_margin` that rounding such a range will bring.
+    The floor lies below a sound one by `rounding_margin`, which allows for the quantization error.
     """
     least, greatest = map(float, value.aminmax())
     if not greatest < math.inf:
@@ -52,6 +52,8 @@ def lowest_needed(
     while True:
         # If the data decide how deep it must be, it gets one more step, to spare for other data.
         depth = tried * (1 if tried == least_depth else _DEEPER) + rounding_margin((low, high))
+        # There are four cases. Nothing lies below the floor, so none is needed. Or some entries lie
+        # too near to be a mask, and are kept. Or the floor is sound. Or it must go deeper.
         if not max(least, limit) < low - depth:
             return None, (min(low, least) if least > -math.inf else low, high)
         if (near := lowest_not_apart(value, (low, high), 2 * depth)) < low:
@@ -115,7 +117,10 @@ class _ClippingTest:
         return changed.get(self.region.softmax.operand, self.operand)
 
     def is_sound(self, floors: Floors, levels: int) -> bool:
-        """Each row keeps its weights, and its level too: later observers see what we pass on."""
+        """Whether each row of the softmax keeps its weights with these floors.
+
+        Its scores must keep their level too, since later observers see what we pass on.
+        """
         weights = (self._rows(self.clipped(floors)) - self._peaks).exp_()
         change = weights.sub_(self._weights).abs_().sum(-1)
         is_kept = change <= TOLERANCE * self._weights.sum(-1)
@@ -140,7 +145,7 @@ class _ClippingTest:
 
 
 class FloorFinder:
-    """It remembers what each observer had to keep in earlier batches."""
+    """Finds the floors for each batch. It remembers what each observer had to keep before."""
 
     def __init__(self, index: GraphIndex, restorer: StateRestorer) -> None:
         self.index, self.restorer = index, restorer
@@ -151,6 +156,7 @@ class FloorFinder:
         self.kept: dict[Node, Range] = dict.fromkeys(self.candidates, (0.0, 0.0))
 
     def floors_for(self, arguments: Arguments) -> Floors:
+        """Run the batch in float, and return the floor of each observer call that sees a mask."""
         if not self.regions:
             return {}
         search = _FloorPass(self)

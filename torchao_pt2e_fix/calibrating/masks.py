@@ -1,4 +1,4 @@
-"""What a mask is. No size makes a value one: it must lie *apart*, beyond an empty stretch.
+"""Tell masked entries from ordinary ones. No size makes a value a mask: it must lie far *apart*.
 
     entries       -1e4   -1e4                -3.1   0.4   2.0
                   masked        [.. gap ..]  [..... kept .....]    with zero, as in every range
@@ -19,20 +19,28 @@ _ONE_MASK = 1.5  # Entries up to this factor deeper are of the same mask. Two ma
 
 
 def masking_depth(entries: int) -> float:
-    """How far below a score so many entries must lie to weigh under `TOLERANCE` of it together,
-    and each too little for a float32 to add to it."""
+    """Return how far below a score so many entries must lie for a softmax to ignore them.
+
+    Together they must weigh under `TOLERANCE` of it, and each too little for a float32 to add.
+    """
     return math.log(max(entries / TOLERANCE, 2 / torch.finfo(torch.float32).eps))
 
 
 def lowest_not_apart(value: torch.Tensor, kept: Range, depth: float, times: float = 1) -> float:
-    """The lowest entry within `depth`, or so many `times` its width, of `kept`. Or its low end."""
+    """Return the lowest entry that is within reach of `kept`, or the low end of `kept` if none is.
+
+    The reach is `depth`, or so many `times` the width of `kept` if that is more.
+    """
     low, high = kept
     reach = max(low - max(times * (high - low), depth), torch.finfo(value.dtype).min)
     return float(value.where(value >= reach, low).min())
 
 
 def lowest_unmasked(value: torch.Tensor) -> float:
-    """The entries below it are a mask, by their values alone. They must also lie close together."""
+    """Return the value below which all entries are a mask, or -inf if there is no mask.
+
+    It goes by the values alone. Masked entries must lie far below the rest, and close together.
+    """
     least, greatest = map(float, value.aminmax())
     low, high = min(greatest, 0), max(greatest, 0)
     while least < low:
@@ -46,7 +54,7 @@ def lowest_unmasked(value: torch.Tensor) -> float:
 
 
 def is_drowned_by_a_mask(value: torch.Tensor, levels: int) -> bool:
-    """Whether its other entries differ, but beside a mask all lie within one step of zero."""
+    """Whether a mask widens the range so much that all other entries are quantized to zero."""
     least, kept = value.min(), value[value >= lowest_unmasked(value.float())]
     is_repeated = (value == least).sum() > 1
     return bool(is_repeated and kept.min() < kept.max() and kept.abs().max() * levels < -least)

@@ -90,7 +90,7 @@ def find_harm(
     arguments: Arguments,
     floors: Floors,
 ) -> str | None:
-    """Why the batch must be refused, or None if it need not be."""
+    """Return why the batch must be refused, or None if its NaN or inf does no harm."""
     plain = _NonFiniteTracer(restorer.index, observers, floors, clamps=False)
     clamped = _NonFiniteTracer(restorer.index, observers, floors, clamps=True)
     try:

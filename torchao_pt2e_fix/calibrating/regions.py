@@ -35,6 +35,8 @@ def _is_a_factor(tensor: Node, user: Node) -> bool:
 
 @dataclass(eq=False)
 class Region:
+    """The ops before one softmax that are cheap to run again, and that nothing else depends on."""
+
     softmax: Softmax
     steps: list[Node]  # in graph order
     gains: dict[Node, float]  # for each observer, the known factor on its way to the softmax
@@ -83,6 +85,7 @@ class _RegionFinder:
         return operand if isinstance(operand, int | float) and operand > 0 else 1
 
     def _operands(self, node: Node) -> Iterator[tuple[Node, float]]:
+        """Yield each operand, with the known factor by which the op multiplies it."""
         name = ops.plain_name(node)
         for operand in node.all_input_nodes:
             if name in _ADD_TO_A_PRODUCT:
@@ -96,6 +99,7 @@ class _RegionFinder:
                 yield operand, 1
 
     def region(self, softmax: Softmax) -> Region | None:
+        """Walk back from the softmax. Return None unless an observer may see a mask on the way."""
         if softmax.is_log and softmax.result not in self._never_mixed:
             return None
         gains: dict[Node, float] = {}

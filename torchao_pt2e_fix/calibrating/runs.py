@@ -18,8 +18,10 @@ SavedBuffers: TypeAlias = list[torch.Tensor]  # copies of the buffers that a mod
 
 
 class Run(Interpreter):
-    """`at_observer` takes the place of each call of an observer, in loop bodies too. By default
-    the pass is in float."""
+    """Runs a prepared model node by node, and calls `at_observer` in the place of each observer.
+
+    That holds in loop bodies too. By default the observers are skipped, so the pass is in float.
+    """
 
     def __init__(self, model: GraphModule, at_observer: AtObserver = lambda _, x: x) -> None:
         super().__init__(model)
@@ -36,6 +38,7 @@ class Run(Interpreter):
 
 @contextlib.contextmanager
 def random_state_restored(seed: int | None = None) -> Iterator[None]:
+    """Restore the random generators after the block, and seed them for it if a seed is given."""
     with torch.random.fork_rng(range(len(torch.cuda.default_generators))):
         if seed is not None:
             for generator in (torch.default_generator, *torch.cuda.default_generators):
@@ -63,6 +66,7 @@ class StateRestorer:
             buffer.copy_(saved)
 
     def own_inputs(self, arguments: Arguments) -> Arguments:
+        """Return the arguments, as copies if the model writes to its inputs."""
         if self.writes_inputs:
             return tree_map_only(torch.Tensor, torch.clone, arguments)
         return arguments
@@ -74,12 +78,13 @@ class StateRestorer:
 
     @contextlib.contextmanager
     def undone(self, arguments: Arguments) -> Iterator[Arguments]:
-        """Gives the arguments to run on."""
+        """Give the arguments to run on, and undo all effects of the run after the block."""
         with self.buffers_restored(), random_state_restored():
             yield self.own_inputs(arguments)
 
     @contextlib.contextmanager
     def undone_on_error(self, arguments: Arguments) -> Iterator[Arguments]:
+        """Like `undone`, but keep the effects if the block succeeds."""
         with self.buffers_restored() as undo:
             undo.callback(torch.set_rng_state, torch.get_rng_state())
             yield self.own_inputs(arguments)
@@ -88,7 +93,7 @@ class StateRestorer:
 
 @contextlib.contextmanager
 def progress(title: str, total: int | None, unit: str) -> Iterator[Callable[[], object]]:
-    """Gives the function that counts one more. A bar needs tqdm, and a terminal."""
+    """Show a progress bar, and give the function that advances it. It needs tqdm and a terminal."""
     try:
         from tqdm.auto import tqdm
     except ImportError:

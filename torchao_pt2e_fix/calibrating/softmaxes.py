@@ -129,7 +129,7 @@ class _Matcher:
 
 
 def find_softmaxes(index: GraphIndex) -> Iterator[Softmax]:
-    """Fused attention counts only if it has a mask."""
+    """Yield the graph's softmaxes. Fused attention counts only if it has a mask."""
     matcher = _Matcher(index)
     for node in index.nodes:
         name = ops.name_of(node)

@@ -34,7 +34,10 @@ STOCK_TRACES_BUFFER_WRITES = hasattr(ConstantFolder, "_is_mutable_buffer")
 
 @functools.cache
 def _as_shipped(module: types.ModuleType) -> dict[str, types.FunctionType]:
-    """The module's own functions, from a private second import: any name may since be wrapped."""
+    """Return the module's own functions, even if a library has since wrapped or replaced them.
+
+    They come from a second, private import of the module.
+    """
     assert module.__spec__
     assert module.__spec__.loader
     duplicate = importlib.util.module_from_spec(module.__spec__)
@@ -85,7 +88,7 @@ def is_called_in(module: types.ModuleType, name: str) -> bool:
 def with_steps(
     module: types.ModuleType, name: str, steps: Mapping[str, object]
 ) -> Callable[..., Any]:
-    """torchao's own function `name`, calling `steps` in the place of its globals of those names.
+    """Return torchao's function `name`, calling `steps` in the place of its globals so named.
 
     Its code runs over a private copy of the globals, so other threads see no change.
     """
@@ -175,7 +178,7 @@ def prepared_for_qat(model: GraphModule) -> bool | None:
 
 
 def forget_converted_models() -> None:
-    """torchao's convert caches each model's device by the model, and so keeps all of them alive."""
+    """Clear torchao's cache of each model's device, which keeps every converted model alive."""
     for module, name in (
         ("torchao.utils", "_assert_and_get_unique_device"),
         ("torch.ao.quantization.fx.utils", "assert_and_get_unique_device"),

@@ -33,7 +33,10 @@ def example_arguments(model: GraphModule) -> dict[str, object]:
 
 
 def copy_graph(graph: Graph, copies: dict[Node, Node]) -> Graph:
-    """Like `copy.deepcopy`, which warns about the calling convention that it also copies."""
+    """Copy a graph, and fill `copies` with each node's copy.
+
+    `copy.deepcopy` would do, but warns about the calling convention that it also copies.
+    """
     duplicate = Graph()
     copies[graph.output_node()] = duplicate.output(duplicate.graph_copy(graph, copies))
     duplicate.output_node().meta = dict(graph.output_node().meta)
@@ -54,7 +57,7 @@ def add_erase_hook(model: GraphModule, hook: Callable[[Node], None]) -> None:
 
 
 def remove_erase_hook(model: GraphModule, hook: Callable[[Node], None]) -> None:
-    """The hook may be running."""
+    """Remove a hook. This makes a new list, so the hook may call it while it is running."""
     model._erase_node_hooks = [other for other in model._erase_node_hooks if other is not hook]
 
 
@@ -66,7 +69,10 @@ def add_deepcopy_hook(model: GraphModule, hook: Callable[[GraphModule], None]) -
 def add_state_hooks(
     model: GraphModule, saving: Callable[..., None] | None, loading: Callable[..., None]
 ) -> None:
-    """Both get the model first. Unlike torch's public call, this takes a bound method."""
+    """Add hooks for after `state_dict` and before `load_state_dict`. Both get the model first.
+
+    torch's public call for the first would refuse a bound method.
+    """
     if saving:
         model._register_state_dict_hook(saving)
     model.register_load_state_dict_pre_hook(loading)
@@ -81,7 +87,10 @@ def _copy_with_hooks(model: GraphModule) -> GraphModule:
 
 
 def keep_hooks_in_copies(model: GraphModule) -> None:
-    """`copy.copy` drops a model's torch.fx hooks. Each GraphModule has a class of its own."""
+    """Make copies of the model keep its torch.fx hooks, which `copy.copy` would drop.
+
+    Each GraphModule has a class of its own, so this affects no other model.
+    """
     kind: Any = type(model)
     kind.__copy__ = _copy_with_hooks
     add_deepcopy_hook(model, keep_hooks_in_copies)

@@ -1,4 +1,4 @@
-"""All that we import from torchao. With a pair that does not fit, it fails here and clearly."""
+"""All that we import from torchao. If torch and torchao do not fit, this fails with a remedy."""
 # ruff: noqa: F401
 
 import importlib

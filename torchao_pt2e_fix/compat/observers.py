@@ -27,7 +27,10 @@ def integer_limits(dtype: object) -> tuple[int, int] | None:
 
 
 def quant_range_of(dequantize: Node) -> tuple[int | None, int | None]:
-    """Affine observers emit an op packet, whose schema is that of its only overload."""
+    """Return the least and the greatest integer that a dequantize op takes.
+
+    Affine observers emit an op packet, whose schema is that of its only overload.
+    """
     schema = schema_of(getattr(dequantize.target, "default", dequantize.target))
     given: Any = dict(zip((x.name for x in schema.arguments), dequantize.args, strict=False))
     return given.get("quant_min"), given.get("quant_max")
@@ -53,7 +56,7 @@ def as_converted(observer: torch.nn.Module, example: object) -> GraphModule:
 
 
 def restorer(observer: torch.nn.Module) -> Callable[[], None]:
-    """A function that puts the observer back as it is now, though its tensors be resized."""
+    """Return a function that gives the observer its present state back, even after a resize."""
     tables = [table for part in observer.modules() for table in (vars(part), part._buffers)]
     saved = [(table, dict(table)) for table in tables]
     tensors = [(x, x.clone()) for t in tables for x in t.values() if isinstance(x, torch.Tensor)]
@@ -81,9 +84,10 @@ class _Float32(float):
 
 
 class _SumsAsNumbers(TorchFunctionMode):
-    """A histogram's search for its range reads its running sums one at a time, by the thousand.
+    """Makes `torch.cumsum` return a list of numbers.
 
-    That is nearly all of its time, and ten times quicker from a list than from a tensor.
+    A histogram's search for its range reads its running sums one at a time, by the thousand. That
+    is nearly all of its time, and is ten times quicker from a list than from a tensor.
     """
 
     def __torch_function__(
@@ -99,13 +103,16 @@ class _SumsAsNumbers(TorchFunctionMode):
 
 
 def nncf_bits(observer: object) -> int | None:
-    """OpenVINO's weight compression keeps no statistics, and rounds the weight as it converts."""
+    """Return the bits of one of OpenVINO's weight observers, or None for any other observer.
+
+    Those keep no statistics, and quantize the weight by their own code as they convert.
+    """
     parameters = getattr(observer, "_wc_param", None)
     return parameters and parameters.compression_config.num_bits
 
 
 def override_nncf_integers(observer: Any, integers: torch.Tensor) -> None:
-    """Make such an observer pack these in the place of the nearest ones."""
+    """Make one of OpenVINO's weight observers pack these integers, and not the nearest ones."""
     own = observer.calculate_qparams
 
     def calculate_qparams(weight: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -116,7 +123,10 @@ def override_nncf_integers(observer: Any, integers: torch.Tensor) -> None:
 
 
 def override_qparams(observer: object, scale: torch.Tensor, zero: torch.Tensor) -> None:
-    """Make convert use these. A derived observer asks its sources alike, so a bias follows."""
+    """Make convert use this scale and zero point for the observer.
+
+    A derived observer asks its sources in the same way, so a bias follows.
+    """
     vars(observer)["calculate_qparams"] = lambda: (scale.clone(), zero.clone())
 
 

@@ -16,11 +16,12 @@ tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 
 
 def leaves_by_path(tree: object) -> dict[str, object]:
-    """With paths such as `[0]['logits']`."""
+    """Return the leaves of a nested structure, by paths such as `[0]['logits']`."""
     return {_pytree.keystr(path): x for path, x in _pytree.tree_flatten_with_path(tree)[0]}
 
 
 def higher_order_name(node: Node) -> str | None:
+    """Return a name such as "cond" if the node calls an op that takes subgraphs, or else None."""
     target: object = node.target
     return target.name() if isinstance(target, torch._ops.HigherOrderOperator) else None
 
@@ -31,7 +32,7 @@ def is_fake(value: object) -> TypeGuard[FakeTensor]:
 
 @contextlib.contextmanager
 def fake_mode() -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
-    """In it, tensors take no memory. It gives the function that makes such a one of a real one."""
+    """Enter a mode in which tensors take no memory, and give a function that fakes a real one."""
     with FakeTensorMode(allow_non_fake_inputs=True) as mode:
         yield lambda tensor: mode.from_tensor(tensor).detach().clone()
 
@@ -46,7 +47,7 @@ def is_composite(target: Any) -> bool:
 
 
 def memory_of(tensor: torch.Tensor) -> Hashable:
-    """Equal for living tensors, real or fake, that share their storage."""
+    """Return a key that is equal for living tensors, real or fake, that share their storage."""
     try:
         return tensor.untyped_storage()._cdata
     except RuntimeError:  # It is sparse, or a subclass with no storage.
@@ -54,7 +55,10 @@ def memory_of(tensor: torch.Tensor) -> Hashable:
 
 
 def run_on_fakes(node: Node, near: Node | None = None) -> Any:
-    """What the node's op gives for its operands' fake tensors. A constructor needs one `near`."""
+    """Run the node's op on the fake tensors of its operands, and return the fake result.
+
+    An op with no tensor operand takes its fake mode from the node `near`.
+    """
     args, kwargs = map_arg((node.args, node.kwargs), lambda operand: operand.meta["val"])
     target: Any = node.target
     values = [other.meta.get("val") for other in (*node.all_input_nodes, near) if other]
@@ -64,7 +68,7 @@ def run_on_fakes(node: Node, near: Node | None = None) -> Any:
 
 
 def try_on_fakes(node: Node) -> object:
-    """The same, or None if an operand has no fake value, or the op needs real ones."""
+    """Like `run_on_fakes`, but return None if an operand has no fake or the op needs real data."""
     values = [operand.meta.get("val") for operand in node.all_input_nodes]
     tensors = [x for x in tree_leaves(values) if isinstance(x, torch.Tensor)]
     if any(x is None for x in values) or not tensors or not all(map(is_fake, tensors)):

@@ -35,7 +35,10 @@ def drop_state(model: GraphModule, delete: Callable[[GraphModule], object]) -> N
 
 
 def delete_unread_tensors(model: GraphModule) -> None:
-    """A module that the graph fetches or calls, such as a subgraph, keeps all that it has."""
+    """Delete the parameters and buffers that the graph does not read.
+
+    A module that the graph fetches or calls, such as a subgraph, keeps all that it has.
+    """
     read = {str(x.target) for x in model.graph.nodes if x.op in ("get_attr", "call_module")}
     for name in tensors_of(model):
         prefixes = itertools.accumulate(name.split("."), lambda path, part: f"{path}.{part}")
@@ -54,8 +57,11 @@ def _supply_stand_in(model: GraphModule, state: dict[str, object], prefix: str, 
 
 
 def keep_a_parameter(model: GraphModule, like: torch.Tensor | None) -> None:
-    """Programs ask `next(model.parameters())` for the device. If the model has lost all its
-    parameters, it gets an empty one, which is no part of its `state_dict`."""
+    """Give the model an empty parameter if it has lost all others.
+
+    Programs ask `next(model.parameters())` for the device. The empty one is not in the
+    `state_dict`.
+    """
     if like is not None and next(model.parameters(), None) is None:
         model.register_parameter(_STAND_IN, torch.nn.Parameter(like.new_empty(0), False))
         add_state_hooks(model, _hide_stand_in, _supply_stand_in)

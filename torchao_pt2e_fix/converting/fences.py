@@ -19,12 +19,16 @@ aten = torch.ops.aten
 
 
 def fence_float_ops(model: GraphModule) -> None:
-    """It takes a model whose observers are all, or all but one, still to be converted."""
+    """Put an alias before each op that is kept in float, if all its operands are quantized.
+
+    Call this before convert replaces the observers, or just after the first.
+    """
     if not any(KEPT_FLOAT in node.meta for node in model.graph.nodes):
         return
     index = GraphIndex(model)
     rounded: set[Node] = set()  # A backend may see these as int8.
     fenced: dict[Node, None] = {}
+    # Find the tensors that a backend may see as int8: those behind an observer, and their views.
     for node in index.nodes:
         operands = [x for x in node.all_input_nodes if not _is_size_or_index(x, index)]
         if node in index.observer_at or ops.is_dequantize(node):

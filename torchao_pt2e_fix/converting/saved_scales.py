@@ -57,13 +57,15 @@ def _digest(value: object) -> str:
 
 
 def _ops_by_tensor(model: GraphModule) -> dict[str, list[Node]]:
-    """The ops with per-tensor scales, by a digest of the tensor that they round and of its type."""
+    """Return the ops with per-tensor scales, by a digest of their tensor and its type."""
     found = defaultdict(list)
     for number, graph in enumerate(ops.graphs_of(model)):
         index, digests = GraphIndex(graph), dict[Node, str]()
         for at, node in enumerate(index.nodes):
             name, operands = ops.plain_name(node), node.all_input_nodes
             floats = [digests[x] for x in operands if index.carries_floats(x)]
+            # A node's digest comes from its op and its float operands' digests. An op that changes
+            # no value passes its operand's on.
             if node.op == "placeholder":
                 digests[node] = f"input {at} of graph {number}"
             elif node.op == "get_attr":
@@ -148,7 +150,7 @@ def _matched(model: GraphModule, names: Mapping[str, str], saved: Scales) -> dic
 
 
 def _matched_as_in_0_5(model: GraphModule, saved: Mapping[str, Any]) -> dict[Node, list[Any]]:
-    """That release saved the scales in their order, with one digest of the whole graph."""
+    """Match the scales of release 0.5, which saved them in order, with one digest of the graph."""
 
     def describe(node: Node) -> str:
         if node.op == "get_attr":
@@ -165,7 +167,7 @@ def _matched_as_in_0_5(model: GraphModule, saved: Mapping[str, Any]) -> dict[Nod
 
 
 def _weights(model: GraphModule, own: State) -> list[str]:
-    """The keys that the scales belong to: of the rounded tensors, or all if there are none."""
+    """Return the keys that carry the scales: the quantized tensors', or all if there are none."""
     rounded = {
         str(node.target)
         for node in model.graph.find_nodes(op="get_attr")
@@ -191,6 +193,7 @@ def _save(
     prefix: str,
     metadata: dict[str, object],
 ) -> None:
+    """Add the scales to a `state_dict` that is being made: to its metadata and to its weights."""
     if scales := _scales_of(model, names):
         metadata[_KEY] = scales
         own = {key.removeprefix(prefix): x for key, x in state.items() if key.startswith(prefix)}
@@ -215,6 +218,10 @@ def _load(
     metadata: Mapping[str, Any],
     *_: object,
 ) -> None:
+    """Set the model's scales to those of a `state_dict` that is about to be loaded.
+
+    It raises before any change if the scales would end up with other weights than their own.
+    """
     own = model.state_dict(keep_vars=True)
     given = {key: state[prefix + key] for key in own if prefix + key in state}
     weights = _weights(model, own)
@@ -249,7 +256,7 @@ def _load(
 def _load_into_body(
     model: GraphModule, state: State, prefix: str, metadata: Mapping[str, Any], *_: object
 ) -> None:
-    """The scales of a loop body go with those of its model. Release 0.5 saved them apart."""
+    """Load a loop body's scales as release 0.5 saved them. Now they go with the whole model's."""
     if _KEY_OF_0_5 in metadata:
         _set_scales(model, _matched_as_in_0_5(model, metadata[_KEY_OF_0_5]))
 

@@ -29,9 +29,9 @@ QParams = tuple[torch.Tensor, torch.Tensor]  # the scale and the zero point
 
 
 def _rounds_with_its_scale(module: torch.nn.Module) -> bool:
-    """Whether it rounds, and would do so with the scale that it holds.
+    """Whether it is a fake quantize that is enabled, and whose stored scale is up to date.
 
-    A fused kernel that runs with rounding off moves its range, and leaves its scale behind.
+    A fused kernel that runs while it is disabled moves its range, but leaves its scale behind.
     """
     if not isinstance(module, FakeQuantize) or not behaves_as_torchaos(module):
         return False
@@ -62,7 +62,10 @@ def _are_far_apart(module: FakeQuantize, first: QParams, second: QParams) -> boo
 
 
 def _keep_trained_scale(module: FakeQuantize) -> bool:
-    """Returns whether convert will then round as training did."""
+    """Make convert use the trained scale if it is far from the observer's.
+
+    Return whether convert will then quantize as training did.
+    """
     scale, zero = module.calculate_qparams()
     trained = module.scale.to(scale).view_as(scale), module.zero_point.to(zero).view_as(zero)
     if not _are_far_apart(module, trained, (scale, zero)):
@@ -74,7 +77,7 @@ def _keep_trained_scale(module: FakeQuantize) -> bool:
 
 
 def keep_trained_scales(model: GraphModule) -> list[Problem]:
-    """Returns the tensors whose trained scales cannot be kept."""
+    """Keep each fake quantize's trained scale, and return the tensors for which that fails."""
     if not any(isinstance(module, FakeQuantize) for module in model.children()):
         return []
     index, problems = GraphIndex(model), []

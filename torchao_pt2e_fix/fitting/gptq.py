@@ -40,6 +40,7 @@ class Matrix(NamedTuple):
 def _round_in_turn(
     matrix: Matrix, moments: Tensor, damping: float, limits: tuple[int, int]
 ) -> Tensor:
+    """Quantize the columns one by one, and pass each one's error on to those that are left."""
     energy = moments.diagonal(dim1=1, dim2=2)
     # A Cholesky factor tells each column about the later ones. So they go from the last to the
     # first, and the strongest are put last, where most columns are left to make up for them.
@@ -54,6 +55,8 @@ def _round_in_turn(
     # From here on, a column of the weight is a row in memory.
     weight, scale, zero = (x.mT.index_select(1, order) for x in matrix[:3])
     integers, errors = torch.empty_like(weight), torch.zeros_like(weight)
+    # Each batch of columns first takes up the errors of all finished columns, in one product.
+    # Inside the batch, each column then passes its own error on to the rest.
     for end in range(len(order), 0, -_BATCH):
         start = max(end - _BATCH, 0)
         wanted = weight[:, start:end] + factor[:, end:, start:end].mT @ errors[:, end:]
@@ -67,8 +70,11 @@ def _round_in_turn(
 
 
 def fit_matrix(matrix: Matrix, seen: Tensor, unseen: Tensor, limits: tuple[int, int]) -> Tensor:
-    """The damping is that with which a fit on `seen` does best on `unseen`. The nearest rounding
-    is one of the choices. The last fit then has both."""
+    """Return the integers for one block of a weight.
+
+    Each damping is tried by fitting to `seen` and judging on `unseen`. The best one is then used
+    with both. If none beats the nearest integers, those are returned.
+    """
     sample = matrix.part(channels=slice(None, None, math.ceil(matrix.weight.shape[1] / _JUDGED)))
     least, chosen = sample.loss(sample.nearest, unseen), None
     for damping in _DAMPINGS:

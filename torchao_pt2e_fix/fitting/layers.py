@@ -22,7 +22,7 @@ _CONVS = {"conv1d", "conv2d", "conv3d", "convolution"}
 
 
 def digest_of(integers: Tensor) -> str:
-    """Equal for equal values and shapes, whatever the dtype."""
+    """Return a digest that is equal for equal values and shapes, whatever the dtype."""
     values = integers.to("cpu", torch.int16).contiguous().numpy()
     return f"{tuple(integers.shape)} {hashlib.sha256(values.data).hexdigest()}"
 
@@ -32,7 +32,7 @@ def input_of(layer: Node) -> Node:
 
 
 def _form(layer: Node, call: Node) -> tuple[int, bool] | None:
-    """If `call` gives this layer its weight: its groups, and whether the outputs' axis is last."""
+    """Return the layer's groups and whether its weight is transposed, if `call` is that weight."""
     name, given = ops.name_of(layer), ops.arguments(layer)
     if name in _CONVS and given["weight"] is call and not given.get("transposed"):
         return given["groups"], False
@@ -43,7 +43,7 @@ def _form(layer: Node, call: Node) -> tuple[int, bool] | None:
 
 @dataclass(eq=False)
 class Weight:
-    """All that round to the same integers count as one, since a file may store them once."""
+    """One weight to fit. Weights with the same integers count as one, as a file may store them."""
 
     value: Tensor
     grid: WeightGrid
@@ -103,7 +103,7 @@ class Weight:
 
 
 def _grid_of(call: Node, observer: torch.nn.Module, value: Tensor) -> WeightGrid | None:
-    """None unless convert stores it as small integers, and rounds to them as the grid does."""
+    """Return the weight's grid, if convert will store it as small integers on just that grid."""
     if nncf_bits(observer):
         return weight_grid(observer, value)
     is_dynamic = getattr(inner(observer), "is_dynamic", False)

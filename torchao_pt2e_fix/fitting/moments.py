@@ -27,6 +27,7 @@ _See = Callable[[Weight, Node, Tensor], None]  # gets a weight, a layer of it, a
 
 
 def _blocks(weight: Weight) -> list[slice]:
+    """Split the weight's columns into blocks of about equal width, none wider than `_WIDEST`."""
     columns = weight.as_matrix(weight.value).shape[-1]
     width = math.ceil(columns / math.ceil(columns / _WIDEST))
     return [slice(at, min(at + width, columns)) for at in range(0, columns, width)]
@@ -85,7 +86,7 @@ class Moments:
                     total.baddbmm_(own[..., block].mT, own[..., block])
 
     def fit(self) -> Tensor:
-        """The weight's integers."""
+        """Return the weight's fitted integers."""
         weight, grid = self.weight, self.weight.grid
         parts = weight.value.float(), *grid.spread(weight.value.shape), grid.nearest(weight.value)
         matrix = Matrix(*map(weight.as_matrix, parts))
@@ -117,6 +118,7 @@ class _Pass(Run):
 
 
 def _turns(weights: list[Weight]) -> Iterator[list[Weight]]:
+    """Split the weights into sets whose moments fit in memory together."""
     most = max(_FREE_BYTES, sum(weight.value.nbytes for weight in weights))
     turn, held = list[Weight](), 0
     for weight in weights:

@@ -45,6 +45,7 @@ _COMPUTED = (
 
 @torch.no_grad()
 def fit(prepared: GraphModule, given: Iterable[object]) -> Fitted:
+    """Return the fitted integers of each weight that gains from them. The model is only read."""
     require_prepared(prepared, "convert_pt2e with fit_weights")
     if prepared_for_qat(prepared):
         raise ValueError(
@@ -75,7 +76,7 @@ def fit(prepared: GraphModule, given: Iterable[object]) -> Fitted:
 
 
 def fitted_weights(prepared: GraphModule, fitted: Fitted) -> dict[Weight, torch.Tensor]:
-    """Those of this model, which may be another preparation than the one that was fitted."""
+    """Match fitted integers to the weights of a model, which may be another preparation."""
     if not fitted:
         return {}
     adjust_scales(prepared)
@@ -87,6 +88,7 @@ def fitted_weights(prepared: GraphModule, fitted: Fitted) -> dict[Weight, torch.
 def convert_fitted(
     prepared: GraphModule, fitted: Fitted, convert: Callable[[GraphModule], GraphModule]
 ) -> GraphModule:
+    """Run `convert`, and put the fitted integers in the place of the nearest ones."""
     weights, unfolded, computed = fitted_weights(prepared, fitted), {}, {}
     for weight, integers in weights.items():
         for call in weight.calls:

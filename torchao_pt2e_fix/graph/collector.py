@@ -12,7 +12,10 @@ _was_enabled = False
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """What a graph edit allocates stays alive, so searching it for garbage only costs time."""
+    """Pause the cycle collector for the block.
+
+    What a graph edit allocates stays alive, so searching it for garbage would only cost time.
+    """
     global _pauses, _was_enabled
     with _lock:
         if not _pauses:

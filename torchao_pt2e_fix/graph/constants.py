@@ -17,7 +17,7 @@ from .storages import Storage
 def computed_from(
     sources: Iterable[Node], nodes: Iterable[Node], can_run: Callable[[Node], bool]
 ) -> set[Node]:
-    """`sources`, and what follows from them alone through those of `nodes` that `can_run`."""
+    """Return `sources`, and the `nodes` that are computed from them alone by ops that `can_run`."""
     known = set(sources)
     for node in nodes:
         if known.issuperset(node.all_input_nodes) and can_run(node):
@@ -26,6 +26,7 @@ def computed_from(
 
 
 def is_pure(node: Node) -> bool:
+    """Whether the node is an operator that gives the same result for the same operands."""
     return (
         node.target is operator.getitem or bool(schema_of(node.target)) and not ops.is_random(node)
     )
@@ -43,6 +44,7 @@ class Constants:
         return node is None or node in self.nodes
 
     def value(self, wanted: Node | None) -> Any:
+        """Compute a constant's value from the attributes that it depends on."""
         if wanted is None:
             return None
         values: dict[Node, torch.Tensor] = {}
@@ -52,6 +54,7 @@ class Constants:
 
 
 def run_op(node: Node, values: Mapping[Node, torch.Tensor]) -> Any:
+    """Call the node's op, with its operands taken from `values`."""
     assert callable(node.target)
     args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
     return node.target(*args, **kwargs)

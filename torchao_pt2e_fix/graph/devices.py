@@ -10,7 +10,10 @@ from .editing import Attributes, as_parameter_like, tensors_of
 
 
 def _is_cpu_scalar(tensor: torch.Tensor) -> bool:
-    """torch takes a 0-d CPU tensor on any device. XNNPACK's passes make such tensors of scalars."""
+    """Whether it is a 0-d CPU tensor, which torch accepts beside tensors on any device.
+
+    XNNPACK's passes make such tensors of scalars.
+    """
     return tensor.ndim == 0 and tensor.device.type == "cpu"
 
 
@@ -38,7 +41,10 @@ def device_of(model: GraphModule) -> torch.device | None:
 
 
 def move_scalars(model: GraphModule, device: torch.device) -> None:
-    """An observer must be where its tensor is, and one may serve a scalar and an activation."""
+    """Move the model's 0-d tensors to its device.
+
+    An observer must be where its tensor is, and one observer may serve a scalar and an activation.
+    """
     for name, tensor in tensors_of(model).items():
         if tensor.device != device:
             Attributes(model).set(name, as_parameter_like(tensor, tensor.detach().to(device)))

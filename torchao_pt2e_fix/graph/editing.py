@@ -60,13 +60,14 @@ def with_ancestors(nodes: Iterable[Node]) -> set[Node]:
 
 
 def erase_unused(nodes: Iterable[Node]) -> None:
-    """Erase those of `nodes` that nothing else uses. They come in graph order."""
+    """Erase those of `nodes` that nothing else uses. `nodes` must be in graph order."""
     for node in reversed(list(nodes)):
         if not node.users:
             node.graph.erase_node(node)
 
 
 def tidy(model: GraphModule) -> None:
+    """Remove dead code, and generate the model's `forward` anew."""
     model.graph.eliminate_dead_code()
     model.recompile()
 
@@ -109,7 +110,7 @@ class Attributes:
             owner.register_buffer(name, value)
 
     def fetch(self, target: str, before: Node) -> Node:
-        """A new node for the attribute, whose fake value goes with that of `before`."""
+        """Add a node that fetches the attribute, with a fake value in the same mode as `before`."""
         with before.graph.inserting_before(before):
             node = before.graph.get_attr(target)
         if is_fake(value := before.meta.get("val")):
@@ -118,13 +119,16 @@ class Attributes:
         return node
 
     def add(self, wanted: str, value: torch.Tensor, before: Node) -> Node:
+        """Store a new attribute under a free name, and return a node that fetches it."""
         self.set(name := self.unused_name(wanted), value)
         return self.fetch(name, before)
 
 
 class SetAside:
-    """Takes ops out of a graph while a quantizer's passes run. The `nodes` may read the model's
-    inputs and each other, and no other op may read them."""
+    """Takes ops out of a graph while a quantizer's passes run, and puts them back afterwards.
+
+    The `nodes` may read the model's inputs and each other. No other op may read them.
+    """
 
     def __init__(self, model: GraphModule, nodes: Iterable[Node]) -> None:
         nodes, self.graph = sorted(nodes), Graph()
@@ -138,7 +142,10 @@ class SetAside:
         model.recompile()
 
     def put_back(self, model: GraphModule) -> None:
-        """They go first, under their old names. Passes may rename inputs, but keep their order."""
+        """Insert the ops at the start of the graph, under their old names.
+
+        The inputs are matched by position, since passes may rename them.
+        """
         for name, part in self.parts.items():
             path = name.rpartition(".")[0]
             if path not in dict(model.named_modules(remove_duplicate=False)):

@@ -1,4 +1,4 @@
-"""What a graph allows: which tensors can be observed, and which observers are there already."""
+"""An index of one graph: which tensors can be observed, and which observers it has already."""
 
 import functools
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ from .storages import Storage, StorageCache, find_storages
 
 @dataclass
 class WriteEdges:
-    """The edges that writes make special."""
+    """The edges on which an in-place write limits where an observer may go."""
 
     direct: dict[Edge, None] = field(default_factory=dict)  # must carry the memory itself
     late: dict[Edge, Node] = field(default_factory=dict)  # must be observed after this write
@@ -24,7 +24,7 @@ class WriteEdges:
 
 
 class GraphIndex:
-    """One reading of a graph, before or after it is prepared."""
+    """Facts about one graph, before or after it is prepared. It does not follow later edits."""
 
     def __init__(self, model: GraphModule, cache: StorageCache | None = None) -> None:
         self.model, self._cache = model, cache
@@ -50,6 +50,7 @@ class GraphIndex:
 
     @functools.cached_property
     def storages(self) -> list[Storage]:
+        """The pieces of memory that the model writes to."""
         if self._cache and not self.behind:
             return self._cache.of(self.model)
         return find_storages(self.model, self.behind)

@@ -103,13 +103,14 @@ def arguments(node: Node) -> dict[str, Any]:
 
 
 def nodes_in(value: Any) -> list[Node]:
+    """Return the nodes in an argument, which may be a list or a dict of them."""
     found: list[Node] = []
     map_arg(value, found.append)
     return found
 
 
 def graphs_of(model: torch.nn.Module) -> list[torch.fx.GraphModule]:
-    """The model's own graph, and then those of its branches, loop bodies and blocks."""
+    """Return the model itself, and then its branches, loop bodies and blocks."""
     return [module for module in model.modules() if isinstance(module, torch.fx.GraphModule)]
 
 
@@ -175,7 +176,7 @@ def may_overlap(view: Node) -> bool:
 
 
 def _quantization_op(node: Node) -> str:
-    """Affine observers emit op packets, which have no schema."""
+    """Return the name of what the node calls, also for the op packets of affine observers."""
     return getattr(node.target, "__name__", "") if node.op == "call_function" else ""
 
 
@@ -188,13 +189,14 @@ def is_dequantize(node: Node) -> bool:
 
 
 def writes_first_argument(node: Node) -> bool:
-    """Whether the schema says so."""
+    """Whether the op's schema says that it writes to its first argument."""
     schema = schema_of(node.target)
     marks = schema.arguments[0].alias_info if schema and schema.arguments else None
     return bool(marks and marks.is_write)
 
 
 def written_operands(node: Node) -> list[Node]:
+    """Return the operands that the op changes in place, given its mode."""
     schema = _schema(node)
     if not schema.writes:
         return []
@@ -220,6 +222,7 @@ class Block(NamedTuple):
 
 
 def block_of(node: Node) -> Block | None:
+    """Return the `no_grad` or autocast block that the node calls, if it calls one."""
     if higher_order_name(node) not in _BLOCKS:
         return None
     at, subgraph = next((at, x) for at, x in enumerate(node.args) if isinstance(x, Node))
@@ -229,6 +232,7 @@ def block_of(node: Node) -> Block | None:
 
 
 def _sharing_operand(op: Node, result: object, index: int | None) -> Node | None:
+    """Return the operand whose fake tensor shares memory with the op's fake `result`, if any."""
     if index is not None:
         result = result[index] if isinstance(result, list | tuple) else None
     if isinstance(result, torch.Tensor):
@@ -241,6 +245,7 @@ def _sharing_operand(op: Node, result: object, index: int | None) -> Node | None
 
 
 def _viewed_operand(op: Node, index: int | None) -> Node | None:
+    """Return the operand of which the op's result, or its result at `index`, is a view."""
     schema = _schema(op)
     if schema.name in DROPOUTS:
         given = arguments(op)
@@ -262,7 +267,7 @@ def producer_of(node: Node) -> tuple[Node, int | None]:
 
 
 def view_edge(node: Node) -> Edge | None:
-    """If `node` shares memory with an operand: the edge from that operand into its op."""
+    """Return the edge from the operand that `node` shares memory with, if there is one."""
     if isinstance(node.meta.get("val"), list | tuple):
         return None  # Its elements are the views.
     op, index = producer_of(node)

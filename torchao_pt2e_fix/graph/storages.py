@@ -43,7 +43,7 @@ class Storage:
 
     @property
     def matters(self) -> bool:
-        """Whether anything but the result of a write can show that write."""
+        """Whether a write can be seen other than through its own result."""
         return self.is_state or bool(self.late_reads)
 
     @property
@@ -90,6 +90,8 @@ class Storage:
 
 
 class _Tracer:
+    """Finds the written tensors, then their aliases, and then the order of the reads and writes."""
+
     def __init__(self, model: GraphModule, behind: Mapping[Node, Node]) -> None:
         self.model, self.behind = model, behind
         self.nodes = [node for node in model.graph.nodes if node not in behind]
@@ -134,6 +136,7 @@ class _Tracer:
         return {x: same if x is same[0] else same[:1] for same in by_memory.values() for x in same}
 
     def _neighbours(self, tensor: Node) -> Iterator[Node]:
+        """Yield the tensors that share memory with this one directly: its parent and its views."""
         if tensor.op == "get_attr":
             yield from self._attributes[tensor]
         elif edge := self.view_edge(tensor):
@@ -156,6 +159,11 @@ class _Tracer:
                     worklist.append(tensor)
 
     def _record_uses(self, written: dict[Node, list[Node]]) -> None:
+        """Fill in each storage's tensors, reads and writes, in graph order.
+
+        A read is *late* if the storage was written to between the making of its tensor and the
+        read.
+        """
         making_views = {edge for edge in self.edges.values() if edge}
         made_after: dict[Node, int] = {}  # how many writes its storage had seen
         for node in self.nodes:
@@ -212,6 +220,6 @@ class StorageCache:
 
 
 def _snapshot_of(node: Node) -> tuple[object, ...]:
-    """An edit replaces one of these objects, since a node's arguments are immutable."""
+    """Return objects of which any edit of the node replaces one. Its arguments are immutable."""
     held = ops.attribute(node) if node.op == "get_attr" else None
     return node, node.target, node.args, node.kwargs, node.meta.get("val"), held

@@ -33,7 +33,10 @@ _watchers: tuple[Watcher, ...] = ()
 
 
 class _Installed:
-    """Stands in torchao's module. If a library keeps it past `uninstall()`, it steps aside."""
+    """Stands for one of our steps in torchao's module.
+
+    If a library keeps a reference to it past `uninstall()`, it calls torchao's function again.
+    """
 
     def __init__(self, place: Place, ours: Function) -> None:
         self.place, self.replaced, self.ours = place, _current(*place), ours
@@ -63,7 +66,7 @@ _patterns = _UnusedPatternWarner()
 
 
 def _current(module: ModuleType, name: str) -> Any:
-    """What is there now, apart from `install()`."""
+    """Return the module's global as it would be without `install()`."""
     function = getattr(module, name, None)
     return function.replaced if isinstance(function, _Installed) else function
 
@@ -96,12 +99,12 @@ def _run_legacy(stock: Function, *args: object, **kwargs: object) -> GraphModule
 
 
 def _stays_with_torchao(stock: Function, model: GraphModule) -> bool:
-    """Before 0.16, torchao hands a model with no observer to torch's older convert. Keep it."""
+    """Keep a model with no observer in torchao's convert. Before 0.16 it would go to torch's."""
     return stock(model) or not any(map(is_legacy_observer, model.modules()))
 
 
 def _replacements(options: Options | None) -> Iterator[tuple[Place, Function]]:
-    """What takes the place of each global, unless another library has put in a step of its own."""
+    """Yield each global of torchao's with its replacement, unless another library has its own."""
     for slot in SLOTS:
         stock = _current(slot.module, slot.name)
         if stock and (slot.wraps or slot.name == "prepare" or is_torchaos(stock)):
@@ -150,9 +153,23 @@ def _rebind(place: Place, old: object, new: object) -> None:
 
 
 def install(options: Options | None = None) -> None:
-    """Make torchao's own entry points use our steps in this process.
+    """Make torchao's own entry points use our steps, in this process.
 
-    Calling it again only replaces the options, and keeps them if it is given none.
+    It works whatever was imported first, and edits no file. Calling it again only replaces the
+    options, and keeps them if it is given none.
+
+    Args:
+        options: For every model that is prepared without options of its own. Each model gets those
+            of the patterns that match in it.
+
+    Raises:
+        TypeError: If `options` is no `Options`.
+        ImportError: If the installed torchao is not one that we can work with.
+
+    Example::
+
+        torchao_pt2e_fix.install()
+        prepared = torchao.quantization.pt2e.quantize_pt2e.prepare_pt2e(exported, quantizer)
     """
     global _options
     check_options(options)
@@ -168,7 +185,16 @@ def install(options: Options | None = None) -> None:
 
 
 def uninstall() -> None:
-    """Give torchao back what it had before `install()`."""
+    """Give torchao back what it had before `install()`, and forget the installed options.
+
+    Example::
+
+        torchao_pt2e_fix.install()
+        try:
+            export_with_executorch(model)
+        finally:
+            torchao_pt2e_fix.uninstall()
+    """
     global _options
     with _lock:
         for place, installed in _installed.items():
@@ -179,12 +205,20 @@ def uninstall() -> None:
 
 
 def installed_options() -> Options:
-    """Those that a call without options gets."""
+    """Return the options that a call without options of its own gets."""
     return _options or Options()
 
 
 def is_installed() -> bool:
-    """Whether torchao's own entry points use our steps now."""
+    """Tell whether `install()` is in effect.
+
+    Returns:
+        True if torchao's own entry points use our steps now.
+
+    Example::
+
+        assert torchao_pt2e_fix.is_installed()
+    """
     ours = _installed.get((torchaos_flow, "prepare"))
     return ours is not None and torchaos_flow.prepare is not ours.replaced
 

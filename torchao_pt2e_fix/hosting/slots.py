@@ -40,7 +40,10 @@ _ENTRY_POINTS = (
 
 @dataclass(frozen=True, eq=False)
 class Slot:
-    """A global of torchao's. A `StockStep` among the `steps` is the function that was there."""
+    """One global of torchao's, and the steps that run in its place.
+
+    A `StockStep` among the `steps` stands for the function that was there.
+    """
 
     module: ModuleType
     name: str
@@ -61,6 +64,7 @@ class Slot:
         *args: object,
         **kwargs: object,
     ) -> object:
+        """Run the steps, and return what torchao's function would have returned."""
         call, result = _current_call(model, host), None
         call.model = model
         given = dict(zip(self.parameters, args, strict=False)) | kwargs
@@ -74,6 +78,7 @@ class Slot:
 
 
 def _current_call(model: GraphModule, host: Host) -> Call:
+    """Return the `Call` of the running entry point, and make it if this is its first slot."""
     frame = running_frame(*_ENTRY_POINTS)
     names = frame.f_locals if frame else {}
     if CALL not in names:
@@ -101,6 +106,7 @@ SLOTS = (
 
 
 def warn_of_missing_slots(*modules: ModuleType) -> None:
+    """Warn of each step of ours that cannot run, because this torchao no longer calls its slot."""
     for slot in SLOTS:
         is_expected = slot.module in modules and is_at_least(slot.since)
         if is_expected and not is_called_in(slot.module, slot.name):

@@ -29,6 +29,7 @@ class Expected(NamedTuple):
 
 
 def both(first: torch.Tensor | None, second: torch.Tensor | None) -> torch.Tensor | None:
+    """Intersect two selections of entries, where None selects all."""
     if first is None or second is None:
         return second if first is None else first
     return first & second
@@ -48,7 +49,10 @@ class Part:
 
 
 def _masked(value: torch.Tensor, sources: list[torch.Tensor | None]) -> torch.Tensor | None:
-    """Each source is judged alone, since two tensors may simply have other offsets."""
+    """Return which entries are masked, or None if none is.
+
+    Each source is judged alone, since two tensors may simply have different offsets.
+    """
     masked = None
     for entries in sources:
         own = value if entries is None else value[entries]
@@ -63,6 +67,7 @@ def sources_in(origins: torch.Tensor | None) -> list[int]:
 
 
 def expected_of(value: torch.Tensor, origins: torch.Tensor | None) -> Expected:
+    """Work out which entries of a float output count."""
     if not value.is_floating_point():
         return Expected(value, None, None, None, None)
     finite = None if is_finite(value) else value.isfinite()

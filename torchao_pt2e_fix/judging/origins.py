@@ -45,6 +45,9 @@ class OutputOps:
         return all(isinstance(x, torch.Tensor) and x.numel() == 1 for x in values)
 
     def _walk_back(self) -> None:
+        """Walk back from the outputs, and sort each node into the steps, the sources or the
+        constants.
+        """
         storage_of = {x: storage for storage in self.index.storages for x in storage.tensors}
         worklist, seen = list(self.index.model.graph.output_node().all_input_nodes), set[Node]()
         while worklist:
@@ -73,7 +76,7 @@ class OutputOps:
 
 
 class OriginTracer(Run):
-    """A float pass. Afterwards `origins` has the numbers for each output, or None."""
+    """A float pass that also traces the outputs' entries. `origins` then has their sources."""
 
     def __init__(self, output_ops: OutputOps) -> None:
         super().__init__(output_ops.index.model)
@@ -84,6 +87,9 @@ class OriginTracer(Run):
     def _stand_in(
         self, node: Node, value: torch.Tensor, table: dict[Node, torch.Tensor], at: int
     ) -> torch.Tensor:
+        """Return the node's stand-in. A source holds `at` times its number, and a step is run
+        again.
+        """
         output_ops = self.output_ops
         if node in output_ops.relabelled:
             return table[output_ops.relabelled[node]].fill_(at * output_ops.sources[node])

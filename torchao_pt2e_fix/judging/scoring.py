@@ -43,6 +43,7 @@ class Score:
         self._equal, self._entries = Counter[str](), Counter[str]()  # of the integer outputs
 
     def add(self, expected: Mapping[str, Expected], given: Mapping[str, torch.Tensor]) -> None:
+        """Add one batch's errors."""
         errors = {
             path: squared_error(x.value, given[path], x.finite)
             for path, x in with_a_figure(expected).items()
@@ -64,6 +65,7 @@ class Score:
                     self._equal[path] += int((given[path] == output.value).sum())
 
     def only(self, parts: Iterable[Part]) -> Score:
+        """Return this score for fewer parts."""
         fewer = copy.copy(self)
         fewer.noise = {part: self.noise[part] for part in parts}
         return fewer
@@ -91,7 +93,7 @@ class Score:
 
     @property
     def parts(self) -> list[Part]:
-        """Those that have a signal, or all if none has."""
+        """The parts that have a signal, or all if none has."""
         return [part for part in self.noise if self.signal.by_part[part]] or list(self.noise)
 
     def sqnr_of(self, part: Part) -> float:
@@ -102,7 +104,7 @@ class Score:
         return min(map(self.sqnr_of, self.parts), default=math.inf)
 
     def weight_of(self, part: Part) -> float:
-        """What a squared error in it counts for, so that each part counts on its own scale."""
+        """Return the factor on a squared error in this part, which puts it on its own scale."""
         return 1 / (self.signal.by_part[part] or 1) / len(self.parts)
 
     @property

@@ -21,7 +21,7 @@ _CHUNK = 2**17  # entries. So many doubles stay in the cache, and no large tenso
 def squared_error(
     expected: torch.Tensor, given: torch.Tensor | None, entries: torch.Tensor | None
 ) -> float:
-    """Over those `entries`. With nothing `given`, it is the sum of their squares."""
+    """Sum the squared errors over these `entries`. With nothing `given`, sum the squares."""
     if given is not None and given.shape != expected.shape:  # Its size depends on the data.
         return math.inf
     total = torch.zeros((), dtype=torch.float64, device=expected.device)
@@ -59,7 +59,10 @@ class _Spread:
         self.means[mean.shape] = mean, count
 
     def variation(self) -> float:
-        """A few rows lie closer to their own mean than to the true one, which this allows for."""
+        """Return the summed squared distances from the true mean, as estimated from these rows.
+
+        A few rows lie closer to their own mean than to the true one, which this allows for.
+        """
         means = sum(int((count > 0).expand_as(mean).sum()) for mean, count in self.means.values())
         return self.squares * self.count / (self.count - means) if self.count > means else 0.0
 
@@ -126,6 +129,7 @@ class Signal:
 
 
 def _slice_around(entries: torch.Tensor) -> str:
+    """Return the smallest slice that holds these entries, as text such as "[:, 4:6]"."""
     slices = []
     for axis, size in enumerate(entries.shape):
         used = entries.movedim(axis, 0).reshape(size, -1).any(1).nonzero().flatten().tolist()

@@ -58,7 +58,11 @@ def _round_trip(node: object) -> tuple[Any, list[Node]]:
 
 
 def _foldable(fused: Fused, constants: Constants) -> _Foldable | None:
-    """As stock, we fold where the weight is quantized. And where `keep_float` says it is not."""
+    """Return what it takes to fold this norm, or None if it cannot be folded.
+
+    As in stock, the weight must be quantized. We also fold a conv that `keep_float` leaves in
+    float.
+    """
     given = ops.arguments(fused.conv)
     (scaled, weight_ops), (zeros, bias_ops) = map(_round_trip, (given["weight"], given["bias"]))
     if scaled is not fused.scaled_weight or len(scaled.users) > 1:

@@ -54,7 +54,9 @@ class Fold:
         return weight, bias
 
     def compute(self, constants: Constants) -> tuple[torch.nn.Parameter, torch.nn.Parameter]:
-        """torch's own arithmetic, so that the bits are stock's."""
+        """Return the folded weight and bias, by torch's own arithmetic so that the bits are
+        stock's.
+        """
         pair, eps = self.pair, self.pair.settings["eps"]
         weight, bias = constants.value(self.weight), constants.value(self.bias)
         gain, shift, mean, variance = map(constants.value, pair.norm_tensors)
@@ -74,6 +76,8 @@ class Fold:
 
 
 class _NormFolder:
+    """Stores the folded tensors, and points each layer at its own."""
+
     def __init__(self, model: GraphModule, folds: list[Fold]) -> None:
         self.attributes = Attributes(model)
         self.names: dict[Hashable, tuple[str, str]] = {}  # of the folded weight and bias
@@ -87,6 +91,7 @@ class _NormFolder:
         self.spare = {name for name, edges in readers.items() if folded.issuperset(edges)}
 
     def _store(self, old: Node, value: torch.nn.Parameter) -> str:
+        """Store a folded tensor, under the old one's name if nothing else reads that."""
         if old.op == "get_attr" and old.target in self.spare:
             self.spare.remove(old.target)
             name = str(old.target)
@@ -125,6 +130,7 @@ class _NormFolder:
 
 
 def _bypass(pair: Pair) -> None:
+    """Make the norm's users read the layer's result."""
     norm = pair.norm
     if norm.target is BATCH_NORM:
         norm.replace_all_uses_with(pair.layer)
@@ -145,6 +151,7 @@ def fold_all(model: GraphModule, folds: list[Fold], constants: Constants) -> Non
 
 
 def _obstacle(pair: Pair, constants: Constants) -> str | None:
+    """Return why this norm cannot be folded, or None if it can."""
     if pair.settings["running_var"] is None:
         return _NO_STATISTICS
     if pair.settings.get("training"):
@@ -159,7 +166,7 @@ def _obstacle(pair: Pair, constants: Constants) -> str | None:
 
 
 def fold_norms(model: GraphModule, layers: set[str]) -> list[Problem]:
-    """Before PTQ, fold each norm wherever that is valid. Returns why the others are left."""
+    """Fold each norm into its layer for PTQ, and return a problem for each that must stay."""
     if not has_norms(model):
         return []
     left: dict[Pair, str] = {}

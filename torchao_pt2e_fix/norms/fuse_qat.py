@@ -43,6 +43,7 @@ _BEHIND_A_VIEW = (
 
 
 def _obstacle(pair: Pair, placement: Placement) -> str | None:
+    """Return why this norm cannot be fused, or None if it can."""
     layer, gain = pair.layer, pair.settings["weight"]
     if pair.is_linear:
         return "torchao fuses only convs. Use a Conv1d of kernel size 1, or fold it before training"
@@ -101,6 +102,7 @@ class _Fuser:
         return new_conv
 
     def _build(self, pair: Pair) -> tuple[Node, Node]:
+        """Add the fused graph's nodes, and return the new conv and the new norm."""
         conv, norm, settings = pair.layer, pair.norm, pair.settings
         x, weight, bias = conv.all_input_nodes[0], pair.weight, pair.bias
         variance = settings["running_var"]
@@ -150,6 +152,7 @@ class _Fuser:
         return new_conv, replacement_of(norm, "batch_norm", BATCH_NORM, result, *norm.args[1:])
 
     def _moved(self, site: EdgeOrNode) -> EdgeOrNode:
+        """Return the site that has taken the place of this one in the fused graph."""
         if not isinstance(site, tuple):
             return self.new_nodes.get(site) or self.new_tensors.get(site, site)
         if len(site) != 2 or not all(isinstance(node, Node) for node in site):
@@ -173,7 +176,7 @@ class _Fuser:
 
 
 def fuse_norms(model: GraphModule) -> list[Problem]:
-    """Returns why each of the other norms is left."""
+    """Fuse each norm with its conv for QAT, and return a problem for each that cannot be fused."""
     if not has_norms(model):
         return []
     model.graph.eliminate_dead_code()

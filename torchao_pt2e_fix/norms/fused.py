@@ -39,6 +39,7 @@ def _calls(node: object, target: Op, users: int = 1) -> bool:
 
 
 def _match(norm: Node) -> Fused | None:
+    """Walk back from the norm, and return the fused graph around it if there is one."""
     settings = ops.arguments(norm)
     unscaled, shift, extra = settings["input"], None, []
     if _calls(unscaled, aten.add.Tensor) and _calls(unscaled.args[1], aten.reshape.default):
@@ -70,6 +71,7 @@ def _match(norm: Node) -> Fused | None:
 
 
 def find_fused(model: GraphModule) -> list[Fused]:
+    """Find the fused convs and norms that have no observer and no quantize op between the two."""
     norms = model.graph.find_nodes(op="call_function", target=BATCH_NORM)
     return list(filter(None, map(_match, norms)))
 

@@ -1,4 +1,4 @@
-"""Switch dropouts and norms between train and eval, and keep their settings."""
+"""Put dropouts and norms in train or eval mode, and keep their settings."""
 
 from typing import Any
 
@@ -49,7 +49,7 @@ def _follows_the_mode(node: Node) -> bool:
 
 
 def _in_mode(node: Node, training: bool) -> dict[str, Any]:
-    """The op's arguments in that mode. A norm with no running statistics has only one mode."""
+    """Return the op's arguments in that mode. A norm with no running statistics has only one."""
     given = ops.arguments(node)
     if "running_var" in given and given["running_var"] is None:
         return given
@@ -88,7 +88,7 @@ def ops_in_train_mode(model: GraphModule) -> list[Node]:
 
 
 def set_eval_in_place(model: GraphModule) -> None:
-    """What the two switches below do for eval mode, but every node keeps its name."""
+    """Put all dropouts and norms in eval mode, and let every node keep its name."""
     for node in model.graph.nodes:
         if is_norm(node) or _is_random_in_training(node):
             if node.target in _REPLACED or _follows_the_mode(node):
@@ -97,6 +97,7 @@ def set_eval_in_place(model: GraphModule) -> None:
 
 
 def _set_modes(model: GraphModule, nodes: list[Node], training: bool) -> None:
+    """Set the mode of these nodes. Those that stock replaces get new nodes, with stock's names."""
     replaced = [node for target in _REPLACED for node in nodes if node.target is target]
     placement = Placement(model, find_storages(model), {x: x.all_input_nodes for x in replaced})
     for node in nodes:

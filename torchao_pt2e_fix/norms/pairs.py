@@ -70,6 +70,7 @@ class Pair:
 
 
 def find_pairs(model: GraphModule, layers: set[str]) -> list[Pair]:
+    """Find the batch norms that directly follow a layer with one of these names."""
     return [
         Pair(layer, node)
         for node in model.graph.nodes
@@ -78,7 +79,7 @@ def find_pairs(model: GraphModule, layers: set[str]) -> list[Pair]:
 
 
 def norms_behind_views(model: GraphModule) -> list[Node]:
-    """Those that take a conv's result only after it has been cut or reshaped."""
+    """Find the norms that take a conv's result only after it has been cut or reshaped."""
     found = []
     for norm in (node for node in model.graph.nodes if node.target in _NORMS):
         source = norm.args[0]

@@ -18,7 +18,10 @@ def _first_user(node: Node) -> Node:
 
 
 class Placement:
-    """`moving` has the nodes that will be replaced, each with the tensors that it then reads."""
+    """Decides where each replacement goes.
+
+    `moving` has the nodes that will be replaced, each with the tensors that it will then read.
+    """
 
     def __init__(
         self, model: GraphModule, storages: list[Storage], moving: dict[Node, list[Node]]

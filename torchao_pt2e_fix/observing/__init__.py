@@ -1,1 +1,1 @@
-"""From groups to the graph: one observer a group, the checks and warnings, and the insertion."""
+"""Turn groups into observers: make one for each group, check them, and insert them in the graph."""

@@ -37,11 +37,12 @@ def check_keywords(nodes: list[Node], kept_float: set[Node]) -> None:
 
 
 def _doubtful_spec(site: EdgeOrNode, problem: str, is_fatal: bool) -> Problem:
-    """It is fatal if calibration, convert or the converted model is certain to fail."""
+    """Describe a doubtful spec. It `is_fatal` if calibration or the model is certain to fail."""
     return Problem.at("doubtful-spec", f"This spec {problem}", site, is_fatal=is_fatal)
 
 
 def _range_problem(holder: Spec | torch.nn.Module) -> str | None:
+    """Describe how a spec's or an observer's integer range exceeds its dtype, if it does."""
     low, high = (getattr(holder, name, None) for name in ("quant_min", "quant_max"))
     limits = integer_limits(dtype := getattr(holder, "dtype", None))
     if limits and isinstance(low, int) and isinstance(high, int):
@@ -92,6 +93,7 @@ class _SpecChecker:
                 yield _doubtful_spec(site, problem, scale is not None and bool(scale == 0))
 
     def axes(self) -> Iterator[Problem]:
+        """Find the channel axes that the tensor lacks, or on which a group's tensors disagree."""
         first: dict[int, tuple[EdgeOrNode, int]] = {}  # by observer: a site and its channels
         for site, spec in self.specs.items():
             axis = getattr(spec, "ch_axis", None)
@@ -125,5 +127,6 @@ class _SpecChecker:
 def find_doubtful_specs(
     grouping: Grouping, observers: Mapping[EdgeOrNode, Observer], index: GraphIndex
 ) -> list[Problem]:
+    """Find the specs with a range, a scale or an axis that cannot be right."""
     checker = _SpecChecker(grouping, observers, index)
     return [*checker.ranges_and_scales(), *checker.axes()]

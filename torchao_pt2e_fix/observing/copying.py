@@ -23,7 +23,7 @@ Memo: TypeAlias = dict[int, Any]  # as `copy.deepcopy` keeps it: each copy by it
 
 
 def metadata_of(meta: dict[str, Any]) -> dict[str, Any]:
-    """A quantizer may change an annotation, or a dict such as `meta["custom"]`, in place."""
+    """Copy a node's metadata, deeply enough that a quantizer's changes do not reach back."""
     return {k: copy.copy(x) if k in (Q_ANNOTATION_KEY, "custom") else x for k, x in meta.items()}
 
 
@@ -63,7 +63,10 @@ def copy_model(
     shares_weights: bool = False,
     copy_observer: Callable[[torch.nn.Module, Memo], object] = copy.deepcopy,
 ) -> GraphModule:
-    """With `shares_weights`, the parameters that the model never writes to keep their memory."""
+    """Copy a model, with its subgraphs and its observers.
+
+    With `shares_weights`, the parameters that the model never writes to keep their memory.
+    """
     graph, memo, parts = copy_graph(model.graph, {}), Memo(), dict[str, object]()
     copy_metadata(model.graph, graph, memo)
     bases = (storage.base for storage in GraphIndex(model).storages)

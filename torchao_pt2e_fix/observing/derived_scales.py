@@ -14,8 +14,10 @@ from .statistics import is_waiting_for_calibration, qparams_of
 
 
 def derived_scale(observer: torch.nn.Module, tensor: Node) -> torch.Tensor | None:
-    """What a derived observer gives for `tensor`, if its sources are calibrated. If the user's
-    `derive_qparams_fn` gives nothing of use, the error says where."""
+    """Return a derived observer's scale for `tensor`, or None if its sources have seen no data.
+
+    If the user's `derive_qparams_fn` raises or gives the wrong shape, the error says where.
+    """
     is_derived = isinstance(observer, DerivedObserverOrFakeQuantize)
     sources: Any = observer.obs_or_fqs if is_derived else [None]
     if any(x is None or is_waiting_for_calibration(x) for x in sources):

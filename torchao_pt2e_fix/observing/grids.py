@@ -9,7 +9,10 @@ from .statistics import inner, limits_of, qparams_of
 
 
 class WeightGrid(NamedTuple):
-    """`scale` and `zero` have the weight's rank, and one entry for each block of it."""
+    """The values that a quantized weight can take.
+
+    `scale` and `zero` have the weight's rank, and one entry for each block of it.
+    """
 
     scale: torch.Tensor
     zero: torch.Tensor
@@ -17,7 +20,7 @@ class WeightGrid(NamedTuple):
     high: int
 
     def spread(self, shape: torch.Size) -> tuple[torch.Tensor, torch.Tensor]:
-        """The scale and the zero point of each entry."""
+        """Return the scale and the zero point of each entry of a weight with this shape."""
         scale, zero = self.scale, self.zero
         for axis, (blocks, size) in enumerate(zip(scale.shape, shape, strict=True)):
             if 1 < blocks < size:
@@ -25,7 +28,7 @@ class WeightGrid(NamedTuple):
         return scale.expand(shape), zero.expand(shape)
 
     def nearest(self, weight: torch.Tensor) -> torch.Tensor:
-        """The integers, as floats."""
+        """Return the nearest integer for each entry, as a float."""
         scale, zero = self.spread(weight.shape)
         return (
             (weight.detach().float() * (1 / scale)).round_().add_(zero).clamp_(self.low, self.high)
@@ -37,6 +40,7 @@ class WeightGrid(NamedTuple):
 
 
 def weight_grid(observer: Any, weight: torch.Tensor) -> WeightGrid:
+    """Return the grid that `observer` gives this weight: by tensor, by channel or by block."""
     blocks, keeper = [1] * weight.ndim, inner(observer)
     if bits := nncf_bits(observer):
         integers, scale, zero = observer.calculate_qparams(weight.detach())

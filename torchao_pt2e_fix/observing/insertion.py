@@ -45,6 +45,7 @@ class Inserter:
         self.creation_is_hooked = has_create_hooks(model)
 
     def run(self) -> None:
+        """Go through the graph once, and observe each annotated op's inputs and then its output."""
         for node in self.index.nodes:
             if node in self.annotated or node in self.postponed:
                 rewire = functools.partial(self._input_for, node)
@@ -78,6 +79,7 @@ class Inserter:
         return node
 
     def _insert(self, source: Node, observer: torch.nn.Module, after: Node) -> Node:
+        """Attach the observer to the model, and call it on `source` just `after` that node."""
         with self.model.graph.inserting_after(after):
             node = self._call(self._attach(observer, source), source)
         if is_observer(observer):
@@ -86,7 +88,7 @@ class Inserter:
         return node
 
     def _observe_input(self, source: Node, observer: torch.nn.Module, after: Node) -> Node:
-        """The node that runs `observer` on `source`. Consumers that want the same share it."""
+        """Return the node that runs `observer` on `source`. Like consumers share one node."""
         known = self.index.observer_at
         if (placed := self.placed.get((source, after))) is None:
             users = reversed(source.users) if after is source else ()
@@ -99,7 +101,7 @@ class Inserter:
         return node
 
     def _input_for(self, user: Node, argument: Node) -> Node:
-        """What `user` takes in the place of `argument`."""
+        """Return what `user` must take in the place of `argument`, and insert it if it is new."""
         tensor = self.index.tensor(argument)
         edge = (tensor, user)
         if edge in self.writes.direct:
@@ -131,6 +133,7 @@ class Inserter:
         return of_output if own is None else own
 
     def _observe_output(self, node: Node, observer: torch.nn.Module) -> None:
+        """Observe the node's output, and make its unannotated users read the observer's result."""
         users = [user for user in node.users if self.hooked or user not in self.annotated]
         observed = self.outputs[node] = self._insert(node, observer, node)
         if FROM_NODE_KEY in node.meta:

@@ -14,6 +14,7 @@ KEPT_FLOAT = "torchao_pt2e_fix_kept_float"  # in the metadata of each op that lo
 
 
 def write_annotations(nodes: list[Node], specs: SpecBySite, kept_float: set[Node]) -> None:
+    """Replace the nodes' annotations by `specs`, and remove those of the ops in `kept_float`."""
     inputs: dict[Node, dict[Node, Spec]] = defaultdict(dict)
     for site, spec in specs.items():
         if isinstance(site, tuple):

@@ -1,4 +1,4 @@
-"""Where `prepare` guesses, corrects stock's result or ignores an annotation.
+"""Find the places where `prepare` guesses, corrects stock's result or ignores an annotation.
 
 `prepare` turns these into warnings, and `explain` finds them again as findings.
 """
@@ -80,6 +80,7 @@ def _reaches_elements(node: Node, observers: Mapping[EdgeOrNode, Observer]) -> b
 def _ignored_outputs(
     specs: SpecBySite, index: GraphIndex, observers: Mapping[EdgeOrNode, Observer]
 ) -> Iterator[EdgeOrNode]:
+    """Yield the nodes whose output spec gets no observer."""
     for node in filter(specs.__contains__, index.nodes):
         if specs[node] is None or not (
             node in index.observable
@@ -91,6 +92,8 @@ def _ignored_outputs(
 def _ignored_edges(
     resolution: Resolution, index: GraphIndex, observers: Mapping[EdgeOrNode, Observer]
 ) -> Iterator[EdgeOrNode]:
+    """Yield the input edges whose spec gets no observer."""
+
     @functools.cache
     def inputs(user: Node) -> set[Node]:
         return set(map(index.tensor, user.all_input_nodes))
@@ -116,6 +119,7 @@ def _ignored_edges(
 def _channel_axes(
     resolution: Resolution, observers: Mapping[EdgeOrNode, Observer]
 ) -> Iterator[tuple[str, EdgeOrNode]]:
+    """Yield the sites whose observer has another axis than stock's, or than the spec's."""
     dropped = {id(spec) for spec in resolution.distinct_specs if stock_drops_axis(spec)}
     seen = {id(None)}
     spec: QuantizationSpec
@@ -131,6 +135,7 @@ def _channel_axes(
 def _not_float(
     specs: SpecBySite, index: GraphIndex, observers: Mapping[EdgeOrNode, Observer]
 ) -> Iterator[EdgeOrNode]:
+    """Yield one observed site for each integer or boolean tensor that has any."""
     tensors, writes = set(index.not_float), index.writes
     for site in specs:
         if not tensors:
@@ -144,6 +149,7 @@ def _not_float(
 def find_notices(
     grouping: Grouping, observers: Mapping[EdgeOrNode, Observer], index: GraphIndex
 ) -> list[Problem]:
+    """Return one problem for each kind in `MESSAGES` that this model has."""
     resolution, specs = grouping.resolution, grouping.resolution.specs
     found: dict[str, list[EdgeOrNode]] = defaultdict(list)
     found["ring"] += resolution.donors

@@ -1,4 +1,4 @@
-"""From a group's spec to its observer or fake quantize.
+"""Make the observer or the fake quantize for each group, from its spec.
 
 Another library may have put helpers into stock's `prepare` module, to make observers for spec
 classes of its own. Those are honoured.
@@ -41,9 +41,10 @@ _MAP, _CREATE = "_get_obs_or_fq_map", "_create_obs_or_fq_from_qspec"
 
 
 def _arguments(spec: QuantizationSpec | FixedQParamsQuantizationSpec) -> dict[str, object]:
-    """A copy of each field but the constructor.
+    """Return a copy of each field of the spec but its constructor.
 
-    That is called as it is, as in stock: a quantizer may bind the live graph to it.
+    The constructor is called as it is, as in stock, since a quantizer may bind the live graph to
+    it.
     """
     names = [field.name for field in dataclasses.fields(spec)]
     fields = {name: getattr(spec, name) for name in names if name != "observer_or_fake_quant_ctr"}
@@ -75,6 +76,7 @@ def axis_is_ours_to_set(spec: QuantizationSpec) -> bool:
 
 
 def _create_plain(spec: QuantizationSpec) -> torch.nn.Module:
+    """Make the observer of a `QuantizationSpec` as stock does, but with the spec's own axis."""
     arguments, constructor = _arguments(spec), spec.observer_or_fake_quant_ctr
     if isinstance(unwrap(constructor)[0], torch.nn.Module):
         raise TypeError(
@@ -116,7 +118,7 @@ def create_observer(spec: Spec, of_sources: ObserverBySite, is_qat: bool) -> Obs
 
 
 def creation_order(grouping: Grouping) -> list[int]:
-    """The groups, with the derived ones last and each after its sources."""
+    """Return the groups in an order in which each derived one comes after its sources."""
     # A spec stands between its groups and its sources, so that n of each make 2n arcs.
     needs: dict[Hashable, list[Hashable]] = {}
     for group in grouping.owners:
@@ -137,7 +139,7 @@ def creation_order(grouping: Grouping) -> list[int]:
 
 
 def observers_one_by_one(grouping: Grouping, is_qat: bool) -> ObserverBySite:
-    """One observer a group, by site. A constructor that fails is reported with its site."""
+    """Make one observer for each group. If a constructor fails, the error names its site."""
     create = replaced_helpers().get(_CREATE, create_observer)
     made: dict[int, Observer] = {}
     of_sources: ObserverBySite = {}

@@ -1,4 +1,4 @@
-"""What surrounds the grouping in one call of `prepare`: the options, the checks and the edits."""
+"""The parts of `prepare` around the grouping: it applies the options, checks, and inserts."""
 
 from dataclasses import replace
 
@@ -40,7 +40,7 @@ def _ops_in_float(
 
 
 class Planner:
-    """Its methods run in their order here. Only the last changes the graph."""
+    """Serves one call of `prepare`. Its methods run in order, and only the last edits the graph."""
 
     def __init__(
         self,
@@ -56,6 +56,7 @@ class Planner:
         self.unlike: set[str | None] = set()
 
     def checked_specs(self) -> SpecBySite:
+        """Read the specs, and raise if they or the options' patterns are broken."""
         specs, names = checked_specs(self.model), OpIndex(self.model)
         if not makes_own_observers():
             check_classes(specs)
@@ -64,6 +65,7 @@ class Planner:
         return specs
 
     def _without_float_ops(self, resolution: Resolution) -> Resolution:
+        """Remove the specs of the ops that `keep_float` matches."""
         index, options = self.index, self.options
         if not (matching := OpIndex(self.model).ops(options.keep_float)):
             return resolution
@@ -94,6 +96,7 @@ class Planner:
         return resolution, rule
 
     def check(self, grouping: Grouping, observers: ObserverBySite) -> None:
+        """Raise or warn of all that is doubtful, while the graph is still unchanged."""
         self.device = device_of(self.model)
         warn_of(checks.find_doubtful_specs(grouping, observers, self.index))
         warn_of(find_notices(grouping, observers, self.index))
@@ -101,6 +104,7 @@ class Planner:
         warn_of(find_lost_clips(grouping.resolution, self.backend))
 
     def insert(self, grouping: Grouping, observers: ObserverBySite) -> None:
+        """Write the changed annotations back, and put the observers into the graph."""
         if self.kept_float:
             write_annotations(self.index.nodes, grouping.resolution.written, self.kept_float)
         if self.device:

@@ -16,7 +16,7 @@ _FITTED = "torchao_pt2e_fix_has_fitted_ranges"
 
 
 def record_options(prepared: GraphModule, options: Options) -> None:
-    """With the defaults, the metadata stays stock's."""
+    """Record the options in the model, unless they are the defaults."""
     chosen = {
         name: getattr(options, name)
         for name in ("isolate", "exact", "keep_float", "writes", "layout")

@@ -1,4 +1,4 @@
-"""What an observer has seen so far."""
+"""Read an observer: what it has seen, and how it will quantize."""
 
 import math
 from typing import Any
@@ -26,12 +26,13 @@ def calibrated_range(observer: torch.nn.Module) -> Range | None:
 
 
 def is_waiting_for_calibration(observer: torch.nn.Module) -> bool:
+    """Whether the observer finds its scale from data, and has seen none."""
     keeps_a_range = any(hasattr(inner(observer), name) for name in ("min_val", "target_dtype"))
     return keeps_a_range and calibrated_range(observer) is None
 
 
 def dtype_of(observer: torch.nn.Module) -> torch.dtype | None:
-    """What it quantizes to. Affine observers call that `target_dtype`."""
+    """Return the dtype that the observer quantizes to. Affine ones call it `target_dtype`."""
     return getattr(inner(observer), "target_dtype", getattr(observer, "dtype", None))
 
 
@@ -59,22 +60,24 @@ def range_of_grid(observer: torch.nn.Module) -> Range:
 
 
 def rounded(value: torch.Tensor, scale: Any, zero: Any, limits: tuple[int, int]) -> torch.Tensor:
-    """`value` after a quantize and a dequantize op, with their bits. It makes one new tensor."""
+    """Return `value` after a quantize and a dequantize op, bit for bit. It makes one new tensor."""
     return (value * (1 / scale)).round_().clamp_(limits[0] - zero, limits[1] - zero).mul_(scale)
 
 
 def levels_of(observer: torch.nn.Module) -> int:
+    """Return how many different integers the observer quantizes to."""
     low, high = limits_of(observer)
     return high - low + 1
 
 
 def bits_of(observer: torch.nn.Module) -> int:
-    """What an entry takes if it is packed."""
+    """Return the bits that one quantized entry takes if it is packed."""
     dtype = dtype_of(observer) or torch.float32
     return 8 * dtype.itemsize if dtype.is_floating_point else (levels_of(observer) - 1).bit_length()
 
 
 def is_finite(value: object) -> bool:
+    """Whether `value` holds no inf and no NaN. Only a floating-point tensor can."""
     if not isinstance(value, torch.Tensor) or not value.is_floating_point():
         return True
     if value.is_meta or not value.numel():

@@ -1,4 +1,4 @@
-"""Where observers must keep out of the way of in-place writes.
+"""Find the edges on which observers must keep out of the way of in-place writes.
 
 After `convert_pt2e`, and during QAT, an observer's result is a copy. A write to that copy is lost,
 and a copy made before a write is out of date after it.
@@ -56,6 +56,7 @@ def is_quantized(op: Node, specs: SpecBySite) -> bool:
 
 
 def _must_be_protected(storage: Storage, writes: str, specs: SpecBySite) -> bool:
+    """Whether observers must keep out of the way of this memory's writes, under the option."""
     if writes == "buffers":
         return storage.base.op == "get_attr"
     return storage.matters and (
@@ -64,7 +65,10 @@ def _must_be_protected(storage: Storage, writes: str, specs: SpecBySite) -> bool
 
 
 def find_write_edges(index: GraphIndex, writes: str, specs: SpecBySite) -> WriteEdges:
-    """`writes` is the option of that name, and `specs` are resolved."""
+    """Find the edges that must have no observer, and those whose observer must follow a write.
+
+    `writes` is the option of that name, and `specs` have no shared spec left.
+    """
     edges = WriteEdges()
     if index.storages and STOCK_TRACES_BUFFER_WRITES:
         edges.skipped = destinations_from_buffers(index.model)

@@ -1,4 +1,4 @@
-"""Explain a prepared model: where rounding hurts, its groups, and the reasons for them."""
+"""Explain a prepared model: where quantizing hurts, which tensors share an observer, and why."""
 
 from ..sites import Site
 from .advising.advice import FloatSuggestion, WideningSuggestion

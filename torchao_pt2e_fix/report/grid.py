@@ -41,12 +41,15 @@ class Grid:
         )
 
     def width(self, span: Range | None) -> float:
-        """What the steps must cover. Observers always include zero."""
+        """Return the width that the steps must cover. Observers always include zero."""
         low, high = (min(span[0], 0), max(span[1], 0)) if span else (0, 0)
         return 2 * max(-low, high) if self.symmetric else high - low
 
     def lost(self, own: Range | None, shared: Range | None) -> float:
-        """Bits lost by a tensor whose range is `own`. A tensor of zeros is always exact."""
+        """Return the bits that a tensor with the range `own` loses if it gets the range `shared`.
+
+        A tensor of zeros is always exact, and loses none.
+        """
         if not self.width(own) or not self.width(shared):
             return 0.0
         wider = math.log2(self.width(shared) / self.width(own))

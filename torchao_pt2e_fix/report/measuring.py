@@ -36,8 +36,10 @@ _MOST_OPS = 6  # to spell out in a message
 
 
 def _is_erased(part: Part, score: Score) -> bool:
-    """Whether a constant would do as well for what one tensor brought to a cat, as a detector's
-    scores beside its boxes. Channels are not judged: a quiet one cannot be told from an idle one.
+    """Whether this part of an output is so noisy that a constant would do as well.
+
+    That happens to a detector's scores if a cat joins them with its boxes. Single channels are not
+    judged, since a quiet one cannot be told from an idle one.
     """
     whole = Part(part.output)
     low, high = score.signal.ranges[part]
@@ -52,7 +54,7 @@ def find_erased(score: Score) -> list[Part]:
 
 
 def _erased_finding(part: Part, ranking: NoiseRanking, groups: list[Group]) -> Finding:
-    """It names the group that harms the part most."""
+    """Describe an erased part, and name the group that harms it most."""
     signal, output_ops = ranking.simulation.signal, ranking.simulation.reference.output_ops
     setter, ops = None, []
     if ranking.alone:
@@ -73,7 +75,7 @@ def _erased_finding(part: Part, ranking: NoiseRanking, groups: list[Group]) -> F
 
 @contextlib.contextmanager
 def obstacle_noted(replica: Replica) -> Iterator[None]:
-    """A failure to measure becomes the replica's `obstacle`, for the user to read."""
+    """Turn an error in the block into the replica's `obstacle`, which the user will read."""
     try:
         with torch.inference_mode(False), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "must run observer")  # That is the finding no-data.
@@ -90,9 +92,9 @@ def _simulation(replica: Replica, ranges: Ranges) -> Simulation | None:
 
 
 def noise_shares(replica: Replica) -> dict[int, float]:
-    """Each group's part in the noise, as far as it takes to order them for `tune`.
+    """Return each group's share of the noise, exactly enough for `tune` to order them.
 
-    It is empty if `replica` has an obstacle.
+    The result is empty if `replica` has an obstacle.
     """
     with obstacle_noted(replica):
         if simulation := _simulation(replica, record_ranges(replica, calibrate=False)):

@@ -30,7 +30,7 @@ UNKNOWN_SPEC = object()
 
 
 def _annotations(model: GraphModule) -> SpecBySite:
-    """The specs as written. On a copy of a model they name the original's nodes."""
+    """Return the specs as written, naming this model's own nodes even if it is a copy."""
     local = functools.partial(by_name, {node.name: node for node in model.graph.nodes})
     written = {local(s): x for s, x in read_specs(model).items() if isinstance(tensor_of(s), Node)}
     moved = {id(spec): redirected(spec, local) for _, spec in distinct(written)}
@@ -45,7 +45,7 @@ def _resolvable(written: SpecBySite) -> SpecBySite:
 
 
 class PreparedGraph:
-    """`grouping` has the groups that the observers show, with the annotations as their reasons.
+    """A prepared model's groups, as its observers show them, with the annotations as the reasons.
 
     If `model` is a snapshot, `originals` has the user's observer for the id of each of its own.
     """
@@ -72,7 +72,7 @@ class PreparedGraph:
 
     @functools.cached_property
     def kernels(self) -> FusedKernels:
-        """As `keep_float` takes them."""
+        """The fused kernels, which `keep_float` takes whole."""
         return fused_kernels(self.index, self.resolution.specs)
 
     def original(self, observer: torch.nn.Module) -> torch.nn.Module:
@@ -83,6 +83,7 @@ class PreparedGraph:
         return Rule(isolated, self.options.exact, self.edges.__contains__)
 
     def _read_annotated_sites(self) -> None:
+        """Find the observer that each annotated site has in the graph."""
         observer_at = self.index.observer_at
         for site, spec in self.resolution.specs.items():
             carrier = None
@@ -94,7 +95,9 @@ class PreparedGraph:
                 self.observers[site] = observer_at[carrier]
 
     def _place_unobserved_sites(self) -> None:
-        """A tuple, or a buffer being written, has no observer node but can still join others."""
+        """Put in its group each site that has no observer node, such as a tuple or a written
+        buffer.
+        """
         specs = self.resolution.specs
         if all(site in self.observers or spec is None for site, spec in specs.items()):
             return
@@ -107,6 +110,7 @@ class PreparedGraph:
                     self.observers.setdefault(site, known[labels[site]])
 
     def _name_unannotated_observers(self) -> None:
+        """Give a site to each observer that no annotation explains."""
         named = {(tensor_of(site), id(o)) for site, o in self.observers.items()}
         for node, observer in self.index.observer_at.items():
             tensor = self.index.tensor(node)

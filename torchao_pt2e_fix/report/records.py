@@ -35,6 +35,8 @@ REASONS = {
 
 @dataclass(frozen=True)
 class Link:
+    """One reason for which two sites share an observer."""
+
     a: Site
     b: Site
     kind: str  # a key of REASONS
@@ -224,6 +226,7 @@ class Contents:
 
     @property
     def headline(self) -> str:
+        """The first sentences of the summary and of the page: the worst output's figure."""
         if self.sqnr is None and self.batches:
             return "Precision was not measured at the output."
         if self.sqnr is None:
@@ -281,7 +284,7 @@ class Contents:
         )
 
     def noisiest(self, most: int) -> list[Noise]:
-        """The few groups that matter: those that ruin the output, and 2% of the others' noise."""
+        """Return the groups that ruin the output, or that make 2% of the noise."""
         noise = self.noise or []
         others = sum(entry.share for entry in noise if entry.sqnr > 0)
         return [
@@ -289,7 +292,10 @@ class Contents:
         ]
 
     def losses_that(self, cost: bool) -> list[Loss]:
-        """Those that cost the output something, as all may if it was not measured, or the rest."""
+        """Return the losses that cost the output something, or with `cost=False` the others.
+
+        If the noise was not measured, any loss may cost something.
+        """
         losses = [loss for loss in self.losses or () if loss.bits >= 0.05]
         return [x for x in losses if (x.share is None or x.share >= _LEAST_SHARE) == cost]
 

@@ -33,22 +33,31 @@ SiteLike = Node | str | Site | tuple[Node | str, Node | str]
 
 
 class Report(Contents):
-    """Where rounding hurts a prepared model, which of its sites share an observer, and why.
+    """The result of `explain`. Print it for a summary.
+
+    The figures need `inputs`, and are None without them. It stays valid after the model is
+    converted, and can be pickled.
 
     Attributes:
         groups: One for each observer, in graph order.
-        findings: What deserves a look.
-        losses: With `inputs`, the bits that each shared tensor loses, worst first. Otherwise None.
-        sqnr: With `inputs` and `noise`, the signal to noise of all outputs together, in dB.
-            Otherwise None.
-        outputs: Likewise, the dB of each floating-point output by its path. Offsets, masks and
-            fills are no signal here.
-        agreement: Likewise, for each other output, the share of its entries that equal float's.
-        was_uncalibrated: Whether the model had seen no data, and was calibrated on `inputs`.
-        noise: Likewise, each group's part in that noise, worst first.
+        findings: What deserves a look, each with its `kind`, `message` and `sites`.
+        outputs: The signal to noise of each floating-point output in dB, by its path. Only what
+            varies between inputs counts as signal.
+        agreement: For each other output, the share of its entries that equal float's.
+        lowered: Like `outputs`, for the model that `lower` made.
+        lowered_agreement: Like `agreement`, for that model.
+        sqnr: The signal to noise of all outputs together in Python, with their offsets.
+        noise: Each group's share of the noise, worst first.
+        losses: The bits that each tensor loses by sharing an observer, worst first.
+        weights: The bytes of the converted model's weights by dtype, and the largest in float.
         batches: How many batches were used.
         samples: How many inputs they held, along their first axis.
-        weights: The bytes of the converted model's weights by dtype, and the largest in float.
+        was_uncalibrated: Whether the model had seen no data, so that a copy was calibrated.
+
+    Example::
+
+        report = explain(prepared, inputs=batches)
+        print(report.outputs, report.noise[0])
     """
 
     def __init__(
@@ -106,14 +115,42 @@ class Report(Contents):
         return [self._sites[name]] if name in self._sites else self._on_tensor.get(name, [])
 
     def why(self, a: SiteLike, b: SiteLike) -> Chain:
-        """The shortest chain of links from `a` to `b`, or an empty one if they do not share.
+        """Tell why two sites share an observer.
 
-        A node with no output spec, such as a bare input, stands for its annotated edges.
+        Args:
+            a: A node, its name, or a `(producer, consumer)` pair. A node with no output spec,
+                such as a bare input, stands for its annotated edges.
+            b: The same.
+
+        Returns:
+            The shortest chain of links from `a` to `b`. It is empty if they do not share.
+
+        Raises:
+            TypeError: If an argument is no site.
+            ValueError: If the model has no such node or edge.
+
+        Example::
+
+            print(report.why("conv2d", ("relu", "cat")))
         """
         return self._links.chain(self._find(a), self._find(b))
 
     def suggest_isolation(self, threshold: float = LOSSY_BITS) -> Suggestion:
-        """Entries for `Options.isolate` that free the tensors losing over `threshold` bits."""
+        """Find the ops to isolate, so that tensors with small ranges get their own observers.
+
+        Args:
+            threshold: How many bits a tensor may lose to its group's range.
+
+        Returns:
+            A list for `Options.isolate`. Each entry has its `gain` in bits.
+
+        Raises:
+            ValueError: If the report was made without `inputs`, or `threshold` is negative.
+
+        Example::
+
+            options = Options(isolate=report.suggest_isolation())
+        """
         if self.losses is None:
             raise ValueError("This report has no ranges. Call explain(prepared, inputs=batches).")
         if not threshold >= 0:
@@ -130,17 +167,46 @@ class Report(Contents):
         return suggestion
 
     def suggest_float(self, target_db: float) -> FloatSuggestion:
-        """Entries for `Options.keep_float` that bring each output to `target_db`, if any do.
+        """Find the ops to keep in float, so that each output reaches a target.
 
-        It runs the batches again, a few dozen times.
+        This is simulated, and runs the batches a few dozen times.
+
+        Args:
+            target_db: The signal to noise that the worst output should have.
+
+        Returns:
+            A list for `Options.keep_float`, with its `sqnr`, its `added_bytes`, and whether it
+            `reached` the target. If none does, it is the list that comes nearest.
+
+        Raises:
+            ValueError: If the report measured no noise, or was unpickled.
+
+        Example::
+
+            options = Options(keep_float=report.suggest_float(target_db=25))
         """
         with self._running(target_db) as (simulation, noise):
             return suggest_float(simulation, noise, target_db)
 
     def suggest_widening(self, target_db: float) -> WideningSuggestion:
-        """Entries for `MixedQuantizer`'s `widen` that bring each output to `target_db`, if any do.
+        """Find the ops that need 16-bit activations, so that each output reaches a target.
 
-        It measures those ops with 16-bit activations, and runs the batches a few dozen times.
+        This is simulated, and runs the batches a few dozen times.
+
+        Args:
+            target_db: The signal to noise that the worst output should have.
+
+        Returns:
+            A list for `MixedQuantizer`'s `widen`, with its `sqnr` and whether it `reached` the
+            target. `ceiling` is the figure with all activations in 16 bits.
+
+        Raises:
+            ValueError: If the report measured no noise, was unpickled, or is of a model whose
+                convs QAT has fused with norms.
+
+        Example::
+
+            quantizer = MixedQuantizer(narrow, wide, widen=report.suggest_widening(25))
         """
         with self._running(target_db) as (simulation, noise):
             if find_fused(simulation.prepared.model):
@@ -163,26 +229,42 @@ class Report(Contents):
         self._simulation.forget_weights()
 
     def noise_by_module(self, depth: int | None = None) -> list[sums.Share]:
-        """The noise summed over the first `depth` names of each module path, most first.
+        """Sum the noise by module.
 
-        By default a path ends at its first number, which gives the model's repeated layers.
+        Args:
+            depth: How many names of each module path count. By default a path ends at its first
+                number, which gives the model's repeated layers.
+
+        Returns:
+            Each module's share, the largest first.
+
+        Raises:
+            ValueError: If `depth` is not a whole number of 1 or more.
+
+        Example::
+
+            print(*report.noise_by_module(depth=2), sep="\\n")
         """
         return sums.by_module(self.noise or [], depth)
 
     def noise_by_kind(self) -> list[sums.Share]:
-        """The noise summed by op and module, with repeated layers taken together, most first."""
+        """Sum the noise by kind of op, with the model's repeated layers taken together.
+
+        Returns:
+            Each kind's share, the largest first, such as "40% linear in layers.*.mlp.down".
+        """
         return sums.by_kind(self.noise or [])
 
     def to_text(self, depth: int | None = None) -> str:
-        """What `print` shows. `depth` is as for `noise_by_module`."""
+        """Return the summary that `print` shows. `depth` is as for `noise_by_module`."""
         return summary.to_text(self, depth)
 
     def to_json(self, depth: int | None = None) -> str:
-        """The report as JSON text, in the format of docs/report-format.md."""
+        """Return the report as JSON text, in the format of docs/report-format.md."""
         return serial.to_json(self, depth)
 
     def to_dot(self, group: Group | int) -> str:
-        """One group, or the group with that index, in Graphviz's DOT language."""
+        """Return a picture of one group, given as itself or by its index, for Graphviz."""
         if not isinstance(group, Group):
             if group not in range(len(self.groups)):
                 raise ValueError(
@@ -193,7 +275,7 @@ class Report(Contents):
         return dot.to_dot(group)
 
     def to_html(self, depth: int | None = None) -> str:
-        """One self-contained page."""
+        """Return the report as one self-contained web page."""
         isolation = None if self.losses is None else str(self.suggest_isolation())
         return page.to_html(self, isolation, depth)
 
@@ -209,6 +291,7 @@ class Report(Contents):
 
 
 def _verdict(before: float | None, after: float | None) -> str:
+    """Say whether the isolation helps the output."""
     if before is None or after is None:
         return "This was not checked against the output."
     change = f"it goes from {show_decibels(before)} to {show_decibels(after)}"

@@ -17,8 +17,11 @@ _LARGEST = 5
 def _stored_as(
     attribute: Node, index: GraphIndex, constants: Constants
 ) -> set[tuple[torch.dtype, int]]:
-    """Each dtype, with its bits. Convert folds each observer that gets the tensor, or a constant
-    that is made of it."""
+    """Return each dtype, with its bits, in which the converted model will store this attribute.
+
+    Convert stores a quantized copy for each observer that gets it, or a constant that is made of
+    it.
+    """
     own = ops.attribute(attribute).dtype
     if attribute not in constants:
         return {(own, 8 * own.itemsize)}
@@ -37,6 +40,7 @@ def _stored_as(
 
 
 def weigh(index: GraphIndex) -> Weights:
+    """Count the bytes that the converted model's tensors will take."""
     constants, sizes = Constants(index.model, index.storages), {}
     for node in index.model.graph.find_nodes(op="get_attr"):
         if isinstance(tensor := ops.attribute(node), torch.Tensor):

@@ -41,6 +41,7 @@ class _PatternLedger(Watcher):
 
 
 def start(settings_json: str) -> None:
+    """Install our steps in this process, with the settings that `__main__` has passed on."""
     settings = json.loads(settings_json)
     options = Options(**{name: settings[name] for name in (*PATTERN_OPTIONS, "exact")})
     install(options)

@@ -38,6 +38,7 @@ def _path_of(model: GraphModule) -> str | None:
 
 
 def _keep_batch(model: GraphModule, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+    """Keep a copy of the arguments, if this is one of the model's first few calls."""
     if torch.compiler.is_compiling() or not (path := _path_of(model)):
         return
     recording = _recordings.setdefault(path, _Recording(model))
@@ -70,6 +71,8 @@ def _write(path: str, model: GraphModule, batches: list[tuple[object, ...]] | No
 
 
 class Reporter(Watcher):
+    """Writes a first report when a model is prepared, and a measured one before it is converted."""
+
     def __init__(self, path: Path, first_pid: int) -> None:
         self.path, self.first_pid = path, first_pid
         self.paths: dict[int, list[str]] = {}  # by process, since a fork inherits this object

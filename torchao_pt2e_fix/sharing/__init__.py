@@ -1,1 +1,4 @@
-"""Which sites share an observer: annotations in, one `Grouping` out. It never edits the graph."""
+"""Decide which sites share an observer. Annotations go in, and one `Grouping` comes out.
+
+Nothing here edits the graph. docs/sharing.md has the rules.
+"""

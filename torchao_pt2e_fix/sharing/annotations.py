@@ -61,7 +61,7 @@ def references(spec: Spec) -> Sequence[EdgeOrNode]:
 
 
 def redirected(spec: Spec, move: Callable[[EdgeOrNode], EdgeOrNode]) -> Spec:
-    """`spec`, naming `move(site)` wherever it names a site."""
+    """Return a spec like this one that names `move(site)` wherever this one names a site."""
     if isinstance(spec, SharedQuantizationSpec):
         return SharedQuantizationSpec(move(spec.edge_or_node))
     if isinstance(spec, DerivedQuantizationSpec):
@@ -70,7 +70,7 @@ def redirected(spec: Spec, move: Callable[[EdgeOrNode], EdgeOrNode]) -> Spec:
 
 
 def distinct(specs: SpecBySite) -> Iterable[tuple[EdgeOrNode, Spec]]:
-    """One site for each spec object. Quantizers put one object on many sites."""
+    """Return each spec object once, with one of its sites. Quantizers put one on many sites."""
     return {id(item[1]): item for item in specs.items()}.values()
 
 
@@ -190,7 +190,7 @@ def unwrap(constructor: object) -> tuple[object, dict[str, object]]:
 
 
 def fields_key(spec: Spec) -> Hashable:
-    """Equal for specs that agree on the fields that an implicit link compares."""
+    """Return a key that is equal for specs that agree on the fields that implicit links compare."""
     values = [getattr(spec, name, ...) for name in COMPARED_FIELDS]
     # A tensor compares by value but hashes by identity, and a list has no hash.
     values = [v.tolist() if hasattr(v, "tolist") else v for v in values]
@@ -209,7 +209,10 @@ def _value_key(value: object) -> Hashable:
 
 
 def constructor_key(spec: Spec) -> Hashable:
-    """Equal for specs whose observers are built alike, even by two calls of `with_args`."""
+    """Return a key that is equal for specs whose observers are built alike.
+
+    That holds even if their constructors come from two calls of `with_args`.
+    """
     if isinstance(spec, DerivedQuantizationSpec):
         return _value_key(spec.derive_qparams_fn)
     return _value_key(getattr(spec, "observer_or_fake_quant_ctr", None))

@@ -45,8 +45,10 @@ _CLIPS_LOWER = (
 
 
 def fused_clips(resolution: Resolution, backend: Backend) -> dict[Node, Bounds]:
-    """Those that the backend deletes, with the bounds that it assumes of their ranges. They have an
-    observer after them, and none before."""
+    """Return the clips that the backend deletes, with the bounds that it assumes of their ranges.
+
+    Such a clip has an observer after it, and none before it.
+    """
     specs, clips = resolution.specs, {}
     for clip in specs if backend.deleted_clips else ():
         if isinstance(clip, Node) and ops.plain_name(clip) in backend.deleted_clips and specs[clip]:
@@ -62,7 +64,7 @@ def fused_clips(resolution: Resolution, backend: Backend) -> dict[Node, Bounds]:
 def sites_around(
     clips: list[Node], resolution: Resolution, rule: Rule, is_safe: Callable[[Node], bool]
 ) -> set[EdgeOrNode]:
-    """The clips, with all that they can share with and have only safe tensors in their groups."""
+    """Return the sites that may share with these clips, because all their tensors are safe."""
     # An op such as cat needs one scale for several tensors. Those links must stay.
     tied = nx.utils.UnionFind(resolution.specs)
     on_one_tensor = rule.agreeing(resolution.specs)
@@ -77,6 +79,8 @@ def sites_around(
     for sites in on_one_tensor:
         for site in sites:
             links[tied[site]].append(sites)
+    # Spread from the clips over the optional links, one tied set at a time. A set with an unsafe
+    # tensor is left out whole, and the search does not go on through it.
     found: set[EdgeOrNode] = set()
     worklist: list[EdgeOrNode] = list(clips)
     while worklist:
@@ -112,7 +116,7 @@ def sides_of_clips(
 def present_sides(
     index: GraphIndex, resolution: Resolution, rule: Rule, backend: Backend
 ) -> dict[EdgeOrNode, Hashable]:
-    """`sides_of_clips`, with the bounds that follow from the graph alone."""
+    """Call `sides_of_clips` with the bounds that follow from the graph alone."""
     known = find_bounds(index) if backend.deleted_clips else {}
 
     def test_for(bounds: Bounds) -> Callable[[Node], bool]:

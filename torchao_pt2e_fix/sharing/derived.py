@@ -34,6 +34,8 @@ _Labels = tuple[_Label, ...]  # those of a derived spec's sources
 
 
 class _Closure:
+    """Links derived specs until no further link follows from those that were made."""
+
     def __init__(
         self, resolution: Resolution, rule: Rule, parents: dict[EdgeOrNode, EdgeOrNode]
     ) -> None:
@@ -68,6 +70,7 @@ class _Closure:
                 del implicit.askers[1:], implicit.offered[1:]  # One of each stands for the rest.
 
     def _merge(self, a: EdgeOrNode, b: EdgeOrNode) -> None:
+        """Unite two groups, and queue the derived specs whose sources thereby get a new label."""
         fewer, more = sorted(map(self._label, (a, b)), key=lambda label: len(label.dependents))
         if union(a, b, self.parents, self.ordering):
             self.labels[find_root(a, self.parents)] = more

@@ -23,7 +23,7 @@ def with_their_weights(ops: set[Node], edges: Iterable[Edge]) -> set[Node]:
 def _removed_sites(
     resolution: Resolution, ops: set[Node], other_sites: dict[Node, list[EdgeOrNode]]
 ) -> set[EdgeOrNode]:
-    """The sites of `ops`, and those that derive from a tensor that has no spec left."""
+    """Return the sites of `ops`, and those that derive from a tensor that has no spec left."""
     removed = {site for site in resolution.specs if op_of(site) in ops}
     # An output can share with a None spec, but cannot own one.
     removed |= {x for x, spec in resolution.specs.items() if spec is None and isinstance(x, Node)}

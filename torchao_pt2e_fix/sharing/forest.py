@@ -38,6 +38,7 @@ def ordering_map(sites: Collection[EdgeOrNode]) -> dict[EdgeOrNode, int]:
 
 
 def find_root(site: EdgeOrNode, shared_with_map: dict[EdgeOrNode, EdgeOrNode]) -> EdgeOrNode:
+    """Return the root of the site's tree, and shorten the path to it on the way."""
     parent = shared_with_map[site]
     while (grandparent := shared_with_map[parent]) is not parent:
         shared_with_map[site] = grandparent  # Later searches are shorter.

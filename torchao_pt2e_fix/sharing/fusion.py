@@ -20,8 +20,12 @@ from .annotations import SpecBySite
 
 
 def _inner_edges(edges: list[Edge], specs: SpecBySite, borders: list[EdgeOrNode]) -> Iterable[Edge]:
-    """A kernel starts at an op with one of the `borders` on an input, and no spec on its output. It
-    goes on along the edges with no spec, up to an op with a border. The `edges` are in order."""
+    """Yield the edges that lie inside fused kernels. `edges` must be in graph order.
+
+    A kernel starts at an op with one of the `borders` on an input, and no spec on its output. It
+    goes on along the edges with no spec, up to an op with a border. A forward pass finds the edges
+    that follow a start, and a backward pass keeps those that also lead to an end.
+    """
     after_a_start = {site[1] for site in borders if isinstance(site, tuple)}
     unobserved = []
     for tensor, user in edges:
@@ -56,8 +60,11 @@ class FusedKernels:
 
 
 def fused_kernels(index: GraphIndex, *annotations: SpecBySite) -> FusedKernels:
-    """Only a static spec on an activation is the border of a kernel. A layer with no more than a
-    rounded weight, or a dynamic input, gives a float result by itself."""
+    """Find the fused kernels of a graph, under one or more annotations of it.
+
+    Only a static spec on an activation is the border of a kernel. A layer with no more than a
+    quantized weight, or a dynamic input, gives a float result by itself.
+    """
     constants = independent_of_inputs(index)
 
     def borders(specs: SpecBySite) -> list[EdgeOrNode]:

@@ -120,6 +120,7 @@ class Grouping:
 
 
 def group_sites(resolution: Resolution, rule: Rule) -> Grouping:
+    """Unite the linked sites, and return their groups."""
     specs, ordering = resolution.specs, resolution.ordering
     parents = {site: site for site in specs}
 

@@ -74,7 +74,7 @@ class Rule:
         return [sites for sites in sets.values() if len(sites) > 1]
 
     def links(self, first: Iterable[EdgeOrNode], second: Iterable[EdgeOrNode]) -> ImplicitLinks:
-        """The links that sites of `first` ask of sites of `second`. All of their specs agree."""
+        """Return the implicit links from `first` to `second`. All their specs agree."""
         return ImplicitLinks(
             [site for site in first if isinstance(site, tuple) and allows_sharing(site)],
             [site for site in second if not isinstance(site, tuple) or self.is_wired(site)],

@@ -30,6 +30,7 @@ _KEEP_THE_SIGN = {"add", "mul", "div", "mean", "sum", "amax", "amin", "maximum",
 
 
 def older_kernels(edges: list[Edge], *annotations: SpecBySite) -> FusedKernels:
+    """Find the fused kernels as release 0.5 did, for which any spec was a border."""
     sites = [[site for site, spec in specs.items() if spec is not None] for specs in annotations]
     return FusedKernels(edges, list(zip(annotations, sites, strict=True)))
 
@@ -45,6 +46,7 @@ def _keeps_the_sign(node: Node) -> bool:
 
 
 def _non_negative(index: GraphIndex) -> set[Node]:
+    """Return the tensors that release 0.5 took to be never negative."""
     found: set[Node] = set()
     for node in index.nodes:
         name = ops.plain_name(node)

@@ -25,7 +25,7 @@ _ROUNDING = 2**-10  # An average of values at a bound may pass it by so much of 
 
 
 def _trial_tensor(like: torch.Tensor, bounds: Bounds, trial: int, position: int) -> torch.Tensor:
-    """In the first four trials all of an operand is at one end. The others mix all sizes."""
+    """Make a trial operand. The first four trials put all entries at one end, and the rest mix."""
     low, high = bounds
     if not like.dtype.is_floating_point:
         low, high = (-100, 100) if like.dtype.is_signed else (0, 100)
@@ -41,7 +41,7 @@ def _trial_tensor(like: torch.Tensor, bounds: Bounds, trial: int, position: int)
 
 
 class BoundsChecker:
-    """It looks at an op only when it is asked, and then only once."""
+    """Tells whether a tensor stays within `bounds`. It tries each op at most once, on demand."""
 
     def __init__(self, index: GraphIndex, bounds: Bounds) -> None:
         self.bounds, self.constants = bounds, Constants(index.model, index.storages)
@@ -92,6 +92,7 @@ class BoundsChecker:
 
     @torch.no_grad()
     def _passes(self, node: Node, bounded: Container[Node]) -> bool:
+        """Whether the op's results stay within the bounds, if the `bounded` operands do."""
         given, operands = ops.arguments(node), node.all_input_nodes
         indices = ops.nodes_in([given.get("index"), given.get("indices")])
         examples = tree_leaves([x.meta.get("val") for x in operands if x not in self.known])

@@ -47,7 +47,10 @@ def _is_float(node: Node) -> bool:
 
 
 def find_addresses(index: GraphIndex) -> dict[Node, str]:
-    """The same before and after `prepare`. Inputs, and ops on sizes and indices, have none."""
+    """Return each op's address, which is the same before and after `prepare`.
+
+    Inputs have none, nor do ops on sizes and indices.
+    """
     addresses: dict[Node, str] = {}
     counts = Counter[tuple[str, str, str]]()
     last_layer: dict[str, str] = {}  # for each module, as a path from there
@@ -92,7 +95,7 @@ class OpIndex:
         return dict(nodes)
 
     def portable(self, name: str) -> str:
-        """A node's address. An input has none, and keeps its name, as any other pattern does."""
+        """Return the address of the node so named. Any other name is returned as it is."""
         nodes = (node for node in self._named.get(name, ()) if node.name == name)
         return next((self._addresses.get(node, name) for node in nodes), name)
 
@@ -114,7 +117,9 @@ class OpIndex:
         return sorted(name[::-1] for name in self._named)
 
     def _nodes(self, pattern: str) -> list[Node]:
-        """Only a pattern that looks like an address, and matches nothing else, is taken for one."""
+        """Return the nodes that match. A pattern is taken for an address only if no name matches
+        it.
+        """
         if (names := self._names(pattern)) or not is_address(pattern):
             return [node for name in names for node in self._named[name]]
         if pattern in self._at_address:
@@ -138,7 +143,7 @@ class OpIndex:
         return {node for pattern in patterns for node in self._nodes(pattern)}
 
     def why_unmatched(self, option: str, pattern: str) -> str | None:
-        """What to say if the pattern matches nothing."""
+        """Return a message for a pattern that matches nothing, or None if it matches."""
         if self._nodes(pattern):
             return None
         if is_address(pattern):
@@ -148,7 +153,7 @@ class OpIndex:
         return f"{start} {nearest(pattern, self._named)}"
 
     def require(self, option: str, patterns: Iterable[str]) -> None:
-        """Raise if a pattern matches nothing. Another export may lack an op, so that only warns."""
+        """Raise if a pattern matches nothing. An address only warns, since exports differ."""
         absent = []
         for pattern in (pattern for pattern in patterns if not self._nodes(pattern)):
             lacks_its_module = module_in(pattern) and not self._names(module_in(pattern))
@@ -160,8 +165,7 @@ class OpIndex:
             Problem("pattern-unused", f"{self.why_unmatched(option, absent[0])}{more}").warn()
 
     def fitted(self, options: Options) -> tuple[Options, dict[tuple[str, str], str]]:
-        """`options` without the patterns that match nothing here, and what to say of each of those,
-        by option and pattern."""
+        """Return `options` without the patterns that match nothing here, and a message for each."""
         unmatched = {
             (option, pattern): message
             for option in PATTERN_OPTIONS

@@ -99,6 +99,7 @@ class _Adoption:
         self.earliest: dict[Node, int] = {}  # Only a tensor's earliest site is worth offering.
 
     def run(self, fallback: Spec) -> None:
+        """Take the best offers first. A ring that adopts then offers its spec to the next."""
         for site in self.resolution.specs:
             self._offer(site)
         self._take_offers()
@@ -108,6 +109,7 @@ class _Adoption:
                 self._take_offers()
 
     def _offer(self, site: EdgeOrNode) -> None:
+        """Offer the site's spec to the rings on its tensor, and to those at its op."""
         spec, ordinal = self.resolution.specs[site], self.resolution.ordering[site]
         if spec is None or isinstance(spec, SharedQuantizationSpec | DerivedQuantizationSpec):
             return
@@ -155,7 +157,10 @@ class _Adoption:
 
 
 def resolve(written: SpecBySite, fallback: Spec = None) -> Resolution:
-    """Find each site's spec. `fallback` is for a ring with none nearby."""
+    """Replace each shared spec by the spec that it leads to.
+
+    `fallback` is for a ring that has no spec nearby to adopt.
+    """
     shared = {
         site: spec.edge_or_node
         for site, spec in written.items()

@@ -43,7 +43,10 @@ def _show(line: str) -> None:
 
 
 def _search_for_a_recipe(search: TrialSearch, evaluator: Evaluator, finals: Finals) -> bool:
-    """Search, and judge the winner, until one passes. Returns whether the trials ran out."""
+    """Search and judge the winner, again and again until one passes.
+
+    Return whether the trials ran out.
+    """
     finalist, is_spent = search.trial(()), len(search.trials) == search.max_trials
     if is_spent:
         return True
@@ -132,7 +135,9 @@ def tune(
     widen_io: bool = False,
     fit_ranges: bool = False,
 ) -> Tuned:
-    """Find the cheapest recipe whose model scores within `max_drop` of the float one.
+    """Find the cheapest set of ops to keep in float or to widen, so that a score meets a target.
+
+    Such a set is a *recipe*. Each one that is tried is really prepared, calibrated and converted.
 
     Args:
         exported: What `prepare_pt2e` takes. It is left unchanged.
@@ -142,16 +147,31 @@ def tune(
         max_drop: How far the score may fall below the float model's, in its own unit.
         wide: The quantizer that the ops of a recipe get. Without it they stay in float.
         lower: Turns a converted model into what ships, in a form that `score` can call. The plain
-            model and a few finalists are lowered, and then only those scores count.
+            model and a few finalists are lowered, and then only those scores count. If lowering
+            harms a layer, it is found as by `explain`, and is part of every recipe.
         cost: Gets a finalist that passes, lowered if there is `lower`, and returns a number, such
             as a latency. The lowest wins.
         max_trials: The most recipes to try.
         options: For each `prepare_pt2e`. A recipe is added to their `keep_float`.
         progress: Whether to print a line on stderr for each trial.
-        fit_weights: Whether to fit the weights' rounding to `batches`, once, before any remedy.
+        fit_weights: Whether to fit the weights' integers to `batches`, once, before the search.
         widen_io: Whether `wide` may change the types of the model's inputs and outputs.
+        fit_ranges: Whether to try `fit_ranges` first. Its ranges are kept if `score` rises.
 
-    If it is interrupted or `score` raises, it warns and returns the best of the finished trials.
+    Returns:
+        A `Tuned`, with the converted `model`, its `recipe`, and whether it `reached` the target. If
+        the search is interrupted or `score` raises, it is the best so far, with a warning.
+
+    Raises:
+        TypeError: If an argument has the wrong type, or a quantizer cannot be copied.
+        ValueError: If no weight is quantized, if the float model gives random results, or if
+            `score` rises as the model gets worse.
+        RuntimeError: If `score` fails on the float or the plain model, or nothing can be lowered.
+
+    Example::
+
+        tuned = tune(exported, quantizer, batches, score=accuracy, max_drop=0.01, lower=to_pte)
+        print(tuned)
     """
     checks.check_export(exported)
     checks.check_function("score", score, "a number")

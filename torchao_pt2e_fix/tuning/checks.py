@@ -21,7 +21,7 @@ from ..sites import describe
 
 
 class SetupError(ValueError):
-    """No recipe can fix this, so it ends the search with no result."""
+    """Raised for a mistake that no recipe can fix. It ends the search with no result."""
 
 
 def as_number(value: object) -> object:
@@ -71,6 +71,7 @@ def check_quantizer(name: str, quantizer: object) -> None:
 
 @torch.no_grad()
 def check_repeatable(model: GraphModule, batches: Batches) -> None:
+    """Raise if the float model gives different results for the same batch."""
     restorer, results, batch = StateRestorer(GraphIndex(model)), [], next(iter(batches))
     for seed in range(2):
         with restorer.buffers_restored(), random_state_restored(seed):
@@ -90,7 +91,7 @@ def check_repeatable(model: GraphModule, batches: Batches) -> None:
 
 
 def _always_draws(node: Node) -> bool:
-    """torch also tags as random the ops that draw only in train mode."""
+    """Whether a random op draws in eval mode too. torch also tags dropouts as random."""
     return ops.arguments(node).keys().isdisjoint(("train", "training", "dropout_p"))
 
 
@@ -117,7 +118,7 @@ def why_never_quantized(prepared: GraphModule, layers: Iterable[Node]) -> str:
 
 
 def check_something_is_quantized(prepared: GraphModule, layers: Iterable[Node]) -> None:
-    """A model with convs or linears must have a rounded weight, if only an embedding's."""
+    """Raise if a model with convs or linears has no quantized weight, not even an embedding's."""
     layers = list(layers)
     for graph in ops.graphs_of(prepared):
         index = GraphIndex(graph)
@@ -129,6 +130,6 @@ def check_something_is_quantized(prepared: GraphModule, layers: Iterable[Node]) 
             if not layers or is_weight or is_matrix:
                 return
     raise SetupError(
-        f"The quantizer quantizes {'no weight' if layers else 'nothing'} in this model, so there is "
-        f"nothing to tune. {why_never_quantized(prepared, layers)}"
+        f"The quantizer quantizes {'no weight' if layers else 'nothing'} in this model, so there "
+        f"is nothing to tune. {why_never_quantized(prepared, layers)}"
     )

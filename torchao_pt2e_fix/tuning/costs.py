@@ -1,4 +1,4 @@
-"""What the convs and linears of a model take, in bytes and in multiply-adds, and what remedies cost.
+"""Count the bytes and the multiply-adds of a model's layers, and price the remedies.
 
 A remedy's *price* is the share by which it grows the plain model's weights, plus the share of the
 model's work that it takes out of the narrow kernels.
@@ -42,7 +42,7 @@ def _tensor_of(node: Node) -> torch.Tensor | None:
 
 
 def _shape(node: Node) -> list[int]:
-    """A size that depends on the data counts as 1."""
+    """Return the node's shape at export. A size that depends on the data counts as 1."""
     return [example_size(size) or 1 for size in getattr(_tensor_of(node), "shape", ())]
 
 
@@ -67,7 +67,7 @@ def _layer(node: Node, index: GraphIndex) -> Layer:
 
 
 def layers_of(prepared: GraphModule) -> dict[Node, Layer]:
-    """Those in subgraphs too."""
+    """Return the model's convs and linears with their sizes, those in subgraphs too."""
     indices = [GraphIndex(x) for x in ops.graphs_of(prepared)]
     return {
         node: _layer(node, index)
@@ -78,7 +78,7 @@ def layers_of(prepared: GraphModule) -> dict[Node, Layer]:
 
 
 def _bytes(tensor: torch.Tensor, user: Node) -> int:
-    """Integers count by the bits that their range needs, since backends pack them."""
+    """Return the tensor's bytes. Integers count by their bits, as backends pack them."""
     if ops.is_dequantize(user) and _tensor_of(user.all_input_nodes[0]) is tensor:
         low, high = quant_range_of(user)
         if low is not None and high is not None:
@@ -87,7 +87,10 @@ def _bytes(tensor: torch.Tensor, user: Node) -> int:
 
 
 def _weight_bytes(converted: GraphModule) -> int:
-    """A table that is tied to a layer counts twice, since a delegate keeps a copy of its own."""
+    """Return the bytes of all the model's tensors.
+
+    A table that is tied to a layer counts twice, since a delegate keeps a copy of its own.
+    """
     sizes = {}
     for node in converted.graph.find_nodes(op="get_attr"):
         if (tensor := _tensor_of(node)) is not None:
@@ -111,7 +114,10 @@ def cost_of(layers: list[Layer], converted: GraphModule) -> Cost:
 def _prices(
     ops: Iterable[Node], layers: dict[Node, Layer], wide: Mapping[str, Layer] | None, size: int
 ) -> dict[Node, float]:
-    """`wide` has the layers with all ops wide, or is None if the remedy is float."""
+    """Return the price of treating each op.
+
+    `wide` has the layers as they are with all ops wide, or is None if treated ops go to float.
+    """
     work, added_bytes = {}, defaultdict[Node, float](float)
     for op in ops:
         work[op] = _WORK_OF_AN_ENTRY * entries_of(op)
@@ -124,7 +130,7 @@ def _prices(
 
 
 def rank(replica: Replica, wide: Mapping[str, Layer] | None, size: int) -> RemedyOrder:
-    """`replica` is of the plain model, whose weights take `size` bytes."""
+    """Order the remedies for the plain model in `replica`, whose weights take `size` bytes."""
     prepared, layers = replica.prepared, layers_of(replica.prepared.model)
     shares, narrow = noise_shares(replica), {op for op in layers if layers[op].is_narrow}
     noise = {group: shares.get(group, 0) if shares else 1 for group in prepared.grouping.owners}

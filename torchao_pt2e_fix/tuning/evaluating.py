@@ -35,7 +35,10 @@ from .scoring import Scorer, allow_eval
 
 
 class Evaluator:
-    """The plain model, with no recipe, must come first. It shows what there is to remedy."""
+    """Makes and scores the model of each recipe.
+
+    The plain model, which has an empty recipe, must come first. The ranking is made from it.
+    """
 
     def __init__(
         self,
@@ -79,6 +82,7 @@ class Evaluator:
         return model
 
     def _examine_plain(self, prepared: GraphModule, layers: dict[Node, Layer]) -> None:
+        """Check the plain model, keep a replica of it for the ranking, and fit its weights."""
         check_something_is_quantized(prepared, layers)
         in_float = [node for node, layer in layers.items() if not layer.is_narrow]
         if hidden := [node for node in in_float if node.graph is not prepared.graph]:
@@ -109,11 +113,12 @@ class Evaluator:
         return f"The fitted ranges take the score from {before:.6g} to {after:.6g}, and {verdict}."
 
     def replayable(self, trial: Trial) -> Trial:
-        """With the recipe that gives the same model outside `tune`."""
+        """Return the trial with the recipe that gives the same annotations outside `tune`."""
         keeps_io = frozenset(trial.recipe) in self.keep_io
         return dataclasses.replace(trial, recipe=[*trial.recipe, NARROW_IO]) if keeps_io else trial
 
     def convert(self, recipe: Recipe) -> tuple[GraphModule, Cost]:
+        """Prepare, calibrate and convert the model with this recipe."""
         gc.collect()  # A graph is full of cycles, so only this frees the last trial's model.
         prepared = calibrate(self._prepared(recipe), self.batches)
         apply_ranges(prepared, self.ranges)
@@ -129,7 +134,9 @@ class Evaluator:
         return allow_eval(model), cost_of(list(layers.values()), model)
 
     def evaluate(self, recipe: Recipe) -> tuple[Trial, GraphModule | None]:
-        """A recipe that cannot be converted is a trial that fails. The plain model must convert."""
+        """Convert and score a recipe. One that cannot be converted fails, unless it is the empty
+        one.
+        """
         start = time.perf_counter()
         try:
             model, cost = self.convert(recipe)
@@ -150,5 +157,5 @@ def describe_model(recipe: Sized) -> str:
 
 
 def _unused(quantizer: Quantizer) -> Quantizer:
-    """Some quantizers annotate only once, and some keep each graph that they have seen."""
+    """Return a fresh copy of the quantizer. Some annotate only once, and some keep each graph."""
     return quantizer if isinstance(quantizer, ReplayingQuantizer) else copy.deepcopy(quantizer)

@@ -32,7 +32,10 @@ class Finalist(NamedTuple):
 
 
 class Finals:
-    """Without `lower` and `cost`, a finalist is just a trial."""
+    """Lowers and measures the finalists, and keeps the best.
+
+    Without `lower` and `cost`, a finalist is just a trial.
+    """
 
     def __init__(
         self,
@@ -111,9 +114,11 @@ class Finals:
         return not trial.error and self.is_reached(trial)
 
     def correct_the_search(self, failed: Trial) -> None:
-        """Aim where that trial's drop in Python, shrunk in proportion, would have been enough.
+        """Raise the search's target, after a trial that passed in Python failed once lowered.
 
-        If Python shows no drop, or that fails again, only the price can lead to more remedy.
+        The new target is that trial's drop in Python, shrunk by the factor by which the lowered
+        model missed. If Python shows no drop, or this fails again, the least price of a recipe
+        rises instead.
         """
         search, in_float = self.search, self.scorer.float_score
         failed = search.trials[frozenset(failed.recipe)]
@@ -134,6 +139,7 @@ class Finals:
         return [x for x in self.search.candidates() if frozenset(x.recipe) not in self.judged]
 
     def compare_by_cost(self) -> None:
+        """Judge a few more recipes that pass, so that the user's `cost` can choose among them."""
         if not self.cost:
             return
         passing = [trial for trial in self.waiting() if self.search.is_success(trial)]
@@ -144,6 +150,7 @@ class Finals:
             self.judge(all_wide)
 
     def winner(self) -> Finalist:
+        """Return the best finalist. A lowered model with a state is made afresh."""
         if self.best and (self.lower or self.is_reached(self.best.trial)):
             trial, model, _ = self.best
             if self.lower and StateRestorer(GraphIndex(model)).buffers:

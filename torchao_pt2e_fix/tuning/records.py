@@ -81,7 +81,11 @@ class Trial:
 
 @dataclass(frozen=True, repr=False)
 class Tuned:
-    """The cheapest finalist that met the target or, if none did, the one with the best score."""
+    """The result of `tune`. Print it for a summary.
+
+    It describes the cheapest finalist that met the target or, if none did, the one with the best
+    score. docs/tuning.md explains each field.
+    """
 
     model: GraphModule  # converted, and ready to lower
     reached: bool
@@ -108,10 +112,10 @@ class Tuned:
         measured = "" if self.measured_cost is None else f"{self.measured_cost:.6g} as measured; "
         lines = [
             f"{'Reached' if self.reached else 'Not reached'}: {whose} is {self.score:.6g}, with "
-            f"{self.float_score:.6g} in float and {plain.shipped_score:.6g} with the plain quantizer.",
+            f"{self.float_score:.6g} in float and {plain.shipped_score:.6g} with no recipe.",
             f"{self.parameter}={self.recipe[:_SHOWN]}" + (f" and {more} more" if more > 0 else ""),
             f"Cost: {measured}{self.cost}.",
-            f"With the plain quantizer: {plain.cost}.",
+            f"With no recipe: {plain.cost}.",
             *([f"With all of wide: {self.all_wide.outcome()}."] if self.all_wide else []),
             f"{len(self.trials)} trial{'s' * (len(self.trials) > 1)}. {self.reason}",
             "The recipe was chosen by this score, so check it on other data.",

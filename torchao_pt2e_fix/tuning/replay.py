@@ -15,7 +15,10 @@ from ..observing.copying import copy_metadata, copy_model, metadata_of
 
 
 def can_replay(model: GraphModule, quantizer: Quantizer) -> bool:
-    """Not if `prepare` goes back to the quantizer: for a subgraph, a write or the observers."""
+    """Whether one run of the quantizer can serve all trials.
+
+    It cannot if `prepare` goes back to the quantizer: for a subgraph, a write or the observers.
+    """
     callback = getattr(type(quantizer), "prepare_obs_or_fq_callback", None)
     if callback is not Quantizer.prepare_obs_or_fq_callback or len(graphs_of(model)) > 1:
         return False
@@ -23,7 +26,7 @@ def can_replay(model: GraphModule, quantizer: Quantizer) -> bool:
 
 
 class ReplayingQuantizer(Quantizer):
-    """Stands for `unused` in all trials of one model. That one never runs, but copies of it do."""
+    """Runs a copy of the quantizer `unused` once, and repeats its result in later trials."""
 
     def __init__(self, unused: Quantizer) -> None:
         super().__init__()

@@ -50,7 +50,10 @@ class CallbackError(RuntimeError):
 
 
 def call(name: str, function: Callable[[Any], Any], model: object, what: str) -> Any:
-    """Buffers that the model writes to get their values back, so a second call gives the same."""
+    """Call one of the user's functions, without gradients, and name it in any error.
+
+    Buffers that the model writes to get their values back, so a second call gives the same.
+    """
     undo = contextlib.ExitStack()
     if isinstance(model, GraphModule):
         undo = StateRestorer(GraphIndex(model)).buffers_restored()
@@ -79,13 +82,13 @@ def _keep_mode(model: GraphModule, mode: bool = False) -> GraphModule:
 
 
 def allow_eval(model: GraphModule) -> GraphModule:
-    """Most scores call `eval()`, which an exported model refuses though it is in that mode."""
+    """Let the model accept `eval()`. Most scores call it, and an exported model refuses it."""
     vars(model)["eval"] = vars(model)["train"] = functools.partial(_keep_mode, model)
     return model
 
 
 class Scorer:
-    """It scores the float model at once, and keeps a `sample` of the inputs that this takes."""
+    """Calls the user's `score`. It scores the float model at once, and samples its inputs."""
 
     def __init__(
         self,
@@ -106,7 +109,7 @@ class Scorer:
             )
 
     def _score_with_damage(self, spread: float, seed: int) -> float:
-        """Each weight gets a random factor. NaN if `score` cannot take so poor a model."""
+        """Score the float model with a random factor on each weight, or return NaN."""
         model = allow_eval(copy_model(self.exported))
         generator = torch.Generator().manual_seed(seed)
         for weight in model.parameters():
@@ -119,7 +122,9 @@ class Scorer:
 
     @functools.cached_property
     def _score_when_ruined(self) -> float:
-        """The least at the end of several series of growing damage, if it rises all along each."""
+        """The score of a ruined model, if the score rose at every step of growing damage, or else
+        -inf.
+        """
         ends = []
         for seed in range(_SERIES):
             last = self.float_score
@@ -130,7 +135,11 @@ class Scorer:
         return min(ends)
 
     def __call__(self, model: object, what: str) -> float:
-        """A model may beat the float one by luck. If all damage helps, that is no luck."""
+        """Score a model, and raise if the score seems to point the wrong way.
+
+        A quantized model may beat the float one by luck. But if all damage raises the score, it is
+        a loss.
+        """
         score = number_from("score", self.score, model, what)
         if self.float_score + self.max_drop < score and score < self._score_when_ruined:
             raise SetupError(

@@ -17,7 +17,10 @@ class OutOfTrials(Exception):
 
 
 class TrialSearch(Search):
-    """`target` is for the scores in Python. It keeps the model of the best trial."""
+    """A search in which each recipe is really converted and scored. It keeps the best model.
+
+    `target` is for the scores in Python.
+    """
 
     def __init__(
         self,
@@ -43,7 +46,7 @@ class TrialSearch(Search):
         return is_eligible and trial.score >= self.target and self.leaves_a_layer_narrow(trial)
 
     def merit(self, trial: Trial) -> tuple[float, ...]:
-        """Successes by their price, and then the others by their score."""
+        """Return a key that sorts successes by their price, ahead of the others by their score."""
         cheapness = -self.ranking.price(trial.recipe), -len(trial.recipe)
         if self.is_success(trial):
             return 1, *cheapness, trial.score
@@ -55,6 +58,7 @@ class TrialSearch(Search):
         return sorted(trials, key=self.merit, reverse=True)
 
     def trial(self, recipe: Recipe) -> Trial:
+        """Convert and score the recipe, unless that was done before."""
         if recipe != ALL:
             recipe = tuple(dict.fromkeys((*self.required, *recipe)))
         if (key := frozenset(recipe)) not in self.trials:
@@ -74,7 +78,10 @@ class TrialSearch(Search):
         return is_eligible and self.is_success(self.trial(recipe))
 
     def _one_by_one(self, steps: list[Recipe]) -> Recipe | None:
-        """If no number of steps is enough, one may harm. So only those that help are kept."""
+        """Add the steps in turn, and keep only those that raise the score.
+
+        This is for the case that no number of steps is enough, because one of them does harm.
+        """
         recipe: Recipe = ()
         for step in steps:
             if self.merit(self.trial(recipe + step)) > self.merit(self.trial(recipe)):
@@ -84,7 +91,7 @@ class TrialSearch(Search):
         return None
 
     def run(self) -> None:
-        """Raises `OutOfTrials` if it would have gone on."""
+        """Run the search. It raises `OutOfTrials` if it would have gone on."""
         steps = self.ranking.steps()
         if recipe := self.bisected(steps) or self._one_by_one(steps):
             self.trimmed(recipe)

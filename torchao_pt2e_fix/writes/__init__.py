@@ -40,13 +40,13 @@ def depend_on_the_option(storages: list[Storage]) -> bool:
 
 
 def is_rewritable_state(storage: Storage) -> bool:
-    """Whether it is a buffer or an input, with a write that can be spelt as a `copy_`."""
+    """Whether it is a buffer or an input, with a write that can be expressed as a `copy_`."""
     has_such_a_write = any(can_be_assigned(op) or ops.block_of(op) for _, op in storage.writes)
     return storage.is_state and not storage.is_batch_counter and has_such_a_write
 
 
 def _kinds_to_protect(storages: list[Storage], options: Options) -> set[str]:
-    """Those of the model's written tensors that we rewrite if the quantizer would lose a write."""
+    """Return the kinds of written tensor that we rewrite if the quantizer would lose a write."""
     kinds = {x.base.op for x in storages if is_rewritable_state(x)}
     if options.writes == "buffers":
         return kinds & {BUFFER}
@@ -94,6 +94,7 @@ class Writes:
         self.has_any = True
 
     def _assign(self, model: GraphModule, at_risk: set[str], options: Options) -> None:
+        """Turn the writes to inputs and buffers that are at risk into an op and a `copy_`."""
         state = [
             x for x in self.storages.of(model) if is_rewritable_state(x) and x.base.op in at_risk
         ]

@@ -1,4 +1,4 @@
-"""Spell a write as its op and a `copy_`. Arm's passes turn `add_` into `add`, but keep a `copy_`.
+"""Express a write as its op and a `copy_`. Arm's passes turn `add_` into `add`, but keep `copy_`.
 
 out(h.mul_(a).add_(y))
 `assign_results`         u = h * a;  h.copy_(u);  v = h + y;  h.copy_(v);  out(v)
@@ -33,7 +33,7 @@ def is_our_copy(node: Node) -> bool:
 
 
 def _assign(write: Node, detaches: bool) -> Node:
-    """Returns the op that now computes the new value."""
+    """Turn the write into a `copy_`, and return the new op that computes the value to copy."""
     target = counterparts.counterpart_of(write.target)
     with write.graph.inserting_before(write):
         value = add_op(write, target, *counterparts.counterpart_arguments(write), **write.kwargs)
@@ -44,6 +44,7 @@ def _assign(write: Node, detaches: bool) -> Node:
 
 
 def assign_results(storages: Iterable[Storage]) -> None:
+    """Turn each write to these storages into its out-of-place op and a `copy_`."""
     for storage in (x for x in storages if x.is_state or can_be_traced(x)):
         # A pass that traces the graph again takes an input for a leaf, and autograd refuses a write
         # to a leaf that has a gradient. The export's own write may have given it one.
@@ -73,7 +74,10 @@ def _value_of(copy: Node) -> Node:
 
 
 def _fill_without_reading(value: Node) -> None:
-    """`zeros_like(h)` would make `h` an unused input of the delegate, which Vela refuses."""
+    """Replace an op such as `zeros_like(h)` by `full`, which does not read `h`.
+
+    Otherwise `h` would be an unused input of the delegate, which Vela refuses.
+    """
     like = value.meta["val"]
     if value.target in counterparts.FILLS.values() and all(isinstance(x, int) for x in like.shape):
         number = ops.arguments(value).get("fill_value", 0)
@@ -92,6 +96,7 @@ def bypass_copies(storage: Storage) -> None:
             can_take_it = has_same_strides or (copy, user) in storage.reads
             if can_take_it and (copy, user) not in needs_the_memory and user.op != "output":
                 user.replace_input_with(copy, value)
+    # Of two copies in a row, the first can go if nothing looks at the memory between them.
     read_after = {write for edge, write in storage.late_reads.items() if edge not in storage.writes}
     for (_, first), (_, second) in itertools.pairwise(storage.writes):
         if not is_our_copy(first) or second.target is not aten.copy_.default:
@@ -104,6 +109,7 @@ def bypass_copies(storage: Storage) -> None:
 
 
 def _anchor(node: Node, block: ops.Block) -> bool:
+    """Make a block that writes to an operand look used, and return whether it does write."""
     written = [s for s in find_storages(block.body) if s.base in block.operands]
     if not written:
         return False
@@ -135,7 +141,10 @@ def _anchor_dead_blocks(model: GraphModule) -> None:
 
 
 def keep_writing_blocks(model: GraphModule) -> None:
-    """torch.fx takes a `no_grad` or autocast block for pure, and drops it if no output depends on
-    it. So one that writes also returns a tensor that it wrote to, which is copied onto itself."""
+    """Keep the `no_grad` and autocast blocks that write from being removed as dead code.
+
+    torch.fx takes a block for pure, and drops it if no output depends on it. So a block that writes
+    now also returns a tensor that it wrote to, which is then copied onto itself.
+    """
     for inner_first in reversed(ops.graphs_of(model)):
         _anchor_dead_blocks(inner_first)

@@ -37,7 +37,10 @@ def _known_as_mutable(model: GraphModule, storages: list[Storage]) -> set[Node]:
 
 
 def misfolded(model: GraphModule) -> list[Storage]:
-    """The written memory that `constant_fold` would freeze or write to in convert."""
+    """Return the written memory that `constant_fold` would freeze or write to in convert.
+
+    It follows `constant_fold`'s own rules through the graph, without running any op.
+    """
     index = GraphIndex(model)
     storages = [
         storage
@@ -72,7 +75,7 @@ def misfolded(model: GraphModule) -> list[Storage]:
 
 
 def hide_written_tensors(model: GraphModule) -> list[Node]:
-    """Make every user of a misfolded tensor take a view of it. Returns those views."""
+    """Make every user of a misfolded tensor take a view of it, and return those views."""
     views = []
     for storage in misfolded(model):
         for tensor in storage.tensors:
@@ -90,6 +93,7 @@ def hide_written_tensors(model: GraphModule) -> list[Node]:
 
 
 def reveal_written_tensors(model: GraphModule, views: list[Node]) -> None:
+    """Remove the views that `hide_written_tensors` made."""
     for view in views:
         if not is_erased(view):
             tensor, shape = view.all_input_nodes

@@ -47,6 +47,9 @@ class _Clearing:
         self.unobserved: set[EdgeOrNode] = set()  # edges into the model's output
 
     def run(self, model: GraphModule, storages: list[Storage]) -> None:
+        """Decide for each storage which ops go to float, and move its later reads behind the
+        writes.
+        """
         for state in (storage for storage in storages if storage.is_state):
             if _is_one_update_of_an_input(state) and self.specs.get(state.writes[0]):
                 self._update_a_copy(*state.writes[0])
@@ -72,9 +75,12 @@ class _Clearing:
         )
 
     def ties_between_values(self, storage: Storage) -> Iterator[Node]:
-        """The ops through which the quantizer gives a new value of the state an older one's scale:
-        the copies, and the views on the way to a later write. A buffer that stock gets right, such
-        as a cache, keeps them."""
+        """Yield the ops that would give a new value of an input or a buffer the scale of an older
+        one.
+
+        Those are the copies, and the views on the way to a later write. A buffer that stock gets
+        right, such as a cache, keeps its ties.
+        """
         writes = [op for _, op in storage.writes]
         if storage.base.op == "placeholder" or (storage.is_state and any(map(is_our_copy, writes))):
             views = [op for _, op in storage.views_behind(storage.ends) if writes[0] < op]
@@ -87,7 +93,10 @@ class _Clearing:
                     yield op
 
     def _update_a_copy(self, tensor: Node, write: Node) -> None:
-        """As in `x.add_(conv(y))`: the op stays quantized, and its result is copied back."""
+        """Let the op write to a clone of the input, and copy its result back.
+
+        The op then stays quantized, as `x.add_(conv(y))` does with stock.
+        """
         with tensor.graph.inserting_before(write):
             write.replace_input_with(tensor, clone := add_op(write, aten.clone.default, tensor))
         with tensor.graph.inserting_after(write):
@@ -95,8 +104,10 @@ class _Clearing:
         self.moved[tensor, write] = (clone, write)
 
     def _separate_late_reads(self, state: Storage) -> None:
-        """Give the reads of an input or a buffer after a write their own observer. `prepare`
-        would let them share one with the reads before it."""
+        """Give the reads of an input or a buffer after a write their own observer.
+
+        `prepare` would otherwise let them share one with the reads before the write.
+        """
         alias_edges = {*state.writes, *state.views_behind(state.ends)}
         self._read_after_the_writes(
             {
@@ -107,7 +118,7 @@ class _Clearing:
         )
 
     def _propagate_float(self, model: GraphModule, late_reads: Container[Edge]) -> None:
-        """An op that only passes on the scale of a tensor that is now in float has none to use."""
+        """Put in float each op that would only pass on the scale of a float tensor."""
         ends = self.ends
         for node in model.graph.nodes:
             for edge in ((tensor, node) for tensor in node.all_input_nodes):
@@ -118,6 +129,9 @@ class _Clearing:
                         self.floated.add(node)
 
     def _read_after_the_writes(self, late_reads: dict[Edge, Node]) -> None:
+        """Make each late reader take an alias that is made after its write, and so is observed
+        then.
+        """
         readers = defaultdict(list)
         for (tensor, user), write in late_reads.items():
             readers[tensor, write].append(user)
@@ -194,7 +208,7 @@ def _without_links_across(resolution: Resolution, clearing: _Clearing) -> SpecBy
 
 
 def _take_joins(model: GraphModule) -> list[Node]:
-    """The ops that are marked as joins. They lose the mark."""
+    """Return the ops that `out_of_place.py` has marked as joins, and remove their marks."""
     joins = [node for node in model.graph.nodes if JOIN in node.meta.get("custom", ())]
     for node in joins:
         node.meta["custom"] = {k: v for k, v in node.meta["custom"].items() if k != JOIN}
@@ -208,6 +222,7 @@ class Cleared(NamedTuple):
 
 
 def clear_observers(model: GraphModule, written: list[Storage], options: Options) -> Cleared:
+    """Change the annotations so that no observer stands in the way of a write."""
     storages = [
         x
         for x in written

@@ -54,6 +54,7 @@ def counterpart_arguments(write: Node) -> tuple[Argument, ...]:
 
 
 def has_counterpart(write: Node) -> bool:
+    """Whether the value that this op writes can be computed out of place."""
     if not ops.writes_first_argument(write) or not isinstance(write.meta.get("val"), torch.Tensor):
         return False
     if write.target in ASSIGNMENTS:
@@ -81,7 +82,7 @@ def is_unset(node: Node) -> bool:
 
 
 def zeros_if_unset(node: Node, emit: Emit) -> Node:
-    """`node`, or zeros that do not read it if it is unset. An observer could meet a NaN there."""
+    """Return `node`, or new zeros if it is `torch.empty`, in which an observer could meet a NaN."""
     if not is_unset(node):
         return node
     given = ops.arguments(node)

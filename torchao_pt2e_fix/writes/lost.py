@@ -107,6 +107,7 @@ def count_writes(model: GraphModule, storages: list[Storage]) -> list[WriteCount
 
 
 def _lost(before: WriteCount, after: WriteCount | None) -> list[Site]:
+    """Return the writes that a pass has dropped, or the first one if it has dropped a read."""
     if after is None or len(after.writes) < len(before.writes):
         kept = Counter(site.source for site in after.writes) if after else Counter()
         missing = Counter(site.source for site in before.writes) - kept
@@ -117,7 +118,7 @@ def _lost(before: WriteCount, after: WriteCount | None) -> list[Site]:
 def _losses(
     before: list[WriteCount], after: list[WriteCount]
 ) -> Iterator[tuple[WriteCount, list[Site]]]:
-    """Each count, with its lost writes."""
+    """Yield each count with the writes that were lost between `before` and `after`."""
     by_key = {key: count for count in after for key in count.keys}
     for count in before:
         if count.is_checked:
@@ -133,7 +134,10 @@ def _losses(
 def find_lost_writes(
     before: list[WriteCount], after: list[WriteCount], is_strict: bool
 ) -> list[Problem]:
-    """If `is_strict`, a lost write to a buffer that an output depends on is fatal."""
+    """Return a problem for each tensor that has lost a write.
+
+    If `is_strict`, that is fatal for a buffer that an output depends on.
+    """
     return [
         Problem(
             "write-lost",
@@ -147,9 +151,9 @@ def find_lost_writes(
 
 
 def _failed_on_a_write(error: BaseException) -> bool:
-    """Whether it arose while torch.fx ran an op that writes, as to a tensor that a pass has frozen.
+    """Whether the error arose while torch.fx ran an op that writes, as to a frozen tensor.
 
-    The pass manager wraps such an error in another. Out of memory is no fault of the write's.
+    The pass manager wraps such an error in another. Running out of memory is not the write's fault.
     """
     cause = error.__cause__ or error
     running = (
@@ -163,7 +167,10 @@ def _failed_on_a_write(error: BaseException) -> bool:
 
 
 def kinds_at_risk(model: GraphModule, quantizer: Quantizer) -> set[str]:
-    """The kinds of tensor whose writes the quantizer's passes lose, or fail on, in a copy."""
+    """Run the quantizer's passes on a copy, and return the kinds of tensor whose writes they lose.
+
+    If the passes fail on a write, all kinds are at risk.
+    """
     own_passes = getattr(type(quantizer), "transform_for_annotation", None)
     if own_passes is Quantizer.transform_for_annotation:
         return set()

@@ -1,4 +1,4 @@
-"""Write out of place the writes to an intermediate tensor that another alias sees.
+"""Replace in-place writes to an intermediate tensor by ops that make a new tensor.
 
     h[:, :2] = f(h[:, :2]); g(h)    becomes    g(cat([f(h[:, :2]), h[:, 2:]], 1))
 
@@ -68,6 +68,7 @@ class _AliasSet:
         return self.same[self.edges[view][0]]
 
     def can_be_rewritten(self) -> bool:
+        """Whether each write has an out-of-place op, and can be carried back through its views."""
         for view, (_, op) in self.edges.items():
             is_span = views.span_of(view, self.edges[view])
             if "as_strided" in ops.name_of(op) or (view is not op and not is_span):
@@ -97,7 +98,7 @@ class _AliasSet:
         return self.value if tensor is self.root else Pieces(self.read(tensor), self.emit)
 
     def read(self, tensor: Node) -> Node:
-        """A node with the value that `tensor` has now."""
+        """Return a node with the value that `tensor` has now. Stale views are taken again."""
         assert self.value
         wanted = view = self.same[tensor]
         stale_views = []
@@ -109,6 +110,7 @@ class _AliasSet:
         return self.value.whole() if wanted is self.root else self.current[wanted]
 
     def _replay(self, view: Node) -> Node:
+        """Take this view again, of its parent's present value."""
         old_parent, op = edge = self.edges[view]
         if span := views.span_of(view, edge):
             return self._pieces(self._parent(view)).read(span)
@@ -121,6 +123,7 @@ class _AliasSet:
             self.value = Pieces(counterparts.zeros_if_unset(self.root, self.emit), self.emit)
 
     def write(self, tensor: Node, value: Node) -> None:
+        """Give `tensor` a new value, and carry that up through each parent to the root."""
         view, pieces = self.same[tensor], Pieces(value, self.emit)
         while view is not self.root:
             edge, parent = self.edges[view], self._parent(view)
@@ -136,6 +139,8 @@ class _AliasSet:
 
 
 class _Rewriter:
+    """Goes through the graph in order, and gives each reader its tensor's value at that time."""
+
     def __init__(self, model: GraphModule, storages: list[Storage]) -> None:
         self.graph = model.graph
         self.origin: Node = model.graph.output_node()  # whose line new nodes get
@@ -175,6 +180,7 @@ class _Rewriter:
         return aliases.read(tensor) if aliases and aliases.value else tensor
 
     def _rewire(self, node: Node, skipping: Node | None) -> None:
+        """Make the node read the present value of each operand that has been written to."""
         for tensor in node.all_input_nodes:
             aliases = self.alias_set_of.get(tensor)
             if aliases and aliases.value and tensor is not skipping:
@@ -205,6 +211,7 @@ class _Rewriter:
         return storage.is_state or after < storage.writes[-1][1]
 
     def _write(self, op: Node, aliases: _AliasSet) -> None:
+        """Compute out of place what this op would have written."""
         self.origin = self.last_write[aliases] = op
         aliases.start()
         tensor = aliases.writes[op]
@@ -226,7 +233,10 @@ class _Rewriter:
 
 
 def write_out_of_place(model: GraphModule, storages: list[Storage], joins_in_float: bool) -> None:
-    """With `joins_in_float`, the ops that only cut and join the pieces are marked for that."""
+    """Rewrite the writes to intermediate tensors that another alias sees.
+
+    With `joins_in_float`, the ops that only cut and join the pieces are marked to stay in float.
+    """
     if not any(map(_needs_rewriting, storages)):
         return
     rewriter = _Rewriter(model, storages)

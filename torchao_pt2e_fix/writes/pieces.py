@@ -33,6 +33,8 @@ class _Piece:
 
 
 class Pieces:
+    """The present value of one tensor. It emits the ops that read a part of it, or all."""
+
     def __init__(self, value: Node, emit: Emit) -> None:
         self.emit = emit
         self.joined: Node | None = value
@@ -51,12 +53,14 @@ class Pieces:
         return self.emit(aten.slice.Tensor, piece.source, self.axis, piece.offset, end)
 
     def _put(self, new: _Piece) -> None:
+        """Put a piece in, and trim or drop those that it overlaps."""
         overlap = self._overlap(new.start, new.stop)
         first, last = self.pieces[overlap.start], self.pieces[overlap.stop - 1]
         parts = [first.part(first.start, new.start), new, last.part(new.stop, last.stop)]
         self.pieces[overlap] = [piece for piece in parts if piece.start < piece.stop]
 
     def _join(self, start: int, stop: int) -> Node:
+        """Return a node with the positions from `start` to `stop`."""
         parts = [self._cut(p.part(start, stop)) for p in self.pieces[self._overlap(start, stop)]]
         if len(parts) == 1:
             return parts[0]

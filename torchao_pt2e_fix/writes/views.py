@@ -1,5 +1,7 @@
-"""How a view lies in its parent, so that a write to it can be carried back to the parent, and how a
-tensor lies in memory, on which it depends whether `reshape` and the like give a view.
+"""Describe how a view lies in its parent, and how a tensor lies in memory.
+
+The first lets a write to a view be carried back to the parent. The second decides whether `reshape`
+and the like give a view or a copy.
 """
 
 from collections.abc import Callable
@@ -46,7 +48,7 @@ def _shape(node: Node) -> torch.Size:
 
 
 def span_of(view: Node, edge: Edge) -> Span | None:
-    """The view as a span, if it is one whose bounds are known."""
+    """Return the view as a range of one axis, if it is one and its bounds are known."""
     parent, op = edge
     name, index = ops.name_of(op), ops.producer_of(view)[1]
     if name not in _SPLITS | {"slice", "narrow", "select", "unbind"}:
@@ -85,7 +87,7 @@ def is_whole(view: Node, edge: Edge) -> bool:
 
 
 def view_inverse(view: Node, edge: Edge) -> ViewInverse | None:
-    """How to get the parent's new value from that of a view that is no span, if we know."""
+    """Return a function that makes the parent's new value from the view's, if we know one."""
     parent, op = edge
     name, shape = ops.name_of(op), _shape(parent)
     if view is not op or view.meta["val"].dtype != parent.meta["val"].dtype:
@@ -110,6 +112,7 @@ def inverse(permutation: list[int]) -> list[int]:
 
 
 def layout_of(value: torch.Tensor) -> torch.Tensor:
+    """Return a tensor with no data that has the sizes and the strides of this one at export."""
     sizes, strides = (list(map(example_size, x)) for x in (value.shape, value.stride()))
     return torch.empty_strided(sizes, strides, device="meta")
 
@@ -126,11 +129,11 @@ def has_known_sizes(value: object) -> bool:
 
 
 def is_copy_by_strides(storage: Storage) -> bool:
-    """Whether it comes from an op such as `contiguous` that copies only because its operand has
-    gaps in memory, and that operand is read again after a write.
+    """Whether the storage is a copy that an observer would turn into a view, with a visible effect.
 
-    An observer's result has no gaps. Behind one the op would give a view, and the write would reach
-    the operand.
+    An op such as `contiguous` copies only if its operand has gaps in memory. An observer's result
+    has none. Behind one, the op would give a view, and a write to it would reach the operand. That
+    shows if the operand is read again after the write.
     """
     if ops.name_of(storage.base) not in ("contiguous", "reshape", "reshape_as", "flatten", "ravel"):
         return False

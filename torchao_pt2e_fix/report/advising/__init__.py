@@ -1,1 +1,1 @@
-"""From measurements to remedies: what to isolate, to keep in float or to widen."""
+"""Turn measurements into advice: which ops to isolate, to keep in float or to widen."""

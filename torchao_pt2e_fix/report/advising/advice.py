@@ -52,9 +52,10 @@ class WideningSuggestion(_Advice):
 
 
 class _SimulatedSearch(Search):
-    """`plan` says what is quantized once some ops have the remedy. Each op has a price of 1.
+    """A search that the simulation judges, in which each op has a price of 1.
 
-    The sum of the groups' `noise` may miss the target by `leeway`.
+    `plan` says what is quantized once some ops have the remedy. The sum of the groups' `noise` may
+    miss the target by `leeway`.
     """
 
     def __init__(
@@ -103,7 +104,10 @@ class _SimulatedSearch(Search):
         return self.trimmed(ops)
 
     def fill_in(self, advice: _Advice, ops: Recipe, target: float, cost: str, at_best: str) -> None:
-        """`cost` is what the list leaves, and `at_best` what to say if no list is enough."""
+        """Give the advice its figures and its note.
+
+        `cost` describes what the list costs, and `at_best` is what to say if no list is enough.
+        """
         advice.sqnr, advice.reached = self.sqnr(ops), self.sqnr(ops) >= target
         old, new = show_decibels(self.sqnr(())), show_decibels(advice.sqnr)
         advice.recipe = list(map(self.simulation.prepared.names.portable, advice))

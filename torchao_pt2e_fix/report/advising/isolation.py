@@ -40,7 +40,11 @@ class Suggestion(list[Cut]):
 
 
 class _Parts:
-    """What the groups of these sites fall into. Each set of implicit links meets in a hub."""
+    """The parts into which the groups fall if ops are isolated.
+
+    Each set of implicit links meets in a hub. An op's edge joins its hub unless that op is
+    isolated.
+    """
 
     def __init__(self, losses: dict[Site, Loss], links: Links, threshold: float) -> None:
         self.losses, self.parts = losses, nx.utils.UnionFind(losses)
@@ -79,6 +83,7 @@ class _Parts:
         return self.losses[site].group.grid.width(self.spans[self.parts[site]])
 
     def try_to_join(self, op: str) -> bool:
+        """Link the op's edges to their hubs, unless a tensor would then lose too many bits."""
         joined: dict[tuple[Hashable, Grid], set[Hashable]] = defaultdict(set)
         for site, hub in self.hubs[op].items():
             own = self.parts[site]
@@ -96,6 +101,7 @@ class _Parts:
 
 
 def _cuts(parts: _Parts) -> list[Cut]:
+    """Return the ops that must stay isolated, each with what that gains, best first."""
     order = sorted(parts.hubs, key=lambda op: max(map(parts.width, parts.hubs[op])))
     cuts = [Cut(op) for op in order if not parts.try_to_join(op)]
     gains = defaultdict(list)
@@ -110,6 +116,7 @@ def _cuts(parts: _Parts) -> list[Cut]:
 
 
 def suggest(losses: list[Loss], links: Links, threshold: float) -> Suggestion:
+    """Return the cuts for the tensors that lose over `threshold` bits, with a note on the rest."""
     bad = [x for x in losses if x.bits > threshold]
     of_tensor = {(x.group, x.tensor): x for x in losses}
     groups = dict.fromkeys(loss.group for loss in bad if loss.group.grid.calibrated)

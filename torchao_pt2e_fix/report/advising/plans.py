@@ -45,7 +45,7 @@ def _parts(
 
 
 def _refitted(simulation: Simulation, sites: list[EdgeOrNode], spec: Spec) -> Rounder:
-    """A part that is narrower than its group gets the range that it has on the inputs."""
+    """Return the rounder for a part of a group. A part with a smaller range gets that range."""
     old = simulation.everything[sites[0]]
     group = simulation.sites[old.group]
     if len(sites) == len(group) or is_waiting_for_calibration(old.observer):
@@ -79,7 +79,7 @@ def _plan_without(simulation: Simulation, ops: set[Node], isolate: Collection[st
 def plan_with(
     simulation: Simulation, isolate: Collection[str] = (), keep_float: Collection[str] = ()
 ) -> Plan:
-    """With these options on top of the model's own."""
+    """Return the plan with these options on top of the model's own."""
     prepared = simulation.prepared
     ops = prepared.kernels.whole(prepared.names.ops(keep_float))
     kept = floating.with_their_weights(ops, prepared.edges)

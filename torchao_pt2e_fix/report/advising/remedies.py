@@ -1,7 +1,7 @@
-"""Order the remedies by the noise that each removes, for its price. This decides nothing.
+"""Order the remedies by the noise that each removes for its price. This decides nothing.
 
-To stop rounding a group's tensors, all ops that make or read them must have the remedy, each with its
-fused kernel.
+A remedy is to keep some ops in float, or to widen them. To remove one group's noise, all ops that
+make or read its tensors must be treated, each with its fused kernel.
 """
 
 import math
@@ -43,8 +43,10 @@ class RemedyOrder:
         return sum(remedy.noise for remedy in self.remedies if not remedy.kernels <= treated)
 
     def steps(self, without: Iterable[Recipe] = ()) -> list[Recipe]:
-        """The ops to add in turn, but for these kernels. If treating all `layers` is no success,
-        the one whose turn comes last is left out too."""
+        """Return the sets of ops to add in turn, best first, leaving out the kernels in `without`.
+
+        If one of `layers` must stay as it is, that is the one whose turn would come last.
+        """
         without = set(without)
         remedies = [remedy for remedy in self.remedies if without.isdisjoint(remedy.kernels)]
         order = _greedy_order(remedies, self.prices)
@@ -89,7 +91,7 @@ def _greedy_order(remedies: list[Remedy], prices: Mapping[Recipe, float]) -> lis
 
 
 def _ops_of_groups(prepared: PreparedGraph) -> dict[int, set[Node]]:
-    """A weight takes the remedy of its readers by itself, so a recipe need not name it."""
+    """Return the ops of each group. A weight follows its readers, so a recipe need not name it."""
     groups = defaultdict(set)
     for site, group in prepared.grouping.group_of.items():
         groups[group].add(op_of(site))
@@ -103,7 +105,7 @@ def order_remedies(
     layers: set[Node] | None,
     name: Callable[[str], str] = str,
 ) -> RemedyOrder:
-    """Of the groups in `noise`. An op gets its `name` in recipes from that of its node."""
+    """Return a remedy for each group in `noise`. `name` turns a node's name into an entry."""
     ops_of = {group: ops for group, ops in _ops_of_groups(prepared).items() if group in noise}
     whole = {op: sorted(prepared.kernels.whole([op])) for ops in ops_of.values() for op in ops}
     price_of = prices({x for members in whole.values() for x in members})

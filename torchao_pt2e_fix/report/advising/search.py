@@ -23,7 +23,7 @@ def joined(steps: Iterable[Recipe]) -> Recipe:
 
 
 class Search(abc.ABC):
-    """Nothing is judged for a saving in price below `least_saving`."""
+    """The search for a recipe. It spends no trial on a saving in price below `least_saving`."""
 
     def __init__(self, ranking: RemedyOrder, target: float, least_saving: float) -> None:
         self.ranking, self.target, self.least_saving = ranking, target, least_saving
@@ -47,7 +47,10 @@ class Search(abc.ABC):
         return joined(steps[: counts[at]]) if at < len(counts) else None
 
     def _swapped(self, recipe: Recipe) -> Recipe:
-        """A costly kernel may come up just when several cheap ones would have been enough."""
+        """Try to replace the recipe's costliest kernel by cheaper ones, for as long as that works.
+
+        The ranking may come to a costly kernel just when several cheap ones would have been enough.
+        """
         ranking, banned = self.ranking, list[Recipe]()
         while kernels := ranking.kernels_in(recipe):
             banned.append(max(kernels, key=ranking.prices.__getitem__))

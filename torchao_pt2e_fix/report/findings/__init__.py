@@ -1,4 +1,4 @@
-"""What deserves a look: what `prepare` warned of, and what it does quietly because stock does.
+"""Collect the findings: what `prepare` warned of, and what it does quietly because stock does.
 
 `ranges.py` has the findings about calibrated ranges, and `losses.py` those about sharing one.
 """
@@ -94,7 +94,10 @@ def _is_a_learned_matrix(operand: Node, index: GraphIndex) -> bool:
 
 
 def _in_float(node: Node, index: GraphIndex) -> bool:
-    """A layer is any op that mixes entries by a learned matrix. In a subgraph those are inputs."""
+    """Whether the node is a layer whose weight has no observer, though the user did not ask so.
+
+    A layer is any op that mixes entries by a learned matrix.
+    """
     weights = ops.weights_of(node)
     if not weights and ops.name_of(node) and "norm" not in ops.name_of(node):
         matrices = [x for x in node.all_input_nodes if _is_a_learned_matrix(x, index)]

@@ -14,6 +14,7 @@ from ..running.probing import RangeRecorder, Ranges
 
 
 def _against_fixed(grid: Grid, own: Range, fixed: Range) -> tuple[float, bool]:
+    """Return the bits that a tensor loses to a fixed range, and whether that range clips it."""
     kept = max(own[0], fixed[0]), min(own[1], fixed[1])
     step = grid.width(fixed) / 2**grid.bits
     if own[0] >= fixed[0] - 2 * step and own[1] <= fixed[1] + 2 * step:
@@ -54,7 +55,10 @@ def find_losses(links: Links, ranges: Ranges) -> list[Loss]:
 def with_shares(
     losses: list[Loss], noise: list[Noise], parts: dict[tuple[int, str], float]
 ) -> list[Loss]:
-    """A tensor whose part in its group's noise is not known answers for all of it."""
+    """Give each loss its share of the output's noise.
+
+    A tensor whose part in its group's noise is not known gets the whole group's share.
+    """
     of_group = {entry.group: entry.share for entry in noise}
     return [
         replace(x, share=of_group.get(x.group, 0) * parts.get((x.group.index, x.tensor), 1))
@@ -63,6 +67,7 @@ def with_shares(
 
 
 def range_findings(losses: list[Loss], links: Links, ranges: Ranges) -> Iterator[Finding]:
+    """Yield the findings `precision-loss` and `non-finite`."""
     first = {(group.index, s.tensor): s for group in links.groups for s in group.sites[::-1]}
     lossy = [loss for loss in losses if loss.bits > LOSSY_BITS]
     if are_worth_fixing(loss.share for loss in lossy):

@@ -49,7 +49,10 @@ def _loses_to(observer: torch.nn.Module, span: Range, floor: float) -> bool:
 
 
 def _masked_calls(prepared: PreparedGraph, floors: Floors | None) -> Iterator[tuple[Node, str]]:
-    """By `calibrate`'s rule. With no inputs to apply it to, a range's two ends must tell."""
+    """Yield the observer calls whose range a mask has spoiled, by `calibrate`'s rule.
+
+    With no inputs to apply that rule to, the two ends of the range must tell.
+    """
     for call in (x for region in find_regions(prepared.index) for x in region.gains):
         observer = prepared.original(prepared.index.observer_at[call])
         if not (span := calibrated_range(observer)):
@@ -81,7 +84,7 @@ def find_masks(prepared: PreparedGraph, ranges: Ranges, floors: Floors | None) -
 
 
 def find_scales_at_eps(prepared: PreparedGraph, noise: list[Noise] | None) -> list[Problem]:
-    """None, if they are known to cost the output next to nothing."""
+    """Find the scales that an observer's eps holds up, if they cost the output something."""
     held_up = dict(_scales_at_eps(prepared))
     shares = {entry.group.index: entry.share for entry in noise or ()}
     return list(held_up.values()) if are_worth_fixing(map(shares.get, held_up)) else []

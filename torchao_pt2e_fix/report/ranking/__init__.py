@@ -33,7 +33,10 @@ class _GroupSet(NamedTuple):
 
 
 class NoiseRanking:
-    """`noise` has each group's noise over the signal. `score` is of all groups together."""
+    """Estimates and measures each group's noise over the signal, as `noise`.
+
+    `score` is that of the model with all groups quantized.
+    """
 
     def __init__(self, simulation: Simulation, score: Score) -> None:
         self.total = score.relative_noise
@@ -45,7 +48,7 @@ class NoiseRanking:
         self.measured = {group for group in groups if not local[group]}
 
     def order(self) -> list[int]:
-        """Worst first. A group with no estimate comes before all."""
+        """Return the groups, worst first. A group with no estimate comes before all others."""
         return sorted(
             self.noise, key=lambda g: -math.inf if math.isnan(self.noise[g]) else -self.noise[g]
         )
@@ -54,8 +57,11 @@ class NoiseRanking:
         return math.isfinite(noise) and noise <= _NOISIER_BY_CHANCE * self.total
 
     def shares(self) -> dict[int, float]:
-        """Each group's part in the noise. One that gives inf or NaN, or is far noisier alone than
-        all are together, counts as much as they do or as the noisiest other, and so hides none."""
+        """Return each group's share of the noise.
+
+        A group may give inf or NaN, or be far noisier alone than all are together. Its noise is
+        then capped, so that it hides no other group.
+        """
         plausible = filter(self._is_plausible, self.noise.values())
         most = max([self.total if self.total < math.inf else 1, *plausible])
         capped = {group: min(noise, most) for group, noise in self.noise.items()}
@@ -63,6 +69,7 @@ class NoiseRanking:
         return {group: noise / whole for group, noise in capped.items()}
 
     def measure(self, sets: list[list[int]]) -> list[float]:
+        """Run the model with each set of groups quantized alone, and return each set's noise."""
         scores = self.simulation.scores(list(map(self.simulation.only, sets)))
         for groups, score in zip(sets, scores, strict=True):
             if len(groups) == 1:
@@ -114,7 +121,7 @@ class NoiseRanking:
 
 
 def widest_site(simulation: Simulation, group: Group) -> Site:
-    """The first site of its widest tensor."""
+    """Return the first site of the group's widest tensor."""
     ranges = simulation.ranges[group.index]
     return max(
         (site for site in group.sites if site.tensor in ranges),
@@ -162,6 +169,7 @@ def _next_step(simulation: Simulation, group: int, layer: Edge | None, cause: st
 
 
 def noise_records(ranking: NoiseRanking, groups: list[Group]) -> list[Noise]:
+    """Turn the ranking into the report's records."""
     simulation, shares, entries = ranking.simulation, ranking.shares(), []
     for index in ranking.order():
         layer, cause = _layer_with_this_weight(simulation, index), ranking.estimates.cause(index)

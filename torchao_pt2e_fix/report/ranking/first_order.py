@@ -82,7 +82,9 @@ class _TappedRun(Interpreter):
         self.written = {x for storage in storages if not storage.matters for x in storage.tensors}
 
     def errors(self, gate: Gate, value: torch.Tensor) -> torch.Tensor:
-        """The whole error and, if there is any, the part from clipping, along a new first axis."""
+        """Return the tensor's quantization error, and below it the part from clipping if there is
+        any.
+        """
         rounder, value = self.simulation.everything[gate.sites[0]], value.detach()
         if (floor := self.replica.floors.get(gate.call)) is not None:
             value = value.clamp(min=floor)  # To clip a masked score costs nothing.
@@ -167,7 +169,7 @@ class Estimates:
         return {path: weight**0.5 for path, weight in weights.items()}
 
     def _add_slopes(self, batch: Arguments) -> bool:
-        """Returns whether the outputs have a gradient."""
+        """Run one batch forwards and several times backwards. Return whether it has a gradient."""
         scales = self._scales(batch)
         results = self.replica.run(batch, in_float, gradients=True, runner=self._runner(batch))
         paths = [path for path in scales if results[path].requires_grad]
@@ -187,7 +189,10 @@ class Estimates:
         return bool(outputs)
 
     def _has_derivative(self, batch: Arguments) -> bool:
-        """Not if an op has none, or a write or a loop is in its way. Fake tensors tell for free."""
+        """Whether the model can be differentiated, as a pass on fake tensors shows for free.
+
+        It cannot if an op has no derivative, or if a write or a loop is in the way.
+        """
         with fake_mode() as fake, torch.enable_grad():
             t = torch.zeros((), requires_grad=True)
             model = self.replica.model

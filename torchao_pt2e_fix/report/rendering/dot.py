@@ -35,7 +35,7 @@ def _box(site: Site, is_owner: bool) -> str:
 
 
 def to_dot(group: Group) -> str:
-    """Past `MAX_SITES`, only the sites nearest to the owner are drawn, and the title says so."""
+    """Draw one group. Of a large one, only the `MAX_SITES` nearest to its owner are drawn."""
     graph = nx.Graph((link.a, link.b) for link in group.links)
     graph.add_node(group.owner)
     nearest = itertools.islice(nx.bfs_edges(graph, group.owner), MAX_SITES - 1)

@@ -43,7 +43,7 @@ def _bar(loss: Loss) -> dict[str, float] | None:
 
 
 def to_html(report: Contents, isolation: str | None, depth: int | None) -> str:
-    """`isolation` is the advice on the losses, if they were measured."""
+    """Render the page. `isolation` is the advice on the losses, if they were measured."""
     import jinja2
 
     losses_in = defaultdict(list)

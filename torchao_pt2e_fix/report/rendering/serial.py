@@ -41,7 +41,7 @@ def _loss(rank: int, loss: Loss) -> dict[str, object]:
 
 
 def _decibels(sqnr: float | None) -> dict[str, object]:
-    """JSON has no infinity."""
+    """Return the keys for a figure. JSON has no infinity, so that becomes null and a flag."""
     is_finite = sqnr is not None and math.isfinite(sqnr)
     return {"sqnr": sqnr if is_finite else None, "non_finite": sqnr == -math.inf}
 

@@ -31,7 +31,7 @@ def _findings(report: Contents) -> Iterator[str]:
 
 
 def _tail(name: str, width: int) -> str:
-    """The end of a module path is what tells it from its neighbours."""
+    """Shorten a module path from its start, since the end tells it from its neighbours."""
     return name if len(name) <= width else f"...{name[3 - width :]}"
 
 

@@ -52,7 +52,7 @@ Ranges: TypeAlias = dict[int, dict[str, RangeRecorder]]  # by group and by tenso
 
 
 def _calibrate_if_new(replica: Replica) -> None:
-    """A model that has seen no data at all is calibrated on the batches, in the replica."""
+    """Calibrate the replica on the batches, if the model has seen no data at all."""
     observers = replica.observers()
     if any(map(calibrated_range, observers)) or not any(map(is_waiting_for_calibration, observers)):
         return
@@ -68,7 +68,7 @@ def _calibrate_if_new(replica: Replica) -> None:
 
 
 def record_ranges(replica: Replica, calibrate: bool) -> Ranges:
-    """Run the batches in float."""
+    """Run the batches in float, and return each observed tensor's range."""
     ranges: Ranges = defaultdict(lambda: defaultdict(RangeRecorder))
     if calibrate:
         _calibrate_if_new(replica)

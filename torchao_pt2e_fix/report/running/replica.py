@@ -72,7 +72,11 @@ def in_float(gate: Gate, value: torch.Tensor) -> torch.Tensor:
 
 
 class Replica:
-    """`prepared` reads a snapshot, so it stays true when the user's model is converted."""
+    """A private copy of a prepared model, with the batches to run it on.
+
+    `prepared` describes a snapshot, so it stays true when the user's model is converted. `model` is
+    that snapshot with gates in the place of its observers.
+    """
 
     @collector_paused()
     def __init__(self, prepared: GraphModule, inputs: Iterable[object], once: bool) -> None:
@@ -111,6 +115,7 @@ class Replica:
         self.number = 0  # of the batch that is running
 
     def _with_gates(self) -> GraphModule:
+        """Copy the snapshot's graph, with one gate for each observer and set of like readers."""
         prepared, nodes = self.prepared, self._nodes
         graph = copy_graph(prepared.model.graph, nodes)
         parts = {
@@ -144,12 +149,15 @@ class Replica:
         return GraphModule(parts, graph)
 
     def observers(self) -> set[torch.nn.Module]:
-        """Those of the snapshot, and of its loop bodies."""
+        """Return the observers of the snapshot and of its loop bodies."""
         graphs = graphs_of(self.prepared.model)
         return {part for graph in graphs for part in graph.children() if is_observer(part)}
 
     def each_batch(self, title: str, passes: int) -> Iterator[Arguments]:
-        """The float model goes through them in order. Afterwards its buffers are as at first."""
+        """Yield each batch, and advance the float model's buffers after it.
+
+        In the end the buffers are as at first. `passes` is for the progress bar.
+        """
         total = passes * self.batches.count or None
         with self.restorer.buffers_restored(), progress(title, total, "pass") as tick:
             self.float_state = self.restorer.save()
@@ -198,9 +206,10 @@ class Replica:
         as_converted: bool = False,
         runner: Callable[..., object] | None = None,
     ) -> Outputs:
-        """One pass. It starts from the float model's buffers, or from `state`, which it updates.
+        """Run one batch, with the gates doing what `mode` says.
 
-        A pass `as_converted` rounds in loop bodies too, and draws its own random numbers.
+        The pass starts from the float model's buffers, or from `state`, which it then updates. A
+        pass `as_converted` quantizes in loop bodies too, and draws its own random numbers.
         """
         self.restorer.restore(self.float_state if state is None else state)
         self.mode, self.rounds_bodies = mode, as_converted

@@ -38,7 +38,10 @@ class SizeRecorder(Interpreter):
 def plan_segments(
     model: GraphModule, sizes: dict[Node, int], before_a_write: Container[Node]
 ) -> list[list[Node]]:
-    """No segment ends `before_a_write` to what it holds, since that would be repeated."""
+    """Split the graph into segments of about equal memory.
+
+    No segment ends `before_a_write` to a tensor that it holds, since recomputing would repeat it.
+    """
     nodes, total = [x for x in model.graph.nodes if x.op != "placeholder"], sum(sizes.values())
     if total <= FREE_BYTES + sum(x.nbytes for x in tensors_of(model).values()):
         return [nodes]

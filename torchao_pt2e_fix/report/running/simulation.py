@@ -31,6 +31,11 @@ Plan: TypeAlias = dict[EdgeOrNode, Rounder]  # the sites that are quantized, and
 
 
 class Simulation:
+    """Scores plans against the float model. A plan says which sites are quantized, and how.
+
+    `everything` is the plan of the model as it is prepared.
+    """
+
     def __init__(self, replica: Replica, ranges: Ranges) -> None:
         self.replica, self.prepared, self.ranges = replica, replica.prepared, ranges
         self.reference = Reference(self.prepared.index)
@@ -71,9 +76,11 @@ class Simulation:
         }
 
     def only(self, groups: Iterable[int]) -> Plan:
+        """Return the plan that quantizes these groups, and no others."""
         return {site: self.everything[site] for group in groups for site in self.sites[group]}
 
     def rounded(self, gate: Gate, rounder: Rounder, value: torch.Tensor) -> torch.Tensor:
+        """Quantize a value. The result for a weight is kept for later passes."""
         is_steady = gate.is_constant and gate.call not in self.replica.floors
         if not is_steady or self.everything.get(gate.sites[0]) is not rounder:
             return rounder(value)
@@ -116,7 +123,7 @@ class Simulation:
 
     @property
     def parts(self) -> list[Part]:
-        """Those that the ranking and the advice count."""
+        """The outputs, and the erased parts of them, that the ranking and the advice count."""
         return [part for part in self.signal.by_part if part.source is None] + self.erased
 
     def score_model(self, model: Callable[..., object]) -> Score:
@@ -152,7 +159,7 @@ class Simulation:
         return scores
 
     def score(self, plan: Plan) -> Score:
-        """What a model that is converted with this plan would have."""
+        """Return the score that a model would have if it were converted with this plan."""
         return self.scores([plan], as_converted=True)[0]
 
     def range_of(self, group: int, sites: Iterable[EdgeOrNode]) -> Range | None:

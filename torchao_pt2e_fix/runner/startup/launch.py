@@ -22,6 +22,7 @@ _run_module_as_main: Any = vars(runpy)["_run_module_as_main"]  # It is what `pyt
 
 
 def _run(command: list[str]) -> None:
+    """Run the command in a fresh `__main__`, with the `sys.argv` and `sys.path` of `python`."""
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
     main.__loader__ = importlib.machinery.BuiltinImporter
@@ -59,6 +60,7 @@ def _run(command: list[str]) -> None:
 
 
 def _hide_our_frames() -> None:
+    """Make the traceback of an uncaught error start in the user's program."""
     show = sys.excepthook
 
     def hook(kind: Any, error: BaseException, frames: Any) -> None:
@@ -76,6 +78,7 @@ class _Ledger:
         self.settings, self.has_errors = settings, False
 
     def close(self) -> None:
+        """Read and delete the file, and report each pattern that matched no model at all."""
         if os.getpid() != self.settings["pid"]:
             return  # A forked child has inherited this.
         with open(self.settings["ledger"], encoding="utf-8") as file:

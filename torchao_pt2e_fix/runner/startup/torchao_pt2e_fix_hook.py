@@ -17,7 +17,7 @@ settings = os.environ.get(VARIABLE, "")  # Read now, since the program may clear
 
 
 def _import_ours() -> None:
-    """The process may not have this package on its path, as after a change of directory."""
+    """Import this package, even if it is not on the process's path, as after a change of folder."""
     if _OURS not in sys.modules and not importlib.util.find_spec(_OURS):
         folder = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
         spec: Any = importlib.util.spec_from_file_location(
@@ -28,7 +28,7 @@ def _import_ours() -> None:
 
 
 class _Finder:
-    """Finds nothing itself. It only notices when the imports that we wait for are complete."""
+    """An import hook that finds nothing itself, and notices when torchao's flow is imported."""
 
     def __init__(self) -> None:
         self.running = 0
