@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from harness.backends.lowering import lowered, on_ethos_u, run_apart
 from harness.backends.quantizers import BACKENDS
-from harness.judges.sides import Flow, quantized_operands
+from harness.judges.sides import Flow, float_operands
 from harness.models.random_programs import SHAPE, Program, build, parts_of, random_program
 
 SETTINGS = list(itertools.product(["xnnpack", "ethos-u", "qualcomm-8a8w"], [False, True]))
@@ -50,7 +50,7 @@ class Result:
     error: str = ""
     lowering_error: str | None = None  # "" if the .pte loads and runs; None if it was not tried
     lowered_decibels: dict[str, float] = field(default_factory=dict)  # of the outputs of the .pte
-    quantized: int = 0  # inputs and weights of layers
+    in_float: int = 0  # inputs and weights of layers. A dead layer that is removed has none.
 
 
 def _batch(seed: int, dtype: torch.dtype) -> Tensor:
@@ -127,7 +127,7 @@ def attempt(case: Case, flow: Flow) -> Result:
         except Exception as error:
             return Result(error=repr(error)[:300])
         result = Result(_scores(case.program, expected, given))
-        result.quantized = quantized_operands(converted)
+        result.in_float = float_operands(converted)
         if case.lowers:
             result.lowering_error, outputs = _try_lowering(converted, case)
             # A .pte draws other random numbers, and returns a written input before its outputs.
@@ -154,8 +154,8 @@ def faults_against(other: str, theirs: Result, ours: Result) -> list[str]:
         )
         for x in _parts_below(others, own)
     ]
-    if ours.quantized < theirs.quantized:
-        faults.append(f"it quantizes {ours.quantized} operands, and {other} {theirs.quantized}")
+    if ours.in_float > theirs.in_float:
+        faults.append(f"it leaves {ours.in_float} operands in float, and {other} {theirs.in_float}")
     if ours.lowering_error and theirs.lowering_error == "":
         faults.append(f"its lowering fails with {ours.lowering_error}, unlike {other}")
     return faults

@@ -15,7 +15,7 @@ from torch.fx import GraphModule
 from harness.backends.lowering import lowering_for
 from harness.backends.quantizers import BACKENDS
 from harness.judges.against_stock import Result, faults_against, try_lowering
-from harness.judges.sides import STOCK, Flow, quantized_operands, snr
+from harness.judges.sides import STOCK, Flow, float_operands, snr
 from harness.models.small import Net
 from torchao_pt2e_fix import Options, prepare_pt2e
 
@@ -48,7 +48,7 @@ def _converted(net: nn.Module, x: Tensor, name: str, flow: Flow) -> GraphModule:
 
 def _in_python(net: nn.Module, x: Tensor, model: GraphModule) -> Result:
     decibels = snr(copy.deepcopy(net)(x.clone()), copy.deepcopy(model)(x.clone()))
-    return Result({"output": decibels}, quantized=quantized_operands(model))
+    return Result({"output": decibels}, in_float=float_operands(model))
 
 
 def _shipped(net: nn.Module, x: Tensor, name: str, flow: Flow) -> Result:

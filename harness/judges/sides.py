@@ -113,6 +113,11 @@ def quantized_operands(converted: GraphModule) -> int:
     return sum(_is_dequantized(x) for layer in layers_in(converted) for x in layer.args[:2])
 
 
+def float_operands(converted: GraphModule) -> int:
+    """How many of those are not."""
+    return 2 * len(layers_in(converted)) - quantized_operands(converted)
+
+
 def snr(reference: torch.Tensor, result: torch.Tensor) -> float:
     """Signal to noise, in decibels."""
     return float(20 * torch.log10(reference.detach().norm() / (reference - result).detach().norm()))
