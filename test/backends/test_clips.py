@@ -297,6 +297,9 @@ def test_each_shipped_quantizer_is_known_as_its_own_backend(name):
         "tosa": "TOSAQuantizer",
         "cortex": "CortexMQuantizer",
         "cadence": "CadenceAtenQuantizer",
+        "xnnpack": "XNNPACKQuantizer",
+        "x86": "X86InductorQuantizer",
+        "composable": "X86InductorQuantizer",  # It holds one.
     }
     assert KNOWN.keys() == set(classes.values())
     assert backend_of(BACKENDS[name].quantizer()) == KNOWN.get(classes.get(name.split("-")[0]))
