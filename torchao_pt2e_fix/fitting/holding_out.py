@@ -28,9 +28,11 @@ def hold_out(sketches: Tensor) -> Tensor:
     count, ordered = len(sketches), sketches.sort(0, descending=True).values
     gaps = ordered[:-1] - ordered[1:]  # Row i has the gaps behind the i + 1 largest values.
     float_noise = sketches.abs().max() * torch.finfo(sketches.dtype).eps ** 0.5
-    for fewest, most in ((max(count // 5, min(2, count // 2)), max(count // 3, 2)), (1, count)):
-        candidates = gaps[max(fewest - 1, 0) : most]
+    # The cut is sought where it holds out a quarter to a third, and only then anywhere else.
+    quarter = max(count // 4, min(2, count // 2), 1)
+    for fewest, most in ((quarter, max(count // 3, quarter)), (1, count)):
+        candidates = gaps[fewest - 1 : most]
         if candidates.numel() and candidates.max() > float_noise:
             row, column = divmod(int(candidates.argmax()), sketches.shape[1])
-            return sketches[:, column] >= ordered[max(fewest - 1, 0) + row, column]
+            return sketches[:, column] >= ordered[fewest - 1 + row, column]
     return torch.zeros(count, dtype=torch.bool)

@@ -157,14 +157,15 @@ def _learn(index: GraphIndex, ranges: dict[torch.nn.Module, LearnedRange], data:
 def _gain(before: Tensor, after: Tensor) -> tuple[float, bool]:
     """Return the gain in dB over all samples, and whether it is too large to be chance.
 
-    The samples' own gains must pass a t-test, at about 97.5%. Copies of a sample count once.
+    The samples' own gains must pass a t-test, at about 95%. Copies of a sample count once.
     """
     tiny = torch.finfo(before.dtype).tiny
     total = float(10 * ((before.sum() + tiny) / (after.sum() + tiny)).log10())
     gains = ((before + tiny) / (after + tiny)).log10().mul(10).unique()
     if len(gains) < 2:
         return total, False
-    quantile = 2 + 10 / (len(gains) - 1) ** 2  # of Student's t, to within a few percent
+    freedom = len(gains) - 1
+    quantile = 1.65 + 1.6 / freedom + 3 / freedom**3  # of Student's t, to within a few percent
     is_significant = gains.mean() > quantile * gains.std() / math.sqrt(len(gains))
     return total, total > _LEAST_GAIN and bool(is_significant)
 
