@@ -225,16 +225,16 @@ class Row:
         """Calibration on larger inputs has made the ranges too wide, which the fit must undo."""
         if self.backend.is_qat or not any(map(has_one_static_range, observers_of(self._new))):
             return None
-        spoiled = fix.calibrate(copy_model(self._new), [(x * 4,) for (x,) in self.seen])
+        spoiled = fix.calibrate(copy_model(self._calibrated), [(x * 3,) for (x,) in self.seen])
         plain = fix.convert_pt2e(copy_model(spoiled))
         fitted = fix.convert_pt2e(fix.fit_ranges(spoiled, self.seen))
         targets = [[node.target for node in model.graph.nodes] for model in (plain, fitted)]
         _require(targets[0] == targets[1], "the graph changed")
-        _require(
-            self.in_python(fitted) >= min(self.in_python(plain) + 1, self.plain - 1),
-            "it gains nothing",
-        )
-        return self.shipped(fitted)
+        before, after = self.in_python(plain), self.in_python(fitted)
+        _require(after >= min(before + 1, self.plain - 1), f"it gains nothing on {before:.1f} dB")
+        figure = self.shipped(fitted)
+        _require(figure >= min(after, 60) - MARGIN, f"it has {figure:.1f} dB, for {after:.1f}")
+        return figure
 
     def fit_weights(self) -> float | None:
         if self.backend.is_qat:
@@ -281,7 +281,8 @@ class Row:
 
     def cell(self, call: str) -> Cell:
         def run() -> tuple[float | None, float]:
-            return getattr(self, call)(), LEAST if call == "qat" else _least_beside(self.plain)
+            has_own_start = call in ("qat", "fit_ranges")  # They do not begin with the plain model.
+            return getattr(self, call)(), LEAST if has_own_start else _least_beside(self.plain)
 
         return _judged(run)
 
