@@ -24,7 +24,12 @@ from harness.table import table
 from .machine import machine
 
 # By quantizer and model: words of the fault that is let through. docs/benchmarks.md explains them.
-EXCEPTIONS: dict[tuple[str, str], str] = {}
+_NORM_BY_CHANNEL = "Dimension out of range"  # The quantizer observes a norm's vector by channel.
+EXCEPTIONS = {
+    ("nncf-openvino", "encoder"): _NORM_BY_CHANNEL,
+    ("nncf-openvino", "pooled"): _NORM_BY_CHANNEL,
+    ("samsung", "pooled"): _NORM_BY_CHANNEL,
+}
 
 
 def is_excused(row: Row, model: str, call: str, fault: str) -> bool:

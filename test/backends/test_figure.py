@@ -55,8 +55,7 @@ def test_an_error_that_builds_up_in_a_buffer():
     report = explain(model := calibrated(net, batches), inputs=batches)
     pair = results(net, model, batches)
     assert report.sqnr == pytest.approx(snr(*pair), abs=0.01)
-    by_batch = (x.view(len(batches), -1) for x in pair)  # rows(0) is in every batch, so no signal.
-    assert report.outputs["output"] == pytest.approx(centred_snr(*by_batch), abs=0.01)
+    assert report.outputs["output"] == pytest.approx(centred_snr(*pair), abs=0.01)
     assert report.suggest_float(0).sqnr == pytest.approx(report.outputs["output"], abs=0.01)
     assert report.sqnr < 30
 

@@ -74,5 +74,6 @@ def test_the_report_gives_the_figure_that_xnnpack_ships_for_dynamic_quantization
     by_rows = float(finding.message.partition("output has ")[2].split()[0])
     shipped = centred_snr(net(x), as_pte(OURS.convert(model), (x,))(x)[0])
     assert by_rows == pytest.approx(shipped, abs=1)
-    assert report.outputs["output"] < shipped - 4
-    assert finding.message in report.suggest_float(report.sqnr + 3).note
+    assert report.outputs["output"] == pytest.approx(by_rows, abs=0.05)
+    assert report.sqnr < shipped - 4
+    assert not report.suggest_float(report.sqnr + 3)

@@ -199,6 +199,8 @@ def test_the_json_format_only_adds_keys_to_what_was_released():
     assert list(document)[:6] == ["sqnr", "non_finite", "noise", "batches", "samples", "weights"]
     assert list(document)[6:] == [
         "outputs",
+        "lowered",
+        "lowered_agreement",
         "noise_by_module",
         "noise_by_kind",
         "agreement",

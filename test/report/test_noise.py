@@ -79,7 +79,7 @@ def test_the_ranking_and_the_decibels_are_those_of_a_sweep_and_of_the_converted_
     lines = str(report).splitlines()
     assert lines[0] == f"Output: {centred_snr(*results):.1f} dB, on 128 inputs in 2 batches."
     first = lines.index("The noisiest groups:") + 1
-    assert "layers.3, activation: tune" in lines[first]
+    assert "layers.3, activation: fit_ranges" in lines[first]
     assert "rounding of" in lines[first + 1]
 
 
