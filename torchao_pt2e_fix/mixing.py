@@ -157,27 +157,35 @@ class MixedQuantizer(Quantizer):
     def _annotate_twice(self, model: GraphModule) -> tuple[Resolution, Metadata, Resolution]:
         """Let each quantizer annotate the graph, and leave the annotations of `narrow` on it.
 
-        Return the specs of `wide`, its metadata, and the specs of `narrow`. If a quantizer removes
-        dead code while it annotates, both start again, so that they see the same graph.
+        Return the specs of `wide`, its metadata, and the specs of `narrow`. If a
+        quantizer adds a tensor or removes dead code while it annotates, both start again, so that
+        they see the same graph.
         """
+        may_add_tensors = True  # Qualcomm's for QAT gives a conv a bias of zeros, but only once.
         while True:
             before = _snapshot(model)
             runs: list[tuple[Resolution, Metadata]] = []
             for quantizer in (self.wide, self.narrow):
                 quantizer.annotate(model)
-                if not (after := _snapshot(model)).keys() <= before.keys():
+                added = (after := _snapshot(model)).keys() - before.keys()
+                if any(node.op != "get_attr" or not may_add_tensors for node in added):
                     raise AnnotationError(
                         "A quantizer in this MixedQuantizer changed the graph by adding ops while "
                         "it annotated, so the other cannot annotate the same graph. Have it do "
                         "that in transform_for_annotation."
                     )
-                if len(after) == len(before):
+                if after.keys() == before.keys():
                     runs.append((resolve(checked_specs(model)), after))
                 if len(runs) == 2:
                     (of_wide, wide_meta), (of_narrow, _) = runs
                     return of_wide, wide_meta, of_narrow
                 for node in after:
-                    node.meta = metadata_of(before[node])
+                    node.meta = metadata_of(before.get(node, node.meta))
+                for node in added:
+                    node.meta.pop(Q_ANNOTATION_KEY, None)
+                if added:
+                    may_add_tensors = False
+                    break
 
     def validate(self, model: GraphModule) -> None:
         """Let each quantizer check the graph, with only its own annotations on it."""

@@ -237,7 +237,7 @@ class Row:
         _require(targets[0] == targets[1], "the graph changed")
         before, after = self.in_python(plain), self.in_python(fitted)
         # Only the model with a state has enough samples, and no observer that cannot be fitted.
-        least = min(before + 1, self.plain - 1) if self.model == "state" else before - 0.5
+        least = before + 1 if self.model == "state" else before - 0.5
         _require(after >= least, f"it gains nothing on {before:.1f} dB")
         figure = self.shipped(fitted)
         _require(figure >= min(after, 60) - MARGIN, f"it has {figure:.1f} dB, for {after:.1f}")

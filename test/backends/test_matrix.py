@@ -25,6 +25,7 @@ pytestmark = [
         ("cortex-m", "convnet", ["calibrate", "keep_float"]),
         ("cortex-m", "state", ["explain", "load"]),
         ("cadence-fused", "convnet", ["calibrate", "isolate", "fit_weights"]),
+        ("qualcomm-qat", "convnet", ["mixed"]),
         ("samsung", "encoder", ["calibrate", "explain", "tune"]),
         ("vulkan-4-bits", "encoder", ["keep_float", "mixed", "explain", "fit_weights"]),
         ("openvino-4-bits", "encoder", ["explain", "fit_weights"]),

@@ -46,9 +46,9 @@ def test_a_loss_that_no_cut_can_undo_does_not_send_people_to_isolate():
 
 def test_more_data_is_advised_only_for_inputs_beyond_those_of_calibration():
     torch.manual_seed(0)
-    x = torch.randn(64, 1024)
+    x = torch.randn(1024, 1024)
     x[0, 0] = 20  # A histogram clips this on purpose.
-    spec = built_by(HistogramObserver, quant_min=-8, quant_max=7)
+    spec = built_by(HistogramObserver)
     quantizer = ByFunction(lambda nodes: annotate(nodes["neg"], output=spec))
     prepared = calibrate(prepare_pt2e(export(Net(lambda m, x: x.neg()[:, 0]), x), quantizer), [x])
     same, larger = (explain(prepared, inputs=[y]).noise[0] for y in (x, x * 50))
