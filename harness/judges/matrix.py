@@ -240,9 +240,7 @@ class Row:
         least = before + 1 if self.model == "state" else before - 0.5
         _require(after >= least, f"it gains nothing on {before:.1f} dB")
         figure = self.shipped(fitted)
-        # A range that is still too wide costs more in a backend's tables than in Python.
-        is_kept = figure >= min(after, 60) - MARGIN or figure >= self.shipped(plain)
-        _require(is_kept, f"it has {figure:.1f} dB, for {after:.1f}")
+        _require(figure >= min(after, 60) - MARGIN, f"it has {figure:.1f} dB, for {after:.1f}")
         return figure
 
     def fit_weights(self) -> float | None:

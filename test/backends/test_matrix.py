@@ -26,6 +26,7 @@ pytestmark = [
         ("cortex-m", "state", ["explain", "load"]),
         ("cadence-fused", "convnet", ["calibrate", "isolate", "fit_weights"]),
         ("qualcomm-qat", "convnet", ["mixed"]),
+        ("ethos-u", "encoder", ["fit_ranges"]),  # Its layer norm computes one mean twice.
         ("samsung", "encoder", ["calibrate", "explain", "tune"]),
         ("vulkan-4-bits", "encoder", ["keep_float", "mixed", "explain", "fit_weights"]),
         ("openvino-4-bits", "encoder", ["explain", "fit_weights"]),

@@ -13,6 +13,8 @@ from harness.judges.sides import OURS, STOCK, snr, warning_kinds
 from harness.models.random_norms import with_statistics
 from harness.models.small import Net, conv_net, image
 from torchao_pt2e_fix import AnnotationWarning, Options, calibrate, explain, prepare_pt2e
+from torchao_pt2e_fix.fitting.learned_ranges import find_ranges
+from torchao_pt2e_fix.graph.index import GraphIndex
 
 pytestmark = [
     pytest.mark.usefixtures("without_gradients"),
@@ -125,3 +127,17 @@ def test_a_banned_class_stays_banned_once_lowered_and_a_large_bias_that_fits_is_
     assert torch.equal(ours._frozen_param1[1:], theirs._frozen_param1[1:])
     assert snr(net(x), after_cortex_m(theirs, (x,))(x)) < 10  # Its sum wraps around.
     assert snr(net(x), after_cortex_m(ours, (x,))(x)) > 33
+
+
+def test_a_fitted_range_stays_within_the_clip_that_cortex_m_deletes():
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(16, 16), nn.Hardtanh(-0.1, 0.2), nn.Linear(16, 16))
+    batches = list(torch.randn(8, 8, 16))
+    prepared = prepare_pt2e(CORTEX_M.export(net, (batches[0],)), CORTEX_M.quantizer())
+    ranges = find_ranges(index := GraphIndex(calibrate(prepared, batches)))
+    learned = next(
+        ranges[x] for call, x in index.observer_at.items() if "hardtanh" in str(call.args)
+    )
+    learned.log_factors.fill_(1)
+    learned.constrain()
+    assert learned.final() == pytest.approx((-0.1, 0.2), abs=0.002)

@@ -6,6 +6,7 @@ taken as a constant, so that a coarser scale means a larger error (Esser et al.,
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,7 +24,14 @@ from ..graph.bounds import ANY, Bounds
 from ..graph.constants import independent_of_inputs
 from ..graph.index import GraphIndex
 from ..observing.rounding import Rounder, has_one_static_range, is_roundable
-from ..observing.statistics import Range, calibrated_range, inner, levels_of, range_of_grid
+from ..observing.statistics import (
+    Range,
+    calibrated_range,
+    inner,
+    levels_of,
+    limits_of,
+    range_of_grid,
+)
 
 
 class _Quantize(torch.autograd.Function):
@@ -81,7 +89,11 @@ class LearnedRange:
 
 
 def find_ranges(index: GraphIndex) -> dict[torch.nn.Module, LearnedRange]:
-    """Return a range to learn for each observer that finds one scale for an activation."""
+    """Return a range to learn for each observer that finds one scale for an activation.
+
+    Observers that have seen the same values get the same range, as they do in calibration. Backends
+    rely on that: Arm merges two ops that compute the same tensor, and keeps one of their scales.
+    """
     constants, observer_at = independent_of_inputs(index), index.observer_at
     activations = dict.fromkeys(x for call, x in observer_at.items() if call not in constants)
     for call, observer in observer_at.items():
@@ -89,12 +101,17 @@ def find_ranges(index: GraphIndex) -> dict[torch.nn.Module, LearnedRange]:
             for operand in index.tensor(call).all_input_nodes:
                 activations.pop(observer_at.get(operand, observer), None)
     masked = {observer_at[call] for region in find_regions(index) for call in region.gains}
-    widest = widest_ranges(index)
-    return {
-        observer: LearnedRange(observer, widest.get(observer, ANY), observer in masked)
-        for observer in activations
-        if has_one_static_range(observer) and calibrated_range(observer)
-    }
+    alike = defaultdict(list)
+    for observer in activations:
+        if has_one_static_range(observer) and (seen := calibrated_range(observer)):
+            alike[seen, range_of_grid(observer), limits_of(observer)].append(observer)
+    widest, ranges = widest_ranges(index), {}
+    for observers in alike.values():
+        lows, highs = zip(*(widest.get(x, ANY) for x in observers), strict=True)
+        holds_a_mask = not masked.isdisjoint(observers)
+        learned = LearnedRange(observers[0], (max(lows), min(highs)), holds_a_mask)
+        ranges |= dict.fromkeys(observers, learned)
+    return ranges
 
 
 class QuantizedRun(Run):

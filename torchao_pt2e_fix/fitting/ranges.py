@@ -128,7 +128,8 @@ class _Data:
 
 def _learn(index: GraphIndex, ranges: dict[torch.nn.Module, LearnedRange], data: _Data) -> None:
     """Minimize the log of the outputs' error, so that the step size suits any level of noise."""
-    optimizer = torch.optim.Adam([x.log_factors for x in ranges.values()], _LEARNING_RATE)
+    distinct = list(dict.fromkeys(ranges.values()))
+    optimizer = torch.optim.Adam([x.log_factors for x in distinct], _LEARNING_RATE)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _STEPS)
     run, restorer = QuantizedRun(index, ranges), StateRestorer(index)
     seen = [(x, ~held) for x, held in zip(data.batches, data.unseen, strict=True) if not held.all()]
@@ -149,7 +150,7 @@ def _learn(index: GraphIndex, ranges: dict[torch.nn.Module, LearnedRange], data:
                     error.log().backward()
             optimizer.step()
             schedule.step()
-            for each in ranges.values():
+            for each in distinct:
                 each.constrain()
             tick()
 
