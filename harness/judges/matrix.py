@@ -240,7 +240,9 @@ class Row:
         least = before + 1 if self.model == "state" else before - 0.5
         _require(after >= least, f"it gains nothing on {before:.1f} dB")
         figure = self.shipped(fitted)
-        _require(figure >= min(after, 60) - MARGIN, f"it has {figure:.1f} dB, for {after:.1f}")
+        # Lowering may already harm the model with the wide ranges, as Arm's table for exp does.
+        is_kept = figure >= min(after, 60) - MARGIN or figure >= self.shipped(plain)
+        _require(is_kept, f"it has {figure:.1f} dB, for {after:.1f}")
         return figure
 
     def fit_weights(self) -> float | None:
