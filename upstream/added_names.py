@@ -5,7 +5,7 @@ prepare.py imports from torch.
 """
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 from torchao.quantization.pt2e import ObserverOrFakeQuantize
 from torchao.utils import _assert_and_get_unique_device
 
@@ -13,7 +13,7 @@ from torchao.utils import _assert_and_get_unique_device
 def _insert_obs_or_fq(
     node: Node,
     obs_or_fq: ObserverOrFakeQuantize,
-    model: torch.nn.Module,
+    model: GraphModule,
     named_modules: dict[str, torch.nn.Module],
     graph: Graph,
 ) -> Node:

@@ -105,7 +105,7 @@ def find_ranges(index: GraphIndex) -> dict[torch.nn.Module, LearnedRange]:
     for observer in activations:
         if has_one_static_range(observer) and (seen := calibrated_range(observer)):
             alike[seen, range_of_grid(observer), limits_of(observer)].append(observer)
-    widest, ranges = widest_ranges(index), {}
+    widest, ranges = widest_ranges(index), dict[torch.nn.Module, LearnedRange]()
     for observers in alike.values():
         lows, highs = zip(*(widest.get(x, ANY) for x in observers), strict=True)
         holds_a_mask = not masked.isdisjoint(observers)
