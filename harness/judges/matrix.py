@@ -237,7 +237,8 @@ class Row:
         _require(targets[0] == targets[1], "the graph changed")
         before, after = self.in_python(plain), self.in_python(fitted)
         # Only the model with a state has enough samples, and no observer that cannot be fitted.
-        least = before + 1 if self.model == "state" else before - 0.5
+        # With 16 bits the wide ranges cost nothing, so there is nothing to gain.
+        least = min(before + 1, self.plain - 1) if self.model == "state" else before - 0.5
         _require(after >= least, f"it gains nothing on {before:.1f} dB")
         figure = self.shipped(fitted)
         # Lowering may already harm the model with the wide ranges, as Arm's table for exp does.

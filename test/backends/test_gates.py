@@ -52,7 +52,7 @@ def tune_once(*args, **settings):
     ],
 )
 def test_a_cell_fails_if_its_call_does_nothing(monkeypatch, call, name, idle, words):
-    row = Row("qualcomm-8a8w", "state")
+    row = Row("qualcomm-8a8w" if call == "isolate" else "samsung", "state")
     assert row.cell(call).fault == ""
     monkeypatch.setattr(fix, name, idle)
     assert words in row.cell(call).fault
