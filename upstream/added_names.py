@@ -1,7 +1,7 @@
 """The third change to torchao's prepare.py: count the observers' names.
 
 It needs neither of the others. Its function takes the place of the one of this name that
-prepare.py imports from torch.
+prepare.py imports from torch. `prepare` removes the counter once all observers are in.
 """
 
 import torch

@@ -212,4 +212,5 @@ class TestQuantizePT2E:
         prepared = prepare.prepare(m, {}, is_qat=False)
         names = [node.target for node in prepared.graph.nodes if node.op == "call_module"]
         self.assertEqual(names, [f"activation_post_process_{n}" for n in (0, *range(2, 200))])
+        self.assertNotIn("_next_observer_number", {**m.meta, **prepared.meta})
         self.assertLess(sum(name.startswith("activation") for name in tried), 10 * len(names))

@@ -11,6 +11,7 @@ REMOVED = ["_unwrap_shared_qspec"]
 TEST_CLASS = "TestQuantizePT2E"
 _RINGS, _READING = "_replace_self_references", "_get_edge_or_node_to_qspec"
 _INSERTING = "_insert_obs_or_fq"
+_FORGET_THE_COUNTER = '    model.meta.pop("_next_observer_number", None)\n'
 # Each change in the order in which to submit them, with a function that it adds.
 _MARKS = {"ordering": "_get_ordering_map", "names": _INSERTING, "rings": _RINGS}
 CHANGES = tuple(_MARKS)
@@ -174,6 +175,9 @@ def _with_names(text: str) -> str:
     functions = prepare.defined().values()
     first = next(x.lineno for x in functions if any(_calls(x, _INSERTING)))
     ours = code.defined()[_INSERTING]
+    if not (last := next(_calls(prepare.defined()["prepare"], "GraphModule"), None)):
+        raise Refusal("Unknown layout: prepare makes no GraphModule. Try v0.18.0.")
+    prepare.replace_lines(last.lineno, last.lineno - 1, _FORGET_THE_COUNTER)
     prepare.replace_lines(first, first - 1, f"{code.lines(ours.lineno, ours.end_lineno)}\n\n")
     return prepare.edited()
 

@@ -280,7 +280,7 @@ def test_a_chain_of_written_views_stays_linear(kind, flow):
         model = flow.prepare(export(net, *X), kind(len))
     assert len(model.graph.nodes) < 400
     if (kind, flow) == (Careless, REWRITING):
-        assert kinds == ["write-lost"]
+        assert kinds == ["write-lost", "nothing-annotated"]
     else:
         assert is_right(net, model, OURS)
 
