@@ -104,7 +104,7 @@ def erased_node(model):
 BREAKAGES = [
     lambda model, site: Shared(erased_node(model)),
     lambda model, site: Shared(Graph().placeholder("x")),
-    lambda model, site: Shared(list(model.graph.nodes)[-1]),
+    lambda model, site: Shared((model.graph.output_node(),) * 2),
     lambda model, site: Shared("x"),
     lambda model, site: Shared([site, site]),
     lambda model, site: Shared((site, [], 3)),

@@ -22,7 +22,7 @@ from harness.models.graphs import (
     derived,
 )
 from harness.models.small import Net
-from torchao_pt2e_fix import Options, prepare, prepare_pt2e
+from torchao_pt2e_fix import AnnotationWarning, Options, prepare, prepare_pt2e
 from torchao_pt2e_fix.compat.names import torchaos_prepare
 from torchao_pt2e_fix.compat.releases import torchao_version
 
@@ -157,3 +157,19 @@ def test_grouping_takes_another_projects_spec_class():
         last = annotate(b.call(aten.relu.default, x), {x: spec})
     specs = prepare._get_edge_or_node_to_qspec(b.finish(last))
     assert list(prepare._get_edge_or_node_to_group_id(specs).values()) == [0, 0, 1, 1]
+
+
+def test_a_typo_in_a_shared_spec_is_named_and_gives_a_model_that_runs():
+    builder = Builder()
+    x = builder.input()
+    op = builder.graph.call_function(torch.neg, (x,))
+    op.meta["val"] = x.meta["val"]
+    annotate(op, {x: Shared(x)}, INT8)  # The input has no annotation.
+    builder.graph.output(op)
+    with pytest.warns(AnnotationWarning) as caught:
+        prepared = our_prepare(torch.fx.GraphModule({}, builder.graph), {}, False)
+    assert any(
+        f"unannotated-reference: This shared spec names {x}" in str(w.message) for w in caught
+    )
+    assert torch.equal(prepared(torch.ones(2)), -torch.ones(2))
+    assert len(list(prepared.children())) == 2
