@@ -21,7 +21,16 @@ from torchao.quantization.pt2e.quantizer import SharedQuantizationSpec
 import torchao_pt2e_fix as fix
 from harness.backends.lowering import lowering_for
 from harness.backends.quantizers import BACKENDS
-from harness.judges.sides import OURS, STOCK, Flow, layers_in, observers_of, quantized_operands, snr
+from harness.judges.sides import (
+    OURS,
+    STOCK,
+    Flow,
+    layers_in,
+    observers_of,
+    quantized_operands,
+    snr,
+    warning_kinds,
+)
 from harness.models.matrix import small_model
 from torchao_pt2e_fix.graph.index import GraphIndex
 from torchao_pt2e_fix.graph.ops import attribute
@@ -38,6 +47,7 @@ IN_FLOAT = 100.0  # A model with more dB has nothing quantized.
 
 
 CALLS = [
+    "export",
     "prepare",
     "calibrate",
     "qat",
@@ -82,6 +92,10 @@ def _observers_before(prepared: GraphModule, name: str, position: int) -> list[n
     return found
 
 
+def _has_observed_layers(prepared: GraphModule) -> bool:
+    return any(op.all_input_nodes[1].op == "call_module" for op in layers_in(prepared))
+
+
 def _types(prepared: GraphModule, name: str) -> list[object]:
     """How the layer's input and weight are quantized."""
     observers = [x for at in range(2) for x in _observers_before(prepared, name, at)[:1]]
@@ -89,7 +103,7 @@ def _types(prepared: GraphModule, name: str) -> list[object]:
 
 
 class Row:
-    """The methods that `CALLS` names each give a figure, or None if the call does not apply.
+    """The methods that `CALLS` names each give a figure, or None if the call has none.
 
     Each raises if its call did not have the effect that it is made for.
     """
@@ -177,6 +191,17 @@ class Row:
         figure, least = self.shipped(converted), _least_beside(stock.decibels or 0)
         _require(figure >= least, f"it has {figure:.1f} dB, and stock {stock.decibels or 0:.1f}")
         return figure
+
+    def export(self) -> None:
+        """The manual's plain export must warn if it loses all the layers that the backend's has."""
+        example = tuple(x.contiguous() for x in self.seen[0])
+        exported = torch.export.export(copy.deepcopy(self.net), example).module()
+        with warning_kinds() as kinds:
+            prepared = OURS.prepare(exported, self.backend.quantizer(), self.backend.is_qat)
+        if _has_observed_layers(prepared):
+            _require("nothing-annotated" not in kinds, "it warns, although layers are quantized")
+        elif _has_observed_layers(self._new):
+            _require("nothing-annotated" in kinds, "no layer is quantized, and it does not warn")
 
     def prepare(self) -> float:
         return self._held_to_stock(self._with_a_loop(OURS, self.backend.is_qat), is_qat=False)

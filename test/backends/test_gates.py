@@ -58,6 +58,13 @@ def test_a_cell_fails_if_its_call_does_nothing(monkeypatch, call, name, idle, wo
     assert words in row.cell(call).fault
 
 
+def test_the_matrix_fails_if_an_export_that_is_not_quantized_gives_no_warning(monkeypatch):
+    row = Row("cadence-fused", "convnet")
+    assert row.cell("export").fault == ""
+    monkeypatch.setattr(fix.pipeline, "find_lack_of_annotations", lambda *_: [])
+    assert "does not warn" in row.cell("export").fault
+
+
 def annotating_nothing(model, quantizer):
     return OURS.prepare_ptq(model, ByFunction(len))
 
