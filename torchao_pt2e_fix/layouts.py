@@ -102,7 +102,9 @@ class _Hooks:
         has_layout = saved in self.alike and self.options.base_layout in theirs
         has_writes = not self.alike.isdisjoint(writes)
         has_writes |= self.options.writes in metadata.get(_ALIKE, ())
-        if self.is_converted:  # Its scales tell more, and writes seldom change its integers.
+        # A converted state is checked by its scales instead, if it has them. Writes seldom change
+        # its integers.
+        if self.is_converted:
             has_layout, has_writes = has_layout or not lacks_scales, True
         if has_layout and has_writes:
             return None

@@ -6,7 +6,7 @@ Each of the two annotates the whole graph in turn. Every op then keeps the metad
     wide      x -16-> linear -16-> gelu -16-> linear
     mixed     x -8-> linear -8-16-> gelu -16-8-> linear      with widen=["gelu"]
 
-A tensor on the border is rounded once for each side.
+A tensor on the border is quantized once for each side.
 """
 
 import weakref
@@ -145,6 +145,7 @@ class MixedQuantizer(Quantizer):
             borders = _narrow_borders(of_narrow.specs, of_wide.specs, widened)
             self.keeps_io |= bool(borders)
         widened -= set(map(op_of, borders))
+        # Each op keeps the specs of its own quantizer. No shared spec may cross the border.
         specs = _specs_on(of_narrow, widened) | _specs_on(of_wide, set(nodes) - widened)
         for site, spec in borders.items():
             op_of(site).meta.setdefault(Q_ANNOTATION_KEY, QuantizationAnnotation(_annotated=True))

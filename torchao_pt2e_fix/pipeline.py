@@ -132,7 +132,7 @@ def fold_norms_into_linears(call: Call) -> None:
 
 QUANTIZER = (
     StockStep("transform_for_annotation", "The backend may need other ops than export gave."),
-    StockStep("annotate", "The quantizer says which tensors are rounded, and how."),
+    StockStep("annotate", "The quantizer says which tensors are quantized, and how."),
     StockStep("validate", "It may refuse what its backend cannot run."),
 )
 
@@ -348,7 +348,7 @@ def hide_written_buffers(call: Call) -> None:
     call.hiding_views = hide_written_tensors(call.model)
 
 
-FOLD_CONSTANTS = StockStep("fold_constants", "A weight is rounded once, and stored as integers.")
+FOLD_CONSTANTS = StockStep("fold_constants", "A weight is quantized once, and stored that way.")
 
 
 def reveal_written_buffers(call: Call) -> None:

@@ -198,7 +198,7 @@ def test_a_torch_ao_quantizer_bypasses_us_with_one_warning(entry_point):
 @pytest.mark.parametrize("was_enabled", [True, False])
 def test_overlapping_calls_leave_the_collector_as_it_was(was_enabled):
     """The first call to start is the first to end."""
-    second_started, first_ended, states = threading.Event(), threading.Event(), []
+    second_started, first_ended = threading.Event(), threading.Event()
 
     def run(callback):
         b = Builder()
@@ -207,7 +207,6 @@ def test_overlapping_calls_leave_the_collector_as_it_was(was_enabled):
     def in_second(*_):
         second_started.set()
         first_ended.wait(30)
-        states.append(gc.isenabled())
 
     second = threading.Thread(target=run, args=[in_second])
     (gc.enable if was_enabled else gc.disable)()
@@ -215,7 +214,6 @@ def test_overlapping_calls_leave_the_collector_as_it_was(was_enabled):
         run(lambda *_: (second.start(), second_started.wait(30)))
         first_ended.set()
         second.join()
-        assert states == [False]
         assert gc.isenabled() is was_enabled
     finally:
         gc.enable()

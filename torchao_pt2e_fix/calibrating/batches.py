@@ -156,6 +156,7 @@ class Batches:
 
     def _as_arguments(self, batch: object) -> object:
         """The arguments, if all of `batch` is meant for the model."""
+        # Try in turn: keywords, a tuple of arguments, a pair of both, and a single argument.
         if isinstance(batch, Mapping) and (arguments := self._with_keywords((), batch)):
             return arguments
         if _has_structure(batch, self.examples):

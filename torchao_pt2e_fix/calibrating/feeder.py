@@ -7,7 +7,7 @@ from collections.abc import Container
 import torch
 from torch.fx import GraphModule, Node
 
-from ..compat.names import DerivedObserverOrFakeQuantize, pt2e
+from ..compat.names import pt2e
 from ..compat.observers import behaves_as_torchaos, restorer
 from ..graph.constants import Constants
 from ..graph.index import GraphIndex
@@ -20,7 +20,11 @@ from .runs import Run
 
 _TAKES_EXTREMES = (pt2e.MinMaxObserver, pt2e.PerChannelMinMaxObserver)
 _AVERAGES = (pt2e.MovingAverageMinMaxObserver, pt2e.MovingAveragePerChannelMinMaxObserver)
-_HAS_NO_STATE = (pt2e.PlaceholderObserver, pt2e.FixedQParamsObserver, DerivedObserverOrFakeQuantize)
+_HAS_NO_STATE = (
+    pt2e.PlaceholderObserver,
+    pt2e.FixedQParamsObserver,
+    pt2e.DerivedObserverOrFakeQuantize,
+)
 _NO_DATA = (
     "This tensor's observer has seen no data, so convert gives it a scale of 1. Calibrate on "
     "inputs that reach this part of the model, or keep it in float."
@@ -39,7 +43,7 @@ def tolerates_non_finite(observer: torch.nn.Module, value: torch.Tensor) -> bool
 
 
 def clamp_to_finite(value: torch.Tensor) -> torch.Tensor:
-    """`value` within the range of its finite entries, as a quantize op would leave it."""
+    """Clamp `value` to the range of its finite entries, as a quantize op would."""
     low, high = map(float, value.nan_to_num(0, 0, 0).aminmax())
     return value.nan_to_num(0, high, low)
 

@@ -96,12 +96,12 @@ class _ClippingTest:
         return masking_depth(torch.atleast_1d(self.operand).shape[self.axis])
 
     def rounding_margin(self, gain: float, levels: int, kept: Range) -> float:
-        """Two quantization steps of the tensor or of the scores, whichever are the coarser."""
+        """Return two quantization steps of the tensor or of the scores, whichever are coarser."""
         top = abs(float(self._peaks.nan_to_num(0, 0, 0).max()))
         return 2 * max(kept[1] - kept[0], top / gain) / levels
 
     def clipped(self, floors: Floors) -> torch.Tensor:
-        """What the softmax would get with these floors."""
+        """Run the region again with these floors, and return what the softmax would get."""
         changed: dict[Node, torch.Tensor] = {}
         for step in self.region.steps:
             given = self.operands[step]
@@ -165,7 +165,7 @@ class FloorFinder:
         return {node: floor for node, floor in search.floors.items() if floor > -math.inf}
 
     def decide(self, test: _ClippingTest) -> Floors:
-        """The floors that this softmax allows. Each is sound alone, and all are together."""
+        """Return the floors that this softmax allows. They are sound alone and together."""
         floors: Floors = {}
         finest = 0
         for node, gain in test.region.gains.items():

@@ -43,6 +43,8 @@ def lowest_unmasked(value: torch.Tensor) -> float:
     """
     least, greatest = map(float, value.aminmax())
     low, high = min(greatest, 0), max(greatest, 0)
+    # Grow the kept range downwards for as long as another entry is within reach. At a gap, what
+    # lies below is a mask if it is tight compared with the gap.
     while least < low:
         if (near := lowest_not_apart(value, (low, high), masking_depth(1), _FAR)) == low:
             top = float(value.where(value < low, least).max())

@@ -51,6 +51,7 @@ class _RegionFinder:
             for reader in softmax.readers:
                 taken_by[reader.all_input_nodes[0]].add(reader)
             taken_by[softmax.operand].add(softmax.readers[0])
+        # Going backwards, a node is private if softmaxes and private nodes are its only readers.
         self.private: set[Node] = set()  # can be run again, and only softmaxes depend on them
         for node in reversed(index.nodes):
             readers = set(filter(ops.reads_values, node.users)) - taken_by[node]
@@ -105,6 +106,8 @@ class _RegionFinder:
         gains: dict[Node, float] = {}
         worklist = [(softmax.operand, 1.0)]
         may_be_masked = softmax.is_attention
+        # Collect the private nodes behind this softmax, each with the product of the known factors
+        # between it and the softmax.
         while worklist:
             node, gain = worklist.pop()
             may_be_masked |= node.op == "placeholder"

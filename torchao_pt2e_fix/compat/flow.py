@@ -80,6 +80,15 @@ def check_torchao() -> None:
         _warn_of_newer_release()
 
 
+def require_graph_module(model: object, function: str) -> None:
+    """Raise unless `model` is an exported model. `function` is for the message."""
+    if not isinstance(model, GraphModule):
+        raise TypeError(
+            f"{function} takes a GraphModule, not a {type(model).__name__}. "
+            "Start from torch.export.export(model, inputs).module()."
+        )
+
+
 def is_called_in(module: types.ModuleType, name: str) -> bool:
     """Whether one of the module's own functions uses its global `name`."""
     return any(name in function.__code__.co_names for function in _as_shipped(module).values())

@@ -8,12 +8,6 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import _PyTreeCodeGen
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-# What a strict export records for an op, apart from its result.
-EXPORT_METADATA = (
-    *("stack_trace", "nn_module_stack", "source_fn_stack", "from_node", "torch_fn"),
-    *("original_aten", "seq_nr"),
-)
-
 
 def is_erased(node: Node) -> bool:
     return node._erased
@@ -98,10 +92,6 @@ def keep_hooks_in_copies(model: GraphModule) -> None:
 
 def has_replace_hooks(model: GraphModule) -> bool:
     return bool(getattr(model, "_replace_hooks", None))
-
-
-def has_create_hooks(model: GraphModule) -> bool:
-    return bool(getattr(model, "_create_node_hooks", None))
 
 
 def return_one_tensor(graph: Graph, node: Node) -> None:

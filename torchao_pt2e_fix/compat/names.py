@@ -16,21 +16,11 @@ try:
     from torch.ao.quantization.fx.custom_config import PrepareCustomConfig
     from torch.ao.quantization.fx.prepare import _save_state as save_state
     from torchao.quantization import pt2e
-    from torchao.quantization.pt2e import DerivedObserverOrFakeQuantize
     from torchao.quantization.pt2e.constant_fold import ConstantFolder
     from torchao.quantization.pt2e.convert import (
         _replace_observer_with_quantize_dequantize_node_decomposed as convert_observer,
     )
-    from torchao.quantization.pt2e.fake_quantize import (
-        FakeQuantize,
-        FixedQParamsFakeQuantize,
-        FusedMovingAvgObsFakeQuantize,
-    )
-    from torchao.quantization.pt2e.observer import (
-        FixedQParamsObserver,
-        MinMaxObserver,
-        PartialWrapper,
-    )
+    from torchao.quantization.pt2e.observer import PartialWrapper
     from torchao.quantization.pt2e.observer import _is_activation_post_process as is_observer
     from torchao.quantization.pt2e.quantizer import (
         DerivedQuantizationSpec,

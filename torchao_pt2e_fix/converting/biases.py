@@ -23,7 +23,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.nn import Module
 
-from ..compat.names import DerivedObserverOrFakeQuantize
+from ..compat.names import pt2e
 from ..compat.observers import override_qparams
 from ..graph import ops
 from ..graph.bounds import ANY, Bounds, clip_bounds
@@ -149,6 +149,8 @@ class _NoiseModel:
         errors = {x: _relative_error(step, self.peaks[x]) for x, step in steps.items()}
         total = sum(count * float(errors[x].mean()) for x, count in self.other_readers.items())
         for x in self.layers:
+            # A layer's error has two parts: that of its bias on the grid of the product of the
+            # scales, and that of its sum, where the input's and the weight's relative errors add.
             of_bias = (steps[x.input] * steps[x.weight]) ** 2 / 12
             of_sum = self.sums[x] * (errors[x.input] + errors[x.weight])
             total += float(((of_sum + of_bias).mean() / self.signals[x]).nan_to_num(0, 0))
@@ -174,9 +176,12 @@ def _ways_to_split(layer: _Layer, needed: Tensor, widest: Bounds) -> Iterator[Fa
 
 
 def _make_room(layer: _Layer, model: _NoiseModel, widest: Bounds) -> None:
+    # `excess` is how far each overflowing bias lies beyond its share of the range. The product of
+    # the two scales must grow by `1 + excess / allowed`.
     size, allowed = layer.clamped_bias().abs(), layer.most() * _ROOM
     excess = (size - allowed).clamp(min=0).where(layer.overflows() & size.isfinite(), 0)
     best = min(_ways_to_split(layer, 1 + excess / allowed, widest), key=model.noise)
+    # Take the cheapest split only if it adds less noise than cutting off the excess would.
     if model.noise(best) - model.noise({}) < excess.square().mean() / model.signals[layer]:
         for observer, factor in best.items():
             scale, zero = qparams_of(observer)
@@ -185,7 +190,7 @@ def _make_room(layer: _Layer, model: _NoiseModel, widest: Bounds) -> None:
 
 def _find_layers(model: GraphModule) -> list[_Layer]:
     """Find the layers whose bias is a constant and has a derived observer."""
-    if not any(isinstance(x, DerivedObserverOrFakeQuantize) for x in model.children()):
+    if not any(isinstance(x, pt2e.DerivedObserverOrFakeQuantize) for x in model.children()):
         return []
     index = GraphIndex(model)
     changing = [s for s in index.storages if any(op.target != BATCH_NORM for _, op in s.writes)]
@@ -193,7 +198,7 @@ def _find_layers(model: GraphModule) -> list[_Layer]:
     fused = {x.conv: x for x in find_fused(model)}
     for call, observer in index.observer_at.items():
         node = next((x for x in call.users if ops.arguments(x).get("bias") is call), None)
-        if node is None or not isinstance(observer, DerivedObserverOrFakeQuantize):
+        if node is None or not isinstance(observer, pt2e.DerivedObserverOrFakeQuantize):
             continue
         result, bias = node, None
         if node in fused and (found := fused[node]).bias is not None:

@@ -26,25 +26,21 @@ def fence_float_ops(model: GraphModule) -> None:
     if not any(KEPT_FLOAT in node.meta for node in model.graph.nodes):
         return
     index = GraphIndex(model)
-    rounded: set[Node] = set()  # A backend may see these as int8.
+    quantized: set[Node] = set()
     fenced: dict[Node, None] = {}
     # Find the tensors that a backend may see as int8: those behind an observer, and their views.
     for node in index.nodes:
-        operands = [x for x in node.all_input_nodes if not _is_size_or_index(x, index)]
+        operands = list(filter(index.carries_floats, node.all_input_nodes))
         if node in index.observer_at or ops.is_dequantize(node):
-            rounded.add(node)
-        elif operands and rounded.issuperset(operands):
+            quantized.add(node)
+        elif operands and quantized.issuperset(operands):
             if KEPT_FLOAT in node.meta:
                 fenced |= dict.fromkeys(operands)
             elif ops.view_edge(node) and node.target is not aten.alias.default:
-                rounded.add(node)  # Lowering may remove it.
+                quantized.add(node)  # Lowering may remove it.
     for tensor in fenced:
         readers = [x for x in tensor.users if not is_annotated(x) and x not in index.observer_at]
         _fence(tensor, index.tensor(tensor), readers)
-
-
-def _is_size_or_index(node: Node, index: GraphIndex) -> bool:
-    return node in index.not_float or isinstance(node.meta.get("val"), int | torch.SymInt)
 
 
 def _fence(tensor: Node, like: Node, readers: list[Node]) -> None:

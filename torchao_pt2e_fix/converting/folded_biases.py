@@ -11,7 +11,7 @@ overflow, fold the norm into it, and quantize it.
 import torch
 from torch.fx import GraphModule, Node
 
-from ..compat.names import DerivedObserverOrFakeQuantize
+from ..compat.names import pt2e
 from ..graph import ops
 from ..graph.editing import Attributes, add_op
 from ..graph.index import GraphIndex
@@ -31,7 +31,7 @@ def _product_of_scales(sources: list[torch.nn.Module]) -> tuple[torch.Tensor, to
 def _bias_observer(of_input: torch.nn.Module, of_weight: torch.nn.Module) -> torch.nn.Module:
     is_per_channel = inner(of_weight).qscheme in PER_CHANNEL
     most = torch.iinfo(torch.int32).max
-    return DerivedObserverOrFakeQuantize(
+    return pt2e.DerivedObserverOrFakeQuantize(
         dtype=torch.int32,
         obs_or_fqs=[of_input, of_weight],
         derive_qparams_fn=_product_of_scales,

@@ -122,6 +122,8 @@ def _paired(
     """
     numbers = _observer_numbers(nodes, names)
     by_observer = [list(x) for x in dict.fromkeys(tuple(entry[:3]) for entry in entries)]
+    # Two exports may call one observer a different number of times. So pair the observers if they
+    # are equally many, and otherwise accept a single scale for all ops.
     if len(by_observer) == len(set(numbers)):
         entries = [by_observer[number] for number in numbers]
     elif nodes and len({tuple(x[:2]) for x in entries}) == 1:
@@ -227,6 +229,8 @@ def _load(
     weights = _weights(model, own)
     if weights and given.keys().isdisjoint(weights):
         return
+    # Look for the scales on the weights first, then in the metadata, and then in the layout of
+    # release 0.5.
     carried = [getattr(given.get(key), _KEY, None) for key in weights]
     saved = next(filter(None, carried), metadata.get(_KEY))
     if saved:
@@ -235,6 +239,7 @@ def _load(
         matched = _matched_as_in_0_5(model, metadata[_KEY_OF_0_5])
     else:
         return Problem("scales-missing", _MISSING).warn()
+    # If the scales are the model's own already, any part of the weights may be loaded.
     if all(list(node.args[1:3]) == qparams for node, qparams in matched.items()):
         # After `own = model.state_dict(); own.update(other)`, the metadata is still the model's.
         if saved and any(key in given and not x for key, x in zip(weights, carried, strict=True)):

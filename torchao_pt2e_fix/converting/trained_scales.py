@@ -10,7 +10,7 @@ import copy
 import torch
 from torch.fx import GraphModule
 
-from ..compat.names import FakeQuantize
+from ..compat.names import pt2e
 from ..compat.observers import behaves_as_torchaos, override_qparams
 from ..graph.index import GraphIndex
 from ..observing.statistics import calibrated_range, inner, limits_of, rounded
@@ -28,18 +28,19 @@ _UNSIGNED = "the two take different integers for the middle of an unsigned range
 QParams = tuple[torch.Tensor, torch.Tensor]  # the scale and the zero point
 
 
-def _rounds_with_its_scale(module: torch.nn.Module) -> bool:
+def _has_current_scale(module: torch.nn.Module) -> bool:
     """Whether it is a fake quantize that is enabled, and whose stored scale is up to date.
 
     A fused kernel that runs while it is disabled moves its range, but leaves its scale behind.
     """
-    if not isinstance(module, FakeQuantize) or not behaves_as_torchaos(module):
+    if not isinstance(module, pt2e.FakeQuantize) or not behaves_as_torchaos(module):
         return False
     if module.is_dynamic or not calibrated_range(module) or not module.fake_quant_enabled:
         return False
     channels = inner(module).min_val.numel()
-    if module.scale.numel() != channels:  # It has never rounded, or has a scale for each block.
+    if module.scale.numel() != channels:  # It has never run, or has a scale for each block.
         return False
+    # Run a copy once with its observer off. If that changes the scale, the stored one was stale.
     trial = copy.deepcopy(module)
     trial.disable_observer()
     shape = [1] * (abs(module.ch_axis) + 2)
@@ -48,7 +49,7 @@ def _rounds_with_its_scale(module: torch.nn.Module) -> bool:
     return torch.equal(trial.scale, module.scale)
 
 
-def _are_far_apart(module: FakeQuantize, first: QParams, second: QParams) -> bool:
+def _are_far_apart(module: pt2e.FakeQuantize, first: QParams, second: QParams) -> bool:
     """Whether the two roundings lie, on average, over one step of an int8 apart."""
     observer = inner(module)
     low, high = (x.detach().reshape(-1, 1).float() for x in (observer.min_val, observer.max_val))
@@ -61,7 +62,7 @@ def _are_far_apart(module: FakeQuantize, first: QParams, second: QParams) -> boo
     return bool((results[0] - results[1]).square().mean() > step.square().mean())
 
 
-def _keep_trained_scale(module: FakeQuantize) -> bool:
+def _keep_trained_scale(module: pt2e.FakeQuantize) -> bool:
     """Make convert use the trained scale if it is far from the observer's.
 
     Return whether convert will then quantize as training did.
@@ -70,6 +71,8 @@ def _keep_trained_scale(module: FakeQuantize) -> bool:
     trained = module.scale.to(scale).view_as(scale), module.zero_point.to(zero).view_as(zero)
     if not _are_far_apart(module, trained, (scale, zero)):
         return True
+    # Backends fix the zero point of a symmetric spec, so a channel whose trained one differs keeps
+    # the observer's.
     can_ship = trained[1] == zero if "symmetric" in str(module.qscheme) else scale > 0
     kept = trained[0].where(can_ship, scale), trained[1].where(can_ship, zero)
     override_qparams(module, *kept)
@@ -78,12 +81,12 @@ def _keep_trained_scale(module: FakeQuantize) -> bool:
 
 def keep_trained_scales(model: GraphModule) -> list[Problem]:
     """Keep each fake quantize's trained scale, and return the tensors for which that fails."""
-    if not any(isinstance(module, FakeQuantize) for module in model.children()):
+    if not any(isinstance(module, pt2e.FakeQuantize) for module in model.children()):
         return []
     index, problems = GraphIndex(model), []
     first_calls = {module: node for node, module in reversed(index.observer_at.items())}
     for module, node in first_calls.items():
-        if _rounds_with_its_scale(module) and not _keep_trained_scale(module):
+        if _has_current_scale(module) and not _keep_trained_scale(module):
             tensor = index.tensor(node)
             site = (tensor, min(node.users)) if tensor.op == "get_attr" and node.users else tensor
             has_both_signs = (inner(module).min_val < 0) & (inner(module).max_val > 0)

@@ -89,6 +89,8 @@ class Weight:
         def setting(name: str, axis: int) -> int:
             return given[name][axis % len(given[name])]
 
+        # Pad as the conv does, and then slide a window along each axis. Dilation keeps every so
+        # many entries of a window.
         spans = [setting("dilation", axis) * (size - 1) + 1 for axis, size in enumerate(kernel)]
         if isinstance(given["padding"], str):
             ends = [((x - 1) // 2, x // 2) if given["padding"] == "same" else (0, 0) for x in spans]

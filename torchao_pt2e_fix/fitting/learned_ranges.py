@@ -16,7 +16,7 @@ from torch.fx import Node
 
 from ..calibrating.regions import find_regions
 from ..calibrating.runs import Run
-from ..compat.names import DerivedObserverOrFakeQuantize
+from ..compat.names import pt2e
 from ..compat.observers import behaves_as_torchaos
 from ..compat.tensors import higher_order_name, tree_leaves, tree_map_only
 from ..converting.clip_ranges import widest_ranges
@@ -48,6 +48,8 @@ class _Quantize(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
         below, above, error = ctx.saved_tensors
         gradient = gradient.nan_to_num(0, 0, 0)  # One NaN, as of rsqrt(0), would reach all ranges.
+        # A clipped entry moves with its end of the range. A rounded one moves with the scale, by
+        # its error in steps.
         sums = [(gradient * x).sum(dtype=torch.float32) for x in (below, above, error)]
         return gradient.masked_fill(below | above, 0), *sums
 
@@ -127,7 +129,7 @@ class QuantizedRun(Run):
     def _quantize(self, call: Node, value: Tensor) -> Tensor:
         observer = self.index.observer_at.get(call)
         # A derived bias has bits to spare. A loop body is left in float.
-        is_derived = isinstance(observer, DerivedObserverOrFakeQuantize)
+        is_derived = isinstance(observer, pt2e.DerivedObserverOrFakeQuantize)
         if observer is None or is_derived or not is_roundable(value):
             return value
         if observer in self.ranges:
@@ -150,6 +152,7 @@ class QuantizedRun(Run):
             x for x in tree_leaves([self.env[x] for x in node.all_input_nodes]) if _learns(x)
         ]
         result = super().run_node(node)
+        # Try the derivative of each kind of op once, where it first gets an operand that learns.
         is_new = node.op == "call_function" and node.target not in self.has_derivative
         if (
             is_new

@@ -141,6 +141,8 @@ def _learn(index: GraphIndex, ranges: dict[torch.nn.Module, LearnedRange], data:
         else contextlib.nullcontext
     )
     with restorer.buffers_restored(), progress("Fitting the ranges", _STEPS, "step") as tick:
+        # Held-out samples may share a batch with the others. They are run, but their errors are
+        # left out.
         for batch, samples in itertools.islice(itertools.cycle(seen), _STEPS):
             restorer.restore(batch.state)
             optimizer.zero_grad()

@@ -61,6 +61,7 @@ def _bounds_of(node: Node, known: Mapping[Node, Bounds]) -> Bounds:
     if ops.only_rearranges(node) or name in ops.DROPOUTS and not given["train"]:
         return known[node.all_input_nodes[0]]
     if name in ("hardtanh", "clamp", "relu", "relu6") and (clip := clip_bounds(node)):
+        # A clip maps the ends of its operand's interval to the ends of its own.
         low, high = (min(max(end, clip[0]), clip[1]) for end in known[node.all_input_nodes[0]])
         return min(low, 0), max(high, 0)
     is_pool = name.startswith(("max_pool", "avg_pool", "adaptive_"))

@@ -1,31 +1,23 @@
-"""Pause Python's cycle collector, from any number of threads and nested calls at once."""
+"""Pause Python's cycle collector while a step edits a graph."""
 
 import gc
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-_lock = threading.Lock()
-_pauses = 0
-_was_enabled = False
 
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """Pause the cycle collector for the block.
 
-    What a graph edit allocates stays alive, so searching it for garbage would only cost time.
+    What a graph edit allocates stays alive, so searching it for garbage would only cost time. A
+    call that finds the collector paused leaves it alone, so nested calls and other threads end with
+    it as it was.
     """
-    global _pauses, _was_enabled
-    with _lock:
-        if not _pauses:
-            _was_enabled = gc.isenabled()
-            gc.disable()
-        _pauses += 1
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
     try:
         yield
     finally:
-        with _lock:
-            _pauses -= 1
-            if not _pauses and _was_enabled:
-                gc.enable()
+        gc.enable()

@@ -9,7 +9,6 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import Argument
 
-from ..compat.fx import EXPORT_METADATA
 from ..compat.tensors import is_fake, run_on_fakes, set_value
 from . import ops
 
@@ -33,16 +32,15 @@ def add_op_as_stock(
     """
     node = origin.graph.create_node("call_function", target, args, name=name)
     op = target.overloadpacket.__name__
-    entries = {
+    node.meta = {
         "stack_trace": origin.meta.get("stack_trace", ""),
         "nn_module_stack": origin.meta.get("nn_module_stack", {}),
-        "from_node": origin.meta.get("from_node", []),
         "source_fn_stack": [(node.name, target)],
+        "from_node": origin.meta.get("from_node", []),
         "torch_fn": (node.name, f"builtin_function_or_method.{op}"),
         "original_aten": target,
         "seq_nr": origin.meta.get("seq_nr", -1),
     }
-    node.meta = {key: entries[key] for key in EXPORT_METADATA}
     if value is not None:
         set_value(node, value)
     return node
@@ -158,6 +156,7 @@ class SetAside:
         copies = dict(zip(self.graph.find_nodes(op="placeholder"), inputs, strict=True))
         with model.graph.inserting_before(inputs[-1].next):
             model.graph.graph_copy(self.graph, copies)
+        # Restore what stock would have: the old names, and the copies as the inputs' first users.
         taken = {node.name for node in model.graph.nodes}
         for old, new in copies.items():
             if old.op == "placeholder":

@@ -24,7 +24,10 @@ class WriteEdges:
 
 
 class GraphIndex:
-    """Facts about one graph, before or after it is prepared. It does not follow later edits."""
+    """Holds facts about one graph, such as its observers and the memory that it writes to.
+
+    The graph may or may not be prepared. The index does not follow later edits.
+    """
 
     def __init__(self, model: GraphModule, cache: StorageCache | None = None) -> None:
         self.model, self._cache = model, cache

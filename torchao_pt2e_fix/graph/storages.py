@@ -2,7 +2,7 @@
 
 A write is harmless if everything after it reads its result, as with `relu_` or a residual `+=`.
 It matters if it lands in an input or a buffer, or if a tensor made before it is read after it.
-Then a rounded copy in the wrong place would take the write, or miss it.
+Then a quantized copy in the wrong place would take the write, or miss it.
 
 Only the tensors that are connected to a write are visited, each once.
 """
@@ -115,6 +115,7 @@ class _Tracer:
         if node.op != "call_function":
             return []
         if block := ops.block_of(node):
+            # A `no_grad` or autocast block writes to those operands that its body writes to.
             inner = [storage.base for storage in find_storages(block.body)]
             return [self._tensor(block.operands[x]) for x in inner if x in block.operands]
         return list(map(self._tensor, ops.written_operands(node)))
@@ -167,6 +168,7 @@ class _Tracer:
         making_views = {edge for edge in self.edges.values() if edge}
         made_after: dict[Node, int] = {}  # how many writes its storage had seen
         for node in self.nodes:
+            # An op first reads its operands, then writes, and then makes its result.
             for tensor in map(self._tensor, node.all_input_nodes):
                 if (storage := self.storage_of.get(tensor)) and ops.reads_values(node):
                     if made_after[tensor] < len(storage.writes):
@@ -206,7 +208,11 @@ def find_storages(
 
 
 class StorageCache:
-    """`find_storages`, whose result is kept for as long as the graph is unchanged."""
+    """Keeps the result of `find_storages` for as long as the graph is unchanged.
+
+    Prepare asks for it six times. On a model with many in-place ops, that would take a third of the
+    whole call.
+    """
 
     def __init__(self) -> None:
         self._graph: list[object] = []

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 from torch.fx import GraphModule
 
 from .. import prepare
-from ..compat.flow import check_torchao, is_legacy_quantizer, legacy_pipeline, with_steps
+from ..compat import flow
 from ..compat.names import is_torchaos, torchaos_export_utils, torchaos_flow, torchaos_prepare
 from ..compat.observers import is_legacy_observer
 from ..compat.releases import torchao_version
@@ -112,7 +112,7 @@ def _replacements(options: Options | None) -> Iterator[tuple[Place, Function]]:
     for function in (prepare._get_edge_or_node_to_group_id, prepare._get_obs_or_fq_map):
         if is_torchaos(_current(torchaos_prepare, function.__name__)):  # Projects import these.
             yield (torchaos_prepare, function.__name__), function
-    if legacy := legacy_pipeline():
+    if legacy := flow.legacy_pipeline():
         is_torchao_prepared = "_is_torchao_prepared_do_not_use_outside_this_file"
         for place, wrapper in (
             ((torchaos_flow, is_torchao_prepared), _stays_with_torchao),
@@ -128,18 +128,14 @@ def run_flow(
 ) -> GraphModule:
     """Call torchao's entry point `name` with our steps in it, and patch nothing."""
     check_options(options)
-    check_torchao()
-    if not isinstance(model, GraphModule):
-        raise TypeError(
-            f"{name.lstrip('_')} takes a GraphModule, not a {type(model).__name__}. "
-            "Start from torch.export.export(model, inputs).module()."
-        )
+    flow.check_torchao()
+    flow.require_graph_module(model, name.lstrip("_"))
     module = torchaos_export_utils if name.startswith("_move") else torchaos_flow
     warn_of_missing_slots(module)
-    if name.startswith("prepare") and is_legacy_quantizer(args[0]):
+    if name.startswith("prepare") and flow.is_legacy_quantizer(args[0]):
         warn_of_legacy_flow()
     steps = {place[1]: ours for place, ours in _replacements(options) if place[0] is module}
-    return with_steps(module, name, steps)(model, *args, **kwargs)
+    return flow.with_steps(module, name, steps)(model, *args, **kwargs)
 
 
 def _rebind(place: Place, old: object, new: object) -> None:
@@ -173,12 +169,14 @@ def install(options: Options | None = None) -> None:
     """
     global _options
     check_options(options)
-    check_torchao()
+    flow.check_torchao()
     warn_of_missing_slots(torchaos_flow, torchaos_export_utils)
     with _lock:
         _options = options or _options
         for place, ours in _replacements(None):
             present = getattr(*place)
+            # Install again where someone has put torchao's function back. Leave a wrapper around
+            # ours alone.
             if place not in _installed or present is _installed[place].replaced:
                 _installed[place] = _Installed(place, ours)
                 _rebind(place, present, _installed[place])

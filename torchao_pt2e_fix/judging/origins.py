@@ -45,9 +45,7 @@ class OutputOps:
         return all(isinstance(x, torch.Tensor) and x.numel() == 1 for x in values)
 
     def _walk_back(self) -> None:
-        """Walk back from the outputs, and sort each node into the steps, the sources or the
-        constants.
-        """
+        """Walk back from the outputs, and sort the nodes into steps, sources and constants."""
         storage_of = {x: storage for storage in self.index.storages for x in storage.tensors}
         worklist, seen = list(self.index.model.graph.output_node().all_input_nodes), set[Node]()
         while worklist:
@@ -87,8 +85,9 @@ class OriginTracer(Run):
     def _stand_in(
         self, node: Node, value: torch.Tensor, table: dict[Node, torch.Tensor], at: int
     ) -> torch.Tensor:
-        """Return the node's stand-in. A source holds `at` times its number, and a step is run
-        again.
+        """Return the node's stand-in.
+
+        A source holds `at` times its number, and a step is run again on its operands' stand-ins.
         """
         output_ops = self.output_ops
         if node in output_ops.relabelled:

@@ -51,6 +51,7 @@ class _Spread:
             mean = rows.where(entries, 0).sum(0) / count.clamp(min=1)
         self.squares += squared_error(rows, mean.expand_as(rows), entries)
         self.count += rows.numel() if entries is None else int(entries.sum())
+        # Merge with the earlier batches. The distance between the two means adds to the squares.
         if mean.shape in self.means:
             old_mean, old_count = self.means[mean.shape]
             step, weight = mean - old_mean, count / (old_count + count).clamp(min=1)

@@ -132,6 +132,7 @@ def fold_fused_norms(model: GraphModule, is_qat: bool) -> list[Problem]:
     changing = [s for s in storages if any(x.target != BATCH_NORM for _, x in s.writes)]
     constants = Constants(model, changing)
     found = list(filter(None, (_foldable(fused, constants) for fused in find_fused(model))))
+    # Turn each fused graph back into a plain conv and norm, and then fold those as for PTQ.
     moving = {x.fused.norm: x.fused.conv.all_input_nodes[:1] for x in found}
     placement = Placement(model, storages, moving)
     folds = [_unfuse(item, placement) for item in sorted(found, key=lambda item: item.sort_key)]

@@ -54,8 +54,9 @@ class Fold:
         return weight, bias
 
     def compute(self, constants: Constants) -> tuple[torch.nn.Parameter, torch.nn.Parameter]:
-        """Return the folded weight and bias, by torch's own arithmetic so that the bits are
-        stock's.
+        """Return the folded weight and bias.
+
+        torch's own arithmetic computes them, so that they equal stock's bit for bit.
         """
         pair, eps = self.pair, self.pair.settings["eps"]
         weight, bias = constants.value(self.weight), constants.value(self.bias)
@@ -177,6 +178,7 @@ def fold_norms(model: GraphModule, layers: set[str]) -> list[Problem]:
         left |= {pair: reason for pair in pairs if (reason := _obstacle(pair, constants))}
         fold_all(model, [Fold(p, p.weight, p.bias) for p in pairs if p not in left], constants)
         model.graph.eliminate_dead_code()
+        # A decomposed norm survives its fold if something reads its other results.
         left |= {p: _OTHER_READERS for p in pairs if p not in left and p.norm in p.layer.users}
     model.recompile()
     start = "This batch norm is not folded into its conv or linear, because"

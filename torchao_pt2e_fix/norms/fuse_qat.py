@@ -83,7 +83,7 @@ class _Fuser:
         self.new_tensors: dict[Node, Node] = {}  # the same, whichever conv it is
 
     def _give_affine_tensors(self, pair: Pair) -> None:
-        """A norm with `affine=False` gets constant ones and zeros, which stock's fold needs."""
+        """Give a norm with `affine=False` constant ones and zeros, which stock's fold needs."""
         variance = pair.settings["running_var"]
         for at, name, make in ((1, "weight", torch.ones_like), (2, "bias", torch.zeros_like)):
             if pair.settings[name] is None:

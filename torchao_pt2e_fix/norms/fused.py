@@ -41,6 +41,7 @@ def _calls(node: object, target: Op, users: int = 1) -> bool:
 def _match(norm: Node) -> Fused | None:
     """Walk back from the norm, and return the fused graph around it if there is one."""
     settings = ops.arguments(norm)
+    # Match `conv / reshape(scale) + reshape(bias)` from the outside in. The bias is optional.
     unscaled, shift, extra = settings["input"], None, []
     if _calls(unscaled, aten.add.Tensor) and _calls(unscaled.args[1], aten.reshape.default):
         extra = [unscaled.args[1], unscaled]
@@ -52,6 +53,7 @@ def _match(norm: Node) -> Fused | None:
         return None
     if not _calls(divisor, aten.reshape.default):
         return None
+    # Then match `scale = gain / sqrt(running_var + eps)`, with this norm's own tensors.
     if not _calls(scale := divisor.args[0], aten.div.Tensor, users=2):
         return None
     gain, deviation = scale.args
@@ -60,6 +62,7 @@ def _match(norm: Node) -> Fused | None:
     padded = deviation.args[0]
     if not _calls(padded, aten.add.Tensor) or padded.args[0] is not settings["running_var"]:
         return None
+    # The scale's other user must be the one that scales the weight.
     (factors,) = (user for user in scale.users if user is not divisor)
     if not _calls(factors, aten.reshape.default):
         return None

@@ -53,7 +53,7 @@ class Placement:
         return not any(self._between(start, end, inputs, reads=False))
 
     def before(self, node: Node) -> Node:
-        """The node before which the replacement of `node` goes."""
+        """Return the node before which the replacement of `node` goes."""
         user = _first_user(node)
         for op in self._conflicts_of(node):
             # A later call of the same norm is no obstacle if it will follow.

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ..compat.names import DerivedObserverOrFakeQuantize, FixedQParamsQuantizationSpec
+from ..compat.names import FixedQParamsQuantizationSpec, pt2e
 from ..compat.observers import behaves_as_torchaos, integer_limits
 from ..graph.index import GraphIndex
 from ..graph.ops import is_size, nodes_in
@@ -119,7 +119,7 @@ class _SpecChecker:
                         "or a per-tensor one."
                     )
                     # One channel broadcasts, and a derived observer looks at no tensor.
-                    is_derived = isinstance(observer, DerivedObserverOrFakeQuantize)
+                    is_derived = isinstance(observer, pt2e.DerivedObserverOrFakeQuantize)
                     may_run = is_derived or 1 in (channels, theirs)
                     yield _doubtful_spec(site, problem, not may_run)
 

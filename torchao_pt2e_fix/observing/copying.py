@@ -71,6 +71,8 @@ def copy_model(
     copy_metadata(model.graph, graph, memo)
     bases = (storage.base for storage in GraphIndex(model).storages)
     written = {memory_of(attribute(x)) for x in bases if x.op == "get_attr"}
+    # Copy each module and tensor that the graph names. A subgraph recurses only as deep as it is
+    # nested.
     for node in (x for x in model.graph.nodes if x.op in ("get_attr", "call_module")):
         if id(part := attribute(node)) in memo:  # One tensor or observer can have several names.
             part = memo[id(part)]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ..compat.names import DerivedObserverOrFakeQuantize
+from ..compat.names import pt2e
 from ..compat.observers import cache_qparams
 from ..problems import AnnotationError
 from ..sites import describe
@@ -18,7 +18,7 @@ def derived_scale(observer: torch.nn.Module, tensor: Node) -> torch.Tensor | Non
 
     If the user's `derive_qparams_fn` raises or gives the wrong shape, the error says where.
     """
-    is_derived = isinstance(observer, DerivedObserverOrFakeQuantize)
+    is_derived = isinstance(observer, pt2e.DerivedObserverOrFakeQuantize)
     sources: Any = observer.obs_or_fqs if is_derived else [None]
     if any(x is None or is_waiting_for_calibration(x) for x in sources):
         return None

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Node, map_arg
 
-from ..compat.fx import has_create_hooks, has_replace_hooks
+from ..compat.fx import has_replace_hooks
 from ..compat.names import FROM_NODE_KEY, is_equalization_observer, is_observer
 from ..graph.index import GraphIndex
 from ..sharing.annotations import is_annotated
@@ -42,7 +42,6 @@ class Inserter:
         self.postponed: set[Node] = set()  # to rewire at their own turn, annotated or not
         self.writes = index.writes
         self.hooked = has_replace_hooks(model)
-        self.creation_is_hooked = has_create_hooks(model)
 
     def run(self) -> None:
         """Go through the graph once, and observe each annotated op's inputs and then its output."""
@@ -68,20 +67,12 @@ class Inserter:
         setattr(self.model, name, observer)
         return name
 
-    def _call(self, target: str, source: Node) -> Node:
-        """Add a call of the module `target`, where the graph is inserting."""
-        graph = self.model.graph
-        if self.creation_is_hooked or not target.islower():
-            return graph.create_node("call_module", target, (source,))
-        # The same, without the time that torch.fx takes to snake-case a name and to scan arguments.
-        node = graph.create_node("call_module", target, name=target)
-        node.args = (source,)
-        return node
-
     def _insert(self, source: Node, observer: torch.nn.Module, after: Node) -> Node:
         """Attach the observer to the model, and call it on `source` just `after` that node."""
         with self.model.graph.inserting_after(after):
-            node = self._call(self._attach(observer, source), source)
+            node = self.model.graph.create_node(
+                "call_module", self._attach(observer, source), (source,)
+            )
         if is_observer(observer):
             self.index.observer_at[node] = observer
             self.index.behind[node] = self.index.tensor(source)
@@ -106,6 +97,8 @@ class Inserter:
         edge = (tensor, user)
         if edge in self.writes.direct:
             return argument
+        # A value passes up to two observers on its way: that of its producer's output, and that of
+        # this edge. If the two are one object, it is called once.
         of_output = self.observers[tensor] if tensor in self.outputs else None
         wanted = self._observer_for(edge, of_output)
         if wanted is None:

@@ -15,14 +15,10 @@ import torch
 from ..compat.flow import replaced_helpers
 from ..compat.names import (
     IMMUTABLE,
-    DerivedObserverOrFakeQuantize,
     DerivedQuantizationSpec,
-    FakeQuantize,
-    FixedQParamsFakeQuantize,
-    FixedQParamsObserver,
     FixedQParamsQuantizationSpec,
-    FusedMovingAvgObsFakeQuantize,
     QuantizationSpec,
+    pt2e,
 )
 from ..problems import AnnotationError, Problem
 from ..sharing.annotations import Spec, sources, unwrap
@@ -88,11 +84,11 @@ def _create_plain(spec: QuantizationSpec) -> torch.nn.Module:
     observer = constructor.with_args(**arguments)()
     if not axis_is_ours_to_set(spec) or getattr(observer, "ch_axis", spec.ch_axis) == spec.ch_axis:
         return observer
-    if isinstance(observer, FusedMovingAvgObsFakeQuantize):
+    if isinstance(observer, pt2e.FusedMovingAvgObsFakeQuantize):
         # The fused kernel knows only axis 0. Its base class has the same arguments and state.
-        if type(observer) is not FusedMovingAvgObsFakeQuantize:
+        if type(observer) is not pt2e.FusedMovingAvgObsFakeQuantize:
             return observer
-        constructor = FakeQuantize.with_args(**unwrap(constructor)[1])
+        constructor = pt2e.FakeQuantize.with_args(**unwrap(constructor)[1])
     try:
         return constructor.with_args(**arguments, ch_axis=spec.ch_axis)()
     except TypeError:
@@ -105,13 +101,13 @@ def create_observer(spec: Spec, of_sources: ObserverBySite, is_qat: bool) -> Obs
         return None
     if isinstance(spec, DerivedQuantizationSpec):
         names = ("dtype", "derive_qparams_fn", "quant_min", "quant_max", "qscheme", "ch_axis")
-        return DerivedObserverOrFakeQuantize(
+        return pt2e.DerivedObserverOrFakeQuantize(
             obs_or_fqs=list(map(of_sources.__getitem__, spec.derived_from)),
             **{name: getattr(spec, name) for name in names},
         )
     if isinstance(spec, FixedQParamsQuantizationSpec):
-        fixed = FixedQParamsObserver.with_args(**_arguments(spec))
-        return FixedQParamsFakeQuantize(observer=fixed) if is_qat else fixed()
+        fixed = pt2e.FixedQParamsObserver.with_args(**_arguments(spec))
+        return pt2e.FixedQParamsFakeQuantize(observer=fixed) if is_qat else fixed()
     if not isinstance(spec, QuantizationSpec):
         raise TypeError(f"torchao has no observer for a {type(spec).__name__}")
     return _create_plain(spec)

@@ -69,6 +69,7 @@ class Rounder:
         least, greatest = value.aminmax()
         if (low - half_step).max() <= least and greatest <= (high + half_step).min():
             return None
+        # Within half a step of the range, the error is still that of rounding.
         excess = value.clamp(low, high).sub_(value)
         is_clipped = excess.abs() > half_step
         return excess.mul_(is_clipped) if is_clipped.any() else None

@@ -23,6 +23,7 @@ def destinations_from_buffers(model: GraphModule) -> set[Edge]:
     from_input = set(model.graph.find_nodes(op="placeholder"))
     from_buffer = {x for x in model.graph.find_nodes(op="get_attr") if x.target in buffers}
     edges = set()
+    # One pass in graph order marks what descends from an input, and what from a buffer.
     for node in model.graph.nodes:
         for value in (*node.args, *node.kwargs.values()):
             if isinstance(value, Node) and value.target is not getattr:
@@ -81,6 +82,7 @@ def find_write_edges(index: GraphIndex, writes: str, specs: SpecBySite) -> Write
         if writes == "in-place":  # The reader behind such an alias has its own observer.
             edges.direct |= {e: None for e in storage.late_reads if ops.name_of(e[1]) == "alias"}
         edges.late |= {e: op for e, op in storage.late_reads.items() if e not in edges.direct}
+    # Note where stock would have put an observer, for the warning `written-state`.
     for edge in (*edges.direct, *edges.late):
         on_output = specs.get(edge[0]) is not None and edge[0] in index.observable
         on_edge = specs.get(edge) is not None and edge[0] not in index.not_tensors

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import torch
 
-from ..compat.names import DerivedObserverOrFakeQuantize, FixedQParamsObserver
+from ..compat.names import pt2e
 from ..observing.statistics import Range, dtype_of, inner, limits_of
 
 
@@ -31,11 +31,11 @@ class Grid:
         scheme = getattr(observer, "mapping_type", getattr(observer, "qscheme", ""))
         self.symmetric = is_float or any(x in str(scheme) for x in ("symmetric", ".SYMMETRIC"))
         self.fixed: Range | None = None
-        if isinstance(observer, FixedQParamsObserver):
+        if isinstance(observer, pt2e.FixedQParamsObserver):
             scale, zero = float(observer.scale), int(observer.zero_point)
             self.fixed = (low - zero) * scale, (high - zero) * scale
         self.calibrated = not (
-            isinstance(observer, DerivedObserverOrFakeQuantize | FixedQParamsObserver)
+            isinstance(observer, pt2e.DerivedObserverOrFakeQuantize | pt2e.FixedQParamsObserver)
             or getattr(observer, "is_dynamic", False)
             or (is_float and dtype.itemsize > 1)
         )

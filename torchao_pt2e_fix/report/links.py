@@ -31,6 +31,8 @@ class Links:
         for link in links:
             if link.kind == "explicit":
                 self._join(link)
+        # Each asker links with each offered site. A hub between the two lists stands for all those
+        # links, and one more hub for their reverse.
         for number, (askers, offered) in enumerate(self.crowds):
             for hub, before, after in (
                 (2 * number, askers, offered),
@@ -48,6 +50,7 @@ class Links:
         for index, sites in members.items():
             owner = named[grouping.owners[index]]
             own = [link for site in sites for link in starting[site]]
+            # A member that no link connects to the owner shares for a reason that we cannot see.
             for member in sites:
                 if connected[member] != connected[owner]:
                     connected.union(member, owner)
@@ -68,6 +71,7 @@ class Links:
 
         networkx's own searches would count a hub as a step, or visit the whole group.
         """
+        # This is a breadth-first search that opens each hub only once.
         came_by: dict[Site, Link | None] = dict.fromkeys(starts)
         queue, wanted, opened = deque(came_by), set(ends), set()
         while queue and queue[0] not in wanted:

@@ -95,9 +95,7 @@ class PreparedGraph:
                 self.observers[site] = observer_at[carrier]
 
     def _place_unobserved_sites(self) -> None:
-        """Put in its group each site that has no observer node, such as a tuple or a written
-        buffer.
-        """
+        """Find the group of each site with no observer node, such as a tuple or a buffer."""
         specs = self.resolution.specs
         if all(site in self.observers or spec is None for site, spec in specs.items()):
             return

@@ -153,7 +153,7 @@ class Loss:
 
 @dataclass(frozen=True)
 class Noise:
-    """What one group's rounding does to the model's output."""
+    """What quantizing one group does to the model's output."""
 
     group: Group
     share: float  # of the sum of all groups' noise

@@ -48,6 +48,8 @@ class _Closure:
         for spec in specs:
             for source in spec.sources:
                 self._label(source).dependents.append(spec)
+        # Each round links the queued specs. A union that changes a source's label queues the specs
+        # that derive from it for the next round.
         while specs:
             for spec in specs:
                 self._link_by_sources(spec)

@@ -31,6 +31,8 @@ def _removed_sites(
     for site, spec in resolution.specs.items():
         for source in sources(spec):
             dependents[source].append(site)
+    # A derived spec goes if its source tensor has no other site left. It may be the source of
+    # further derived specs in turn.
     worklist = list(removed)
     while worklist:
         source = worklist.pop()
@@ -42,10 +44,10 @@ def _removed_sites(
 
 
 def without_ops(resolution: Resolution, ops: set[Node]) -> SpecBySite:
-    """The specs as they would be written if `ops` were not annotated.
+    """Return the specs as they would be written if `ops` were not annotated.
 
     The sites that shared with one site of those ops now share with each other, under the spec that
-    they had. A spec that derived from such a site derives from another site on the same tensor; if
+    they had. A spec that derived from such a site derives from another site on the same tensor. If
     there is none, that tensor is in float, and the spec goes too.
     """
     other_sites: dict[Node, list[EdgeOrNode]] = defaultdict(list)

@@ -56,6 +56,8 @@ def union(
     early, late = find_root(a, shared_with_map), find_root(b, shared_with_map)
     if early is late:
         return False
+    # Stock chooses the direction by which site asked, and so can close a cycle. An ordinal that
+    # always falls along the pointers cannot.
     if ordering[early] > ordering[late]:
         early, late = late, early
     shared_with_map[late] = early

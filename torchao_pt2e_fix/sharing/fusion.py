@@ -70,7 +70,7 @@ def fused_kernels(index: GraphIndex, *annotations: SpecBySite) -> FusedKernels:
     def borders(specs: SpecBySite) -> list[EdgeOrNode]:
         static = {x: s for x, s in specs.items() if s and not getattr(s, "is_dynamic", False)}
         results = [spec for x, spec in static.items() if isinstance(x, Node) and x not in constants]
-        # A layer may work on a constant, such as a learned query. That is rounded as results are.
+        # A layer's input may be a constant, such as a learned query. It then has a result's spec.
         of_results = set(map(id, results))
         return [x for x in static if tensor_of(x) not in constants or id(static[x]) in of_results]
 

@@ -131,6 +131,7 @@ def group_sites(resolution: Resolution, rule: Rule) -> Grouping:
                 union(first, site, parents, ordering)
 
     for site, target in resolution.shared.items():
+        # The explicit links come first. Only those around a fused clip are left out.
         if rule.sides.get(site) == rule.sides.get(target):
             union(site, target, parents, ordering)
     undecided = []  # Whether two derived specs agree depends on the groups of their sources.
@@ -138,6 +139,7 @@ def group_sites(resolution: Resolution, rule: Rule) -> Grouping:
         if resolution.derived.keys().isdisjoint(sites):
             join(rule.links(sites, sites))
             continue
+        # A link with a plain spec at either end holds whatever the sources are, so make those now.
         plain = [site for site in sites if site not in resolution.derived]
         derived = [site for site in sites if site in resolution.derived]
         join(rule.links(plain, sites))

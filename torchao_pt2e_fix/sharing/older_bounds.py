@@ -66,6 +66,9 @@ class BoundsChecker:
 
     def _decide(self, node: Node) -> list[Node]:
         """Give the node its verdict, or return the operands that need theirs first."""
+        # The cases that need no other verdict come first: a clip, a known constant, an op that
+        # cannot be run, one that fails even on bounded operands, and one that passes on any. Only
+        # the rest depends on which operands stay within the bounds.
         clip, operands = clip_bounds(node), node.all_input_nodes
         if clip and self.bounds[0] <= clip[0] and clip[1] <= self.bounds[1]:
             self.verdicts[node] = True

@@ -66,6 +66,7 @@ def find_addresses(index: GraphIndex) -> dict[Node, str]:
         for at, operand in enumerate(operands):
             if operand.op == "get_attr":
                 addresses.setdefault(operand, f"{addresses[node]}/{at}")
+        # After a layer, each enclosing module starts to count its ops afresh.
         if kind in ops.WEIGHTED:
             last_layer |= {path: "@" + module.removeprefix(f"{path}.") for path in outer}
     return addresses
@@ -117,9 +118,7 @@ class OpIndex:
         return sorted(name[::-1] for name in self._named)
 
     def _nodes(self, pattern: str) -> list[Node]:
-        """Return the nodes that match. A pattern is taken for an address only if no name matches
-        it.
-        """
+        """Return the nodes that match. It is tried as an address only if no name matches it."""
         if (names := self._names(pattern)) or not is_address(pattern):
             return [node for name in names for node in self._named[name]]
         if pattern in self._at_address:
@@ -127,7 +126,11 @@ class OpIndex:
         return [x for x, at in self._addresses.items() if fnmatch.fnmatchcase(at, pattern)]
 
     def _names(self, pattern: str) -> list[str]:
-        """The names that match. A glob is tried only on those with its plain start or end."""
+        """Return the node names and module paths that match.
+
+        A glob is tried only on the names that have its plain start, or on those that have its
+        plain end, whichever are fewer. Otherwise n globs on n names would take quadratic time.
+        """
         if pattern in self._named:
             return [pattern]
         plain = _WILDCARD.split(pattern)

@@ -73,6 +73,8 @@ def _follow(shared: dict[EdgeOrNode, EdgeOrNode]) -> dict[EdgeOrNode, EdgeOrNode
             ends[site] = site  # Meeting it again on this path closes a ring.
             path.append(site)
             site = shared[site]
+        # The walk stopped at an owner, or at a site whose end is known. All on the path get that
+        # end, so no chain is walked twice.
         for step in path:
             ends[step] = ends.get(site, site)
     return ends

@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 
 from ..calibrating.batches import Batches
 from ..calibrating.runs import StateRestorer, random_state_restored
-from ..compat.flow import prepared_for_qat
+from ..compat.flow import prepared_for_qat, require_graph_module
 from ..compat.tensors import tree_leaves
 from ..graph import ops
 from ..graph.constants import independent_of_inputs
@@ -39,12 +39,8 @@ def check_budget(max_drop: object, max_trials: object) -> tuple[float, int]:
     return float(drop), trials
 
 
-def check_export(exported: object) -> None:
-    if not isinstance(exported, GraphModule):
-        raise TypeError(
-            f"tune takes a GraphModule, not a {type(exported).__name__}. "
-            "Start from torch.export.export(model, inputs).module()."
-        )
+def check_export(exported: GraphModule) -> None:
+    require_graph_module(exported, "tune")
     if prepared_for_qat(exported) is not None:
         raise ValueError("This model is prepared already. Give tune a fresh export.")
 

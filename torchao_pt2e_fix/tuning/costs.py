@@ -33,7 +33,7 @@ class Layer(NamedTuple):
     weights: int
     bits: int  # of each weight
     multiply_adds: int  # for the inputs of the export
-    is_narrow: bool  # whether its weight has the plain quantizer's rounding
+    is_narrow: bool  # whether its weight is quantized as by the plain quantizer
 
 
 def _tensor_of(node: Node) -> torch.Tensor | None:

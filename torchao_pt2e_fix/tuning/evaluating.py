@@ -134,8 +134,10 @@ class Evaluator:
         return allow_eval(model), cost_of(list(layers.values()), model)
 
     def evaluate(self, recipe: Recipe) -> tuple[Trial, GraphModule | None]:
-        """Convert and score a recipe. One that cannot be converted fails, unless it is the empty
-        one.
+        """Convert and score a recipe.
+
+        If it cannot be converted, that is a failed trial. For the empty recipe the error is raised,
+        since no other recipe could do better.
         """
         start = time.perf_counter()
         try:

@@ -20,7 +20,7 @@ class Cost:
 
     weight_bytes: int  # of all its tensors, with integers counted by their bits
     layers: int
-    narrow_layers: int  # whose weights have the plain quantizer's rounding
+    narrow_layers: int  # whose weights are quantized as by the plain quantizer
     cured_weights: int  # how many weights the other layers have
     multiply_adds: int = 0  # of all layers, for the inputs of the export
     cured_multiply_adds: int = 0  # of the other layers

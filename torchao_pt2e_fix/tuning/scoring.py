@@ -38,6 +38,7 @@ class InputSampler:
     ) -> None:
         if torch.compiler.is_compiling():  # `score` lowers the model, and these tensors are fake.
             return
+        # When the list is full, drop every other call, and keep half as many from then on.
         if self._seen == _MOST_CALLS * self._stride:
             self.calls, self._stride = self.calls[::2], self._stride * 2
         if self._seen % self._stride == 0:
@@ -122,8 +123,9 @@ class Scorer:
 
     @functools.cached_property
     def _score_when_ruined(self) -> float:
-        """The score of a ruined model, if the score rose at every step of growing damage, or else
-        -inf.
+        """Score ever more damaged models, and return the last score if each one was higher.
+
+        Otherwise return -inf: the score then points the right way.
         """
         ends = []
         for seed in range(_SERIES):

@@ -69,6 +69,7 @@ def misfolded(model: GraphModule) -> list[Storage]:
             return False
         return True
 
+    # This walk is made for its side effect, which is to fill `touched`.
     computed_from(model.graph.find_nodes(op="get_attr"), index.nodes, is_folded)
     affected = with_ancestors(touched)
     return [storage for storage in storages if not affected.isdisjoint(storage.tensors)]

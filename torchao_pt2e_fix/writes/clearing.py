@@ -47,14 +47,14 @@ class _Clearing:
         self.unobserved: set[EdgeOrNode] = set()  # edges into the model's output
 
     def run(self, model: GraphModule, storages: list[Storage]) -> None:
-        """Decide for each storage which ops go to float, and move its later reads behind the
-        writes.
-        """
+        """Choose the ops that go to float, and move the later reads behind the writes."""
+        # Inputs and buffers stay quantized. Only their later reads move.
         for state in (storage for storage in storages if storage.is_state):
             if _is_one_update_of_an_input(state) and self.specs.get(state.writes[0]):
                 self._update_a_copy(*state.writes[0])
             else:
                 self._separate_late_reads(state)
+        # For an intermediate with an observer in the way, the writes and their views go to float.
         storages = [storage for storage in storages if not storage.is_state]
         exposed = [x for x in storages if x.late_reads and is_exposed(x, self.specs)]
         for storage in exposed:
@@ -75,8 +75,7 @@ class _Clearing:
         )
 
     def ties_between_values(self, storage: Storage) -> Iterator[Node]:
-        """Yield the ops that would give a new value of an input or a buffer the scale of an older
-        one.
+        """Yield the ops that would give a new value of an input or a buffer an older value's scale.
 
         Those are the copies, and the views on the way to a later write. A buffer that stock gets
         right, such as a cache, keeps its ties.
@@ -129,9 +128,7 @@ class _Clearing:
                         self.floated.add(node)
 
     def _read_after_the_writes(self, late_reads: dict[Edge, Node]) -> None:
-        """Make each late reader take an alias that is made after its write, and so is observed
-        then.
-        """
+        """Give each late reader an alias that is made after the write, and so is observed then."""
         readers = defaultdict(list)
         for (tensor, user), write in late_reads.items():
             readers[tensor, write].append(user)
@@ -180,7 +177,7 @@ def _connected_components(sites: list[EdgeOrNode]) -> Iterator[list[EdgeOrNode]]
 
 
 def _without_links_across(resolution: Resolution, clearing: _Clearing) -> SpecBySite:
-    """The specs on the new edges, with no shared spec reaching across an op that went to float."""
+    """Move the specs to the new edges, and cut each shared spec that crosses an op in float."""
 
     def moved(site: EdgeOrNode) -> EdgeOrNode:
         return clearing.moved.get(site, site)
@@ -199,6 +196,7 @@ def _without_links_across(resolution: Resolution, clearing: _Clearing) -> SpecBy
             continue
         spec: Spec = redirected(resolution.specs[owner], moved)
         written |= dict.fromkeys(map(moved, sites), spec)
+        # The sites that shared one spec may have fallen into parts. Each part gets its own owner.
         for part in _connected_components(staying):
             head = owner if owner in part else part[0]
             if isinstance(spec, FixedQParamsQuantizationSpec) and head != owner and sites[1:]:

@@ -21,6 +21,8 @@ from ..graph.storages import Storage
 def _written_from_constants(model: GraphModule, storages: list[Storage]) -> list[Storage]:
     """Find the attributes whose new values depend on no input, and on nothing that does."""
     found = [x for x in storages if x.base.op == "get_attr"]
+    # Start by taking all of them for constants. Drop each whose write then still depends on an
+    # input or on another written tensor, until none drops out.
     while True:
         constants = Constants(model, set(storages) - set(found))
         still = [x for x in found if all(op in constants for _, op in x.writes)]
@@ -34,6 +36,7 @@ def apply_constraints(model: GraphModule, storages: list[Storage]) -> set[Hashab
     """Give such tensors their final values, on copies, and return their names."""
     candidates = _written_from_constants(model, storages)
     steps = with_ancestors(op for storage in candidates for _, op in storage.writes)
+    # A read before the last write would see another value in the first call than in later ones.
     for storage in candidates:
         last_write = storage.writes[-1][1]
         if any(op not in steps and op < last_write for _, op in storage.reads):
@@ -48,6 +51,7 @@ def apply_constraints(model: GraphModule, storages: list[Storage]) -> set[Hashab
         seen = (x for node, x in values.items() if not steps.issuperset(node.users))
         return [x.clone() for x in (*copies.values(), *seen) if isinstance(x, torch.Tensor)]
 
+    # Run the writes twice on the copies. If the second run changes nothing, neither would a third.
     if any(x.is_meta for x in copies.values()) or not all(map(torch.equal, run(), run())):
         return set()
     names = {storage.base.target for storage in candidates}

@@ -63,7 +63,7 @@ def has_counterpart(write: Node) -> bool:
 
 
 def fitted(value: Node, like: torch.Tensor, current: Callable[[], Node], emit: Emit) -> Node:
-    """`value` with the dtype and the shape of the destination, as a write would make it."""
+    """Give `value` the dtype and the shape of the destination, as a write would."""
     if value.meta["val"].dtype != like.dtype:
         value = emit(aten.to.dtype, value, like.dtype)
     shape = value.meta["val"].shape

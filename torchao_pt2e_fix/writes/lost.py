@@ -53,7 +53,7 @@ def _kind(storage: Storage) -> str:
 
 
 def _behind_the_outputs(model: GraphModule, storages: list[Storage]) -> set[Node]:
-    """All that an output or a written input depends on, if need be through earlier calls."""
+    """Return all that an output or a written input depends on, even through earlier calls."""
     storage_of = {tensor: storage for storage in storages for tensor in storage.tensors}
     worklist = [model.graph.output_node(), *(x.base for x in storages if x.base.op == INPUT)]
     found: set[Node] = set()
@@ -68,10 +68,12 @@ def _behind_the_outputs(model: GraphModule, storages: list[Storage]) -> set[Node
 
 
 def find_counters(model: GraphModule, storages: list[Storage]) -> set[Node]:
-    """The ops that only keep buffers up to date which nothing else depends on, as `self.n += 1`."""
+    """Find the ops that only update buffers which nothing else depends on, as `self.n += 1`."""
     needed = _behind_the_outputs(model, storages)
     buffers = [x for x in storages if x.base.op == BUFFER]
     storage_of = {tensor: storage for storage in buffers for tensor in storage.tensors}
+    # A counter is a connected part of the graph that holds a written buffer, and that is joined to
+    # nothing which an output needs.
     links = nx.Graph((x, node) for node in model.graph.nodes for x in node.all_input_nodes)
     links.add_edges_from((tensor, storage.base) for tensor, storage in storage_of.items())
     return {
@@ -85,7 +87,7 @@ def find_counters(model: GraphModule, storages: list[Storage]) -> set[Node]:
 
 
 def count_writes(model: GraphModule, storages: list[Storage]) -> list[WriteCount]:
-    """One count for each input and attribute, and one for all the intermediates."""
+    """Count the writes and reads of each input and attribute, and of all intermediates as one."""
     inputs = {node: at for at, node in enumerate(model.graph.find_nodes(op="placeholder"))}
     # A pass may well remove a read that is dead code.
     live = with_ancestors(filter(Node.is_impure, model.graph.nodes))

@@ -69,17 +69,20 @@ class _AliasSet:
 
     def can_be_rewritten(self) -> bool:
         """Whether each write has an out-of-place op, and can be carried back through its views."""
+        # Each view must be one that can be taken again from a new parent.
         for view, (_, op) in self.edges.items():
             is_span = views.span_of(view, self.edges[view])
             if "as_strided" in ops.name_of(op) or (view is not op and not is_span):
                 return False
             if ops.reshapes_in_place(op.target):
                 return False
+        # The writes must not lie so deep below the root that the graph would grow quadratically.
         depth = {self.root: 0}
         for view in filter(lambda view: self.same[view] is view, self.edges):
             depth[view] = depth[self._parent(view)] + 1
         if sum(depth[self.same[x]] for x in self.writes.values()) > _MOST_VIEWS * len(self.same):
             return False
+        # Each view between a write and the root must have an inverse.
         checked = {self.root}
         for op, tensor in self.writes.items():
             if not counterparts.has_counterpart(op):
@@ -194,7 +197,7 @@ class _Rewriter:
                 node.replace_input_with(tensor, value)
 
     def _laid_out_like(self, old: Node, new: Node) -> Node:
-        """`new` with its axes in the old order in memory, on which a later `view` may depend."""
+        """Give `new` the old order of axes in memory, on which a later `view` may depend."""
         wanted, given = layout_of(old.meta["val"]), layout_of(new.meta["val"])
         order = memory_order(wanted)
         if given.stride() == wanted.stride() or given.permute(order).is_contiguous():

@@ -1,7 +1,7 @@
 """A tensor's value after writes to its slices, held as pieces along one axis.
 
 A slice is read from the piece that holds it, not from the joined tensor. So a detection head's
-scores are never rounded at the scale of its boxes, and the whole comes out as one `cat`.
+scores are never quantized at the scale of its boxes, and the whole comes out as one `cat`.
 """
 
 from __future__ import annotations

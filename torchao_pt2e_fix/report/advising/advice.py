@@ -79,7 +79,7 @@ class _SimulatedSearch(Search):
         return self.scores[ops]
 
     def _untreated(self, ops: Recipe) -> set[int]:
-        """The groups whose tensors are all still rounded as before, for one reader or more."""
+        """Return the groups whose tensors are all quantized as before, for one reader or more."""
         plan, before = self.plan(ops), self.simulation.everything
         tensors = {(x.group, tensor_of(site)) for site, x in before.items()}
         kept = {(x.group, tensor_of(site)) for site, x in before.items() if plan.get(site) is x}
@@ -93,7 +93,7 @@ class _SimulatedSearch(Search):
         return if_noise_adds >= self.target - self.leeway and self.sqnr(recipe) >= self.target
 
     def shortest(self, target: float) -> Recipe:
-        """The ops that reach `target`, or else those that come nearest to it."""
+        """Return the ops that reach `target`, or else those that come nearest to it."""
         if self.sqnr(()) < target and self.sqnr(self.most) < target:
             target, self.leeway = self.sqnr(self.most) - _SLACK, math.inf
         if self.sqnr(()) >= target:

@@ -58,6 +58,8 @@ class _Parts:
                     self.hubs[site.consumer][site] = hub
                 else:
                     self.parts.union(site, hub)
+        # With every op isolated, find each part's range, and how wide it may become before one of
+        # its tensors loses more than `threshold` bits.
         self.spans: dict[Hashable, Range | None] = defaultdict(lambda: None)
         for site, loss in losses.items():
             self.spans[self.parts[site]] = hull([self.spans[self.parts[site]], loss.range])

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 import torch
 from torch.fx import Node
 
-from ...compat.names import FixedQParamsQuantizationSpec, MinMaxObserver, QuantizationSpec
+from ...compat.names import FixedQParamsQuantizationSpec, QuantizationSpec, pt2e
 from ...mixing import WIDENED, ops_to_widen
 from ...observing.observers import PER_CHANNEL, create_observer
 from ...observing.rounding import Rounder
@@ -22,16 +22,16 @@ from ..running.simulation import Plan, Simulation
 
 # Backends widen int8 to a symmetric int16, as Arm does, and uint8 to an affine uint16, as Qualcomm
 # does. That matters on new inputs, since the symmetric range has room to spare on one side.
-_SIGNED = MinMaxObserver.with_args(
+_SIGNED = pt2e.MinMaxObserver.with_args(
     dtype=torch.int16, qscheme=torch.per_tensor_symmetric, quant_min=1 - 2**15, quant_max=2**15 - 1
 )
-_UNSIGNED = MinMaxObserver.with_args(dtype=torch.int32, quant_min=0, quant_max=2**16 - 1)
+_UNSIGNED = pt2e.MinMaxObserver.with_args(dtype=torch.int32, quant_min=0, quant_max=2**16 - 1)
 
 
 def _parts(
     simulation: Simulation, without: set[Node], isolate: Collection[str] = ()
 ) -> Iterator[tuple[list[EdgeOrNode], Spec]]:
-    """What is left of the groups once these ops are out of them, each part with its own spec."""
+    """Yield what is left of the groups once these ops are out of them, each part with its spec."""
     prepared, resolution = simulation.prepared, simulation.prepared.resolution
     if without:
         resolution = resolve(floating.without_ops(resolution, without), UNKNOWN_SPEC)
@@ -61,7 +61,7 @@ def _refitted(simulation: Simulation, sites: list[EdgeOrNode], spec: Spec) -> Ro
         and span is not None
     ):
         fields = ("dtype", "qscheme", "quant_min", "quant_max")
-        observer = MinMaxObserver(**{name: getattr(spec, name) for name in fields})
+        observer = pt2e.MinMaxObserver(**{name: getattr(spec, name) for name in fields})
         observer(torch.tensor(span))
     else:
         return old
@@ -95,7 +95,7 @@ class Widening:
         grouping, constants = self.prepared.grouping, simulation.replica.constants
         key_of = {group: fields_key(grouping.spec(group)) for group in simulation.sites}
         varying = {g for site, g in grouping.group_of.items() if tensor_of(site) not in constants}
-        # A constant that is rounded as they are, such as a scalar, counts as an activation.
+        # A constant that has an activation's spec, such as a scalar, counts as an activation.
         keys = set(map(key_of.get, varying))
         self.activations = {group for group, key in key_of.items() if key in keys}
         self._wide: dict[tuple[int, Range | None], Rounder] = {}

@@ -81,6 +81,8 @@ def _greedy_order(remedies: list[Remedy], prices: Mapping[Recipe, float]) -> lis
         best = max(merits, key=merits.__getitem__)
         step, touched = set(lacking[best]), neighbours(best)
         order.append(sorted(step, key=position.__getitem__))
+        # The kernels just taken are free for the other remedies. Only those that share a kernel
+        # with one of them can have a new merit.
         for at in touched:
             lacking[at] -= step
             if not lacking[at]:

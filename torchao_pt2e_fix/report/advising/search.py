@@ -36,7 +36,9 @@ class Search(abc.ABC):
         return list(itertools.accumulate(map(self.ranking.price, steps)))
 
     def bisected(self, steps: list[Recipe]) -> Recipe | None:
-        """The fewest of the `steps` that pass, to within `_PRICE_STEP` of the price."""
+        """Bisect for the fewest of the `steps` that pass, to within `_PRICE_STEP` of the price."""
+        # Choose the numbers of steps worth trying, from all of them downwards, so that each is
+        # clearly cheaper than the last.
         counts: list[int] = []
         limit = math.inf
         for count, price in reversed(list(enumerate(self._running_prices(steps), start=1))):
@@ -66,7 +68,7 @@ class Search(abc.ABC):
         return recipe
 
     def trimmed(self, recipe: Recipe) -> Recipe:
-        """A `recipe` that passes, made as cheap as a few more trials can make it."""
+        """Make a `recipe` that passes as cheap as a few more trials can make it."""
         ranking, misses, recipe = self.ranking, 0, self._swapped(recipe)
 
         def without(names: Recipe) -> Recipe:
@@ -76,6 +78,8 @@ class Search(abc.ABC):
             gain = ranking.noise_left(without(kernel)) - ranking.noise_left(recipe)
             return gain / ranking.prices[kernel]
 
+        # Gather the least useful kernels into a piece that is worth a trial, and try the recipe
+        # without it.
         piece: Recipe = ()
         for kernel in sorted(ranking.kernels_in(recipe), key=gain_for_price):
             piece += kernel

@@ -10,12 +10,7 @@ from ...calibrating.floors import Floors
 from ...calibrating.masks import masking_depth
 from ...calibrating.regions import find_regions
 from ...graph.constants import Constants
-from ...observing.statistics import (
-    Range,
-    calibrated_range,
-    inner,
-    levels_of,
-)
+from ...observing.statistics import Range, calibrated_range, inner, levels_of
 from ...problems import Problem
 from ...sites import tensor_of
 from ..grid import Grid
@@ -26,7 +21,7 @@ from ..running.probing import Ranges
 _SMALL_EPS = 2**-24
 _MASK_BITS = _EPS_BITS = 2.0  # A mask, or an eps, that costs more bits than this is a finding.
 _MASK = (
-    "A mask has set this group's range, so its ordinary values are rounded coarsely or to zero. "
+    "A mask has set this group's range, so its ordinary values get few steps, or become zero. "
     "Calibrate with torchao_pt2e_fix.calibrate."
 )
 _MASK_LOST = (

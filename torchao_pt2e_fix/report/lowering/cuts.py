@@ -90,6 +90,8 @@ class Cuts:
         expected = math.ceil(math.log2(len(places) + 1))
         with progress("Lowering parts of the model", expected, "part") as tick:
             while useful := [x for x in places if 0 < x & suspects < suspects]:
+                # Take the cut that holds nearest to half of the suspects. If it is bad, only its
+                # own ops stay suspect. If it is good, only the others do.
                 half = suspects.bit_count() / 2
                 part = min(useful, key=lambda x: abs((x & suspects).bit_count() - half))
                 verdict = is_bad(cut_at(self.model, places.pop(part)))

@@ -28,7 +28,7 @@ _ONE_BY_ONE = 64  # So many groups with no estimate are measured singly. More ar
 
 
 class _GroupSet(NamedTuple):
-    noise: float  # with all these groups rounded, and no other
+    noise: float  # with all these groups quantized, and no other
     groups: list[int]
 
 
@@ -109,12 +109,15 @@ class NoiseRanking:
     def confirm(self) -> None:
         """Measure the top, and look for a group that the first order misses."""
         order = [group for group in self.order() if group not in self.measured]
+        # Groups with no estimate come first in the order. If they are few, each is measured. If
+        # they are many, all go to the search by halving.
         unknown = sum(not math.isfinite(self.noise[group]) for group in order)
         count = max(_CONFIRMED, unknown) if unknown <= _ONE_BY_ONE else 0
         top, rest = order[:count], order[count:]
         measured = self.measure([*([group] for group in top), *filter(None, [rest])])
         if rest:
             self._search(rest, measured[-1])
+        # Measuring may lower a group's noise, and so bring an unmeasured one to the top.
         for _ in range(_ROUNDS):
             if unmeasured := [[x] for x in self.order()[:_TOP] if x not in self.measured]:
                 self.measure(unmeasured)
@@ -130,7 +133,7 @@ def widest_site(simulation: Simulation, group: Group) -> Site:
 
 
 def _layer_with_this_weight(simulation: Simulation, group: int) -> Edge | None:
-    """The edge into a layer, if the group rounds its weight."""
+    """Return the edge into a layer, if this group quantizes that layer's weight."""
     index, sites = simulation.prepared.index, simulation.sites[group]
     for tensor, op in (site for site in sites if isinstance(site, tuple)):
         is_matrix = tensor in simulation.replica.constants and ops.name_of(op) in ops.PRODUCTS

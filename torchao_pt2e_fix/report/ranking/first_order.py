@@ -32,7 +32,10 @@ ROUNDING, CLIPPING, BOTH = range(3)  # the columns of `Estimates`
 
 
 class _Tap(torch.autograd.Function):
-    """The identity. On the way back it tells `note` the slope along each of the `errors`."""
+    """Passes a tensor on unchanged, and reports to `note` during the backward pass.
+
+    What it reports is the derivative of the output along each of the `errors`.
+    """
 
     @staticmethod
     def forward(
@@ -52,7 +55,11 @@ class _Tap(torch.autograd.Function):
 def _projections(
     outputs: list[torch.Tensor], most: int, generator: torch.Generator
 ) -> Iterator[list[torch.Tensor]]:
-    """Vectors whose outer products add up to the identity: exactly, or on average."""
+    """Yield the vectors to project the outputs on.
+
+    Their outer products add up to the identity. For a few entries that is exact, with one vector
+    for each. For more it holds on average, with random signs.
+    """
     sizes = [x.numel() for x in outputs]
     total, device = sum(sizes), outputs[0].device if outputs else None
 
@@ -82,9 +89,7 @@ class _TappedRun(Interpreter):
         self.written = {x for storage in storages if not storage.matters for x in storage.tensors}
 
     def errors(self, gate: Gate, value: torch.Tensor) -> torch.Tensor:
-        """Return the tensor's quantization error, and below it the part from clipping if there is
-        any.
-        """
+        """Return the tensor's quantization error, stacked on its part from clipping if any."""
         rounder, value = self.simulation.everything[gate.sites[0]], value.detach()
         if (floor := self.replica.floors.get(gate.call)) is not None:
             value = value.clamp(min=floor)  # To clip a masked score costs nothing.

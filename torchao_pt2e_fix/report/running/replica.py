@@ -34,9 +34,9 @@ from ..prepared_graph import PreparedGraph
 
 
 class Gate(torch.nn.Module):
-    """Takes the place of an observer for one consumer. Each pass decides whether it rounds.
+    """Takes an observer's place for one consumer. Each pass decides whether it quantizes.
 
-    `sites` are those that round the value here: the tensor's output, the consumer's edge, or both.
+    `sites` are those that apply here: the tensor's output, the consumer's edge, or both.
     """
 
     def __init__(
@@ -54,7 +54,7 @@ class Gate(torch.nn.Module):
 
 
 class BodyGate(torch.nn.Module):
-    """Stands for an observer in a loop body. Those round all together, or not at all."""
+    """Takes the place of an observer in a loop body. A pass quantizes at all of these or none."""
 
     def __init__(self, replica: Replica, observer: torch.nn.Module) -> None:
         super().__init__()
@@ -168,10 +168,11 @@ class Replica:
                     self.run(batch, in_float, state=self.float_state)
 
     def before_a_write(self) -> set[Node]:
-        """The nodes of `model` after which a write to an earlier tensor is still to come."""
+        """Return the nodes of `model` after which a write to an earlier tensor is still to come."""
         storages, nodes = self.prepared.index.storages, set[Node]()
         if any(storage.is_state for storage in storages):
             return set(self.model.graph.nodes)
+        # Count up where a written tensor is made, and down at its last write.
         opens = Counter(self._nodes[storage.base] for storage in storages)
         opens.subtract(self._nodes[storage.writes[-1][1]] for storage in storages)
         still_open = 0

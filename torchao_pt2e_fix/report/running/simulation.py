@@ -90,7 +90,7 @@ class Simulation:
         return self._weights[rounder, gate.tensor]
 
     def forget_weights(self) -> None:
-        """Free the rounded weights and the float outputs, which passes share."""
+        """Free the quantized weights and the float outputs that are cached for later passes."""
         self._weights.clear()
         self._float_runs.clear()
 
@@ -104,7 +104,7 @@ class Simulation:
         return quantize
 
     def expected(self, batch: Arguments) -> dict[str, Expected]:
-        """The float outputs. A search asks for them again and again, so small ones are kept."""
+        """Return the float outputs. A search asks again and again, so small ones are cached."""
         replica = self.replica
         if replica.number in self._float_runs:
             replica.tick()
@@ -146,7 +146,7 @@ class Simulation:
     def scores(
         self, plans: Sequence[Plan], parts: Iterable[Part] = (), as_converted: bool = False
     ) -> list[Score]:
-        """The outputs' errors under each plan. Each goes through the batches with its own state."""
+        """Score each plan. Each goes through the batches with its own copy of the buffers."""
         replica, scores = self.replica, [Score(self.signal, parts or self.parts) for _ in plans]
         states = [replica.restorer.save() for _ in plans]
         for batch in replica.each_batch("Measuring noise", passes=len(plans) + 1):
