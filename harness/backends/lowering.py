@@ -6,6 +6,7 @@ import csv
 import functools
 import importlib
 import multiprocessing
+import signal
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -58,8 +59,13 @@ def outside_xnnpack(converted: torch.nn.Module, inputs: tuple[Any, ...]) -> list
     return _cpu_ops(_partitioned(converted, inputs))
 
 
-def _run_once(pte: bytes, inputs: tuple[Any, ...]) -> list[torch.Tensor]:
-    return _loaded(pte)(*inputs)
+def _run_once(pte: bytes, inputs: tuple[Any, ...], seconds: float) -> list[torch.Tensor]:
+    # An alarm with no handler ends the process, even if that waits for a lock in native code.
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        return _loaded(pte)(*inputs)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 @functools.cache
@@ -67,11 +73,16 @@ def _worker() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
-def run_apart(pte: bytes, inputs: tuple[Any, ...]) -> list[torch.Tensor]:
-    """Load and run it in another process. One that fails can corrupt the heap, so that one ends."""
+def run_apart(pte: bytes, inputs: tuple[Any, ...], seconds: float = 60) -> list[torch.Tensor]:
+    """Load and run a .pte in another process, and raise if it fails or takes over `seconds`.
+
+    A faulty .pte can overwrite the heap, and then crash or wait for ever on a lock that it has
+    damaged. So the process is replaced after any failure.
+    """
+    # torch would move the caller's own tensors to shared memory, where a write reaches them.
+    inputs = tuple(x.clone() for x in inputs)
     try:
-        # torch would move the caller's own tensors to shared memory, where a write reaches them.
-        return _worker().submit(_run_once, pte, tuple(x.clone() for x in inputs)).result()
+        return _worker().submit(_run_once, pte, inputs, seconds).result()
     except Exception:
         stop_worker()
         raise

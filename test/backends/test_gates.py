@@ -2,12 +2,14 @@
 
 import dataclasses
 import sys
+from concurrent.futures.process import BrokenProcessPool
 
 import pytest
+import torch
 
 import torchao_pt2e_fix as fix
 from benchmarks import matrix
-from harness.backends.lowering import is_old_executorch
+from harness.backends.lowering import is_old_executorch, lowered, run_apart
 from harness.judges import against_stock, prepare_time
 from harness.judges.against_stock import Case, attempt, judge
 from harness.judges.matrix import Row
@@ -88,6 +90,14 @@ def test_never_worse_reads_the_output_of_the_pte():
     ruined = dataclasses.replace(sound, lowered_decibels=dict.fromkeys(sound.lowered_decibels, 0))
     assert not against_stock.faults_against("stock", sound, sound)
     assert against_stock.faults_against("stock", sound, ruined)
+
+
+def test_never_worse_gives_up_on_a_pte_that_takes_too_long_and_goes_on():
+    x = torch.randn(2, 4)
+    pte = lowered(torch.nn.ReLU(), (x,))
+    with pytest.raises(BrokenProcessPool):
+        run_apart(pte, (x,), seconds=1e-6)
+    assert torch.equal(run_apart(pte, (x,))[0], x.relu())
 
 
 def test_never_worse_holds_the_time_of_prepare_to_the_last_releases():
