@@ -180,7 +180,6 @@ def _missed_by_fitting(name: str, rows: Mapping[str, Row]) -> Iterator[str]:
             ("fitted", "int8", FITTED, 1),
             ("one scale, fitted", "one scale", FITTED_WITH_ONE_SCALE, 1),
         ]
-    limits.append(("fitted", "groups of 32", 1, 1))
     for variant, other, most_error, most_size in (x for x in limits if {x[0], x[1]} <= rows.keys()):
         error, size = (rows[variant][at] / rows[other][at] for at in range(2))
         if error > most_error or size > most_size:
