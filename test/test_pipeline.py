@@ -102,7 +102,9 @@ LAYERS = [
     ["fitting"],
     ["hosting", "judging"],
     ["pipeline"],
-    ["prepare", "guarding", "layouts"],
+    ["prepare", "guarding"],
+    ["saving"],
+    ["migrating"],
     ["calibrating", "mixing"],
     ["converting"],
     ["writes", "norms"],
@@ -137,7 +139,10 @@ import sys, torch, torchao_pt2e_fix as fix
 from harness.models.graphs import INT8, every_op
 fix.install()
 model = torch.export.export(torch.nn.Linear(2, 2), (torch.ones(2),)).module()
-fix.convert_pt2e(fix.prepare_pt2e(model, every_op(INT8)))
+prepared = fix.prepare_pt2e(model, every_op(INT8))
+prepared.load_state_dict(prepared.state_dict())
+converted = fix.convert_pt2e(prepared)
+converted.load_state_dict(converted.state_dict())
 assert {*fix.__all__} <= {*dir(fix)}
 print(*(x.__file__ for name, x in sys.modules.items() if name.startswith(fix.__name__)), sep="\\n")
 """
@@ -148,4 +153,6 @@ def test_the_core_loads_alone():
     files = list(map(Path, result.stdout.splitlines()))
     assert PACKAGE / "prepare.py" in files, result.stderr
     folders = {file.relative_to(PACKAGE).parts[0] for file in files}
-    assert folders.isdisjoint({"report", "tuning", "calibrating", "fitting", "judging"})
+    assert folders.isdisjoint(
+        {"report", "tuning", "calibrating", "fitting", "judging", "migrating"}
+    )

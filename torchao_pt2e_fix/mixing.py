@@ -17,7 +17,6 @@ from typing import TypeAlias
 import torch
 from torch.fx import GraphModule, Node
 
-from .compat.flow import running_call
 from .compat.names import (
     Q_ANNOTATION_KEY,
     FixedQParamsQuantizationSpec,
@@ -27,26 +26,23 @@ from .compat.names import (
 )
 from .graph.index import GraphIndex
 from .observing.copying import metadata_of
-from .observing.keep_float import write_annotations
+from .observing.keep_float import WIDENED, write_annotations
 from .observing.observers import ObserverBySite
-from .options import BASE_LAYOUTS, as_patterns
+from .options import as_patterns
 from .problems import AnnotationError
 from .sharing import floating
 from .sharing.annotations import SpecBySite, checked_specs, is_annotated
-from .sharing.fusion import FusedKernels, fused_kernels
-from .sharing.older import older_kernels
+from .sharing.layout import LAYOUT_KEY, Layout
 from .sharing.patterns import OpIndex
 from .sharing.resolution import Resolution, resolve
 from .sites import Edge, op_of, tensor_of
 
-WIDENED = "torchao_pt2e_fix_widened"  # in the metadata of each op that has the wide annotation
 NARROW_IO = "!io"  # Among `widen`, it keeps the narrow types of the inputs and the outputs.
 Metadata: TypeAlias = dict[Node, dict[str, object]]
 
 
-def ops_to_widen(chosen: set[Node], edges: Iterable[Edge], kernels: FusedKernels) -> set[Node]:
-    """Extend the chosen ops to their fused kernels, and to the tensors that only they read."""
-    ops = kernels.whole(chosen)
+def with_their_tensors(ops: set[Node], edges: Iterable[Edge]) -> set[Node]:
+    """Extend the widened ops to the tensors that only they read, and to the output."""
     # An input has the width of its readers, and the model's output that of what it returns.
     readers, returned = defaultdict(set), defaultdict(set)
     for tensor, user in edges:
@@ -54,20 +50,8 @@ def ops_to_widen(chosen: set[Node], edges: Iterable[Edge], kernels: FusedKernels
             readers[tensor].add(user)
         if user.op == "output":
             returned[user].add(tensor)
-    ops |= {tensor for tensor, users in readers.items() if users <= ops}
+    ops = ops | {tensor for tensor, users in readers.items() if users <= ops}
     return ops | {output for output, tensors in returned.items() if not ops.isdisjoint(tensors)}
-
-
-def _widened(chosen: set[Node], index: GraphIndex, *annotations: SpecBySite) -> set[Node]:
-    """Return the ops to widen, and tell the running call if another layout would widen others."""
-    edges = list(index.edges())
-    kernels = fused_kernels(index, *annotations), older_kernels(edges, *annotations)
-    present, older = (ops_to_widen(chosen, edges, x) for x in kernels)
-    if (call := running_call()) is None:
-        return present
-    if present != older:
-        call.alike -= {x for x in BASE_LAYOUTS if bool(x) != bool(call.options.base_layout)}
-    return older if call.options.base_layout else present
 
 
 def _narrow_borders(narrow: SpecBySite, wide: SpecBySite, widened: set[Node]) -> SpecBySite:
@@ -125,10 +109,12 @@ class MixedQuantizer(Quantizer):
         self.narrow, self.wide, self.widen = narrow, wide, as_patterns("widen", widen)
         self._bodies = weakref.WeakSet[torch.nn.Module]()  # of the last model, which has matched
         self._is_body = False
+        self._layout: Layout | None = None
         self.keeps_io = False  # whether "!io" has changed anything
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         self._is_body = model in self._bodies
+        self._layout = model.meta.get(LAYOUT_KEY)  # The passes may give a new module without it.
         return self.narrow.transform_for_annotation(model)
 
     def annotate(self, model: GraphModule) -> GraphModule:
@@ -139,7 +125,11 @@ class MixedQuantizer(Quantizer):
         chosen = names.ops(patterns)
         of_wide, wide_meta, of_narrow = self._annotate_twice(model)
         nodes = list(model.graph.nodes)
-        widened = _widened(chosen, GraphIndex(model), of_narrow.specs, of_wide.specs)
+        index = GraphIndex(model)
+        layout = self._layout or model.meta.get(LAYOUT_KEY) or Layout()
+        self._layout = None
+        kernels = layout.wide_ops(index, chosen, of_narrow.specs, of_wide.specs)
+        widened = with_their_tensors(kernels, index.edges())
         borders: SpecBySite = {}
         if NARROW_IO in self.widen and not self._is_body:
             borders = _narrow_borders(of_narrow.specs, of_wide.specs, widened)

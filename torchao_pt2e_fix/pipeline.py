@@ -23,22 +23,28 @@ from .compat.backends import Backend, backend_of
 from .compat.flow import prepared_for_qat
 from .compat.names import Quantizer
 from .converting import adjust_scales, biases
-from .converting.dropped import delete_unread_tensors, drop_state, keep_a_parameter
+from .converting.dropped import (
+    accept_former_keys,
+    delete_unread_tensors,
+    drop_state,
+    keep_a_parameter,
+)
 from .converting.fences import fence_float_ops, separate_float_readers
 from .converting.folded_biases import observe_folded_biases
-from .converting.saved_scales import observer_names, save_scales_with_the_state
 from .converting.trained_scales import keep_trained_scales
 from .graph.collector import collector_paused
 from .graph.editing import SetAside
 from .graph.ops import GUARDS, graphs_of
-from .layouts import add_layout_hooks
 from .norms.pairs import CONVS
+from .observing.copying import adopt_annotations
 from .observing.notices import find_lack_of_annotations, find_lack_of_rounding
 from .observing.planner import Planner
-from .observing.records import record_problems, recorded_alike, recorded_backend, recorded_options
-from .options import BASE_LAYOUTS, WRITES, Options
+from .observing.records import record_problems, recorded_backend, recorded_flags, recorded_options
+from .options import Options
 from .prepare import Callback, prepare
 from .problems import Problem, warn_of
+from .saving import add_record_hooks, layout_for, observer_names
+from .sharing.layout import ALL_FLAGS, LAYOUT_KEY, Flag, Flags, Layout
 from .sharing.patterns import OpIndex
 from .writes import Writes
 from .writes.buffers import hide_written_tensors, merge_buffer_names, reveal_written_tensors
@@ -92,14 +98,25 @@ class Call:
     observer_names: dict[str, str] = field(default_factory=dict)
     backend: Backend | None = None
     guards: SetAside | None = None
-    # The values of `Options.layout` and of `Options.writes` that give the same observers.
-    alike: set[str | None] = field(default_factory=lambda: {*BASE_LAYOUTS, *WRITES})
+    layout: Layout = field(default_factory=Layout)
+    flags: Flags = ALL_FLAGS  # the layout's, which convert knows too
+    shown_layout_in: dict[str, object] = field(default_factory=dict)  # a model's metadata
+    merged_names: list[str] = field(default_factory=list)  # of buffers
     unmatched_patterns: dict[tuple[str, str], str] = field(default_factory=dict)  # why, by option
 
 
 Step: TypeAlias = Callable[[Call], None] | StockStep
 
 # ---- prepare_pt2e and prepare_qat_pt2e
+
+
+def choose_layout(call: Call) -> None:
+    """Take the rules that `Options.layout` asks for, and show them to a `MixedQuantizer`."""
+    if call.options.layout:
+        call.layout = layout_for(call.options)
+        call.flags = call.layout.flags
+        call.shown_layout_in = call.model.meta
+        call.shown_layout_in[LAYOUT_KEY] = call.layout
 
 
 def set_guards_aside(call: Call) -> None:
@@ -112,7 +129,7 @@ def set_guards_aside(call: Call) -> None:
 
 def protect_writes(call: Call) -> None:
     """Rewrite the in-place writes that the quantizer's passes, or dead code removal, would lose."""
-    call.writes.protect(call.model, call.quantizer, call.options)
+    call.writes.protect(call.model, call.quantizer, call.options, call.flags)
 
 
 FIND_SCOPES = StockStep("find_scopes", "Convert looks up each node's module.")
@@ -143,6 +160,12 @@ def fuse_norms_with_convs(call: Call) -> None:
     call.problems += norms.fuse_norms(call.model)
 
 
+def hide_layout(call: Call) -> None:
+    """Take the layout out of the model's metadata, now that the quantizer has run."""
+    for meta in (call.shown_layout_in, call.model.meta):
+        meta.pop(LAYOUT_KEY, None)
+
+
 def put_guards_back(call: Call) -> None:
     """Restore the shape guards that were removed for the quantizer's passes."""
     if call.guards:
@@ -151,7 +174,7 @@ def put_guards_back(call: Call) -> None:
 
 def check_writes(call: Call) -> None:
     """Raise or warn if the quantizer's passes have lost a write all the same."""
-    call.problems += call.writes.check(call.model, call.options, call.is_qat)
+    call.problems += call.writes.check(call.model, call.flags, call.is_qat)
 
 
 def drop_patterns_that_do_not_fit(call: Call) -> None:
@@ -168,7 +191,7 @@ def announce_preparing(call: Call) -> None:
 
 def clear_observers_from_writes(call: Call) -> None:
     """Remove the annotations that would put an observer between a tensor and a write to it."""
-    call.problems += call.writes.clear(call.model, call.options)
+    call.problems += call.writes.clear(call.model, call.options, call.flags)
 
 
 def check_that_something_is_quantized(call: Call) -> None:
@@ -184,10 +207,9 @@ def check_that_something_is_quantized(call: Call) -> None:
 def insert_observers(call: Call) -> None:
     """Insert one observer for each group of tensors that share a scale. See `prepare.py`."""
     arguments = call.node_name_to_scope, call.is_qat, call.obs_or_fq_callback
-    planner = Planner(call.model, call.options, call.backend, call.writes.storages)
+    planner = Planner(call.model, call.options, call.layout, call.backend, call.writes.storages)
     call.model = prepare(call.model, *arguments, _planner=planner)
     call.backend = planner.backend
-    call.alike -= call.writes.unlike | planner.unlike
 
 
 def put_counters_back(call: Call) -> None:
@@ -212,9 +234,10 @@ def guard_against_stocks_convert(call: Call) -> None:
     guarding.guard_against_stocks_convert(call.model, has_writes)
 
 
-def refuse_states_of_other_layouts(call: Call) -> None:
-    """Add the hooks that refuse a `state_dict` whose observers were in other places."""
-    add_layout_hooks(call.model, call.options, call.backend or Backend(), call.alike)
+def record_observers_in_state(call: Call) -> None:
+    """Add the hooks by which a `state_dict` tells which tensors its observers belong to."""
+    if not call.is_loop_body:
+        add_record_hooks(call.model, call.options, call.flags, call.backend or Backend())
 
 
 def announce_prepared(call: Call) -> None:
@@ -224,9 +247,10 @@ def announce_prepared(call: Call) -> None:
 
 
 # These steps run before the quantizer sees the model.
-START = (set_guards_aside, protect_writes, FIND_SCOPES)
+START = (choose_layout, set_guards_aside, protect_writes, FIND_SCOPES)
 # These take the place of torchao's inner `prepare`, once the model is annotated.
 OBSERVE = (
+    hide_layout,
     put_guards_back,
     check_writes,
     drop_patterns_that_do_not_fit,
@@ -238,7 +262,7 @@ OBSERVE = (
     keep_problems_for_the_report,
     guard_against_stocks_mode_change,
     guard_against_stocks_convert,
-    refuse_states_of_other_layouts,
+    record_observers_in_state,
     announce_prepared,
 )
 LOOP_BODIES = StockStep("loop_bodies", "Each scan and while_loop body is a call of its own.")
@@ -263,8 +287,15 @@ def drop_guard_against_stocks_convert(call: Call) -> None:
 
 def read_layout(call: Call) -> None:
     """Read what prepare recorded in the model, before torchao's convert drops that record."""
-    call.options, call.alike = recorded_options(call.model), recorded_alike(call.model)
-    call.backend, call.is_qat = recorded_backend(call.model), bool(prepared_for_qat(call.model))
+    call.options = recorded_options(call.model)
+    call.flags = recorded_flags(call.model)
+    call.backend = recorded_backend(call.model)
+    call.is_qat = bool(prepared_for_qat(call.model))
+
+
+def point_annotations_at_own_nodes(call: Call) -> None:
+    """Repair the annotations of a deep copy, which name the nodes of the original."""
+    adopt_annotations(call.model)
 
 
 def announce_converting(call: Call) -> None:
@@ -275,19 +306,19 @@ def announce_converting(call: Call) -> None:
 
 def use_trained_scales(call: Call) -> None:
     """Keep the scales that QAT trained, where convert would compute quite different ones."""
-    if call.options.layout != "0.4":
+    if Flag.ADJUSTED_SCALES in call.flags:
         warn_of(keep_trained_scales(call.model))
 
 
 def quantize_folded_biases(call: Call) -> None:
     """Quantize the bias that folding a norm will give a conv, if the backend needs integers."""
-    if call.backend and call.backend.needs_integer_bias and not call.options.layout:
+    if call.backend and call.backend.needs_integer_bias and Flag.FOLDED_BIASES in call.flags:
         observe_folded_biases(call.model)
 
 
 def give_each_buffer_one_name(call: Call) -> None:
     """Undo a quantizer's renaming of a written buffer, which export cannot lower."""
-    merge_buffer_names(call.model)
+    call.merged_names = merge_buffer_names(call.model)
 
 
 def fit_scales_to_the_backend(call: Call) -> None:
@@ -327,8 +358,11 @@ def give_float_ops_their_own_dequantize(call: Call) -> None:
 
 
 def save_scales_with_state(call: Call) -> None:
-    """Add the hooks that save and load the per-tensor scales, which are arguments in the graph."""
-    save_scales_with_the_state(call.model, call.observer_names, call.is_loop_body)
+    """Add the same hooks, which now also save the per-tensor scales that are in the graph."""
+    if not call.is_loop_body:
+        backend = call.backend or Backend()
+        add_record_hooks(call.model, call.options, call.flags, backend, call.observer_names)
+    accept_former_keys(call.model, call.merged_names)
 
 
 @collector_paused()
@@ -370,6 +404,7 @@ def drop_unread_tensors(call: Call) -> None:
 TO_OPS = (
     drop_guard_against_stocks_convert,
     read_layout,
+    point_annotations_at_own_nodes,
     announce_converting,
     use_trained_scales,
     quantize_folded_biases,
@@ -381,7 +416,6 @@ TO_OPS = (
     REPLACE_OBSERVERS,
     restore_subgraphs,
     give_float_ops_their_own_dequantize,
-    refuse_states_of_other_layouts,
     save_scales_with_state,
     guard_against_stocks_mode_change,
 )

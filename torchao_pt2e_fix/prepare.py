@@ -22,6 +22,7 @@ from .observing.planner import Planner
 from .observing.records import record_backend, record_options
 from .options import Options, check_options
 from .problems import Problem
+from .saving import layout_for
 from .sharing import forest
 from .sharing.annotations import SpecBySite, check_sites, read_specs
 from .sharing.groups import Grouping, group_sites
@@ -75,11 +76,13 @@ def prepare(
         prepared = prepare(quantizer.annotate(exported), {}, is_qat=False)
     """
     check_options(options)
-    planner = _planner or Planner(model, options or Options())
+    options = options or Options()
+    planner = _planner or Planner(model, options, layout_for(options))
 
     resolution = resolve(planner.checked_specs(), planner.options.fallback_spec)
     resolution, rule = planner.apply_options(resolution)
     grouping = group_sites(resolution, rule)  # by `_union`, with `resolution.ordering`
+    grouping = planner.layout.regroup(planner.index, grouping)
 
     observers = observers_for(grouping, is_qat)
     if obs_or_fq_callback:
@@ -90,7 +93,7 @@ def prepare(
     del resolution, rule, grouping, observers  # Memory peaks while the code is generated.
     prepared = GraphModule(model, model.graph)
     mark_prepared(prepared, node_name_to_scope, is_qat)
-    record_options(prepared, planner.options)
+    record_options(prepared, planner.options, planner.layout.flags)
     record_backend(prepared, planner.backend)
     return prepared
 

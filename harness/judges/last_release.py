@@ -18,7 +18,7 @@ from harness.backends.pattern_cache import patterns_cached
 from harness.judges.sides import OURS
 from harness.processes import ROOT
 
-LAST_RELEASE = "40fe9e3"
+LAST_RELEASE = "60c7424"
 
 
 def _folder() -> str:

@@ -282,10 +282,13 @@ class Row:
         return self.shipped(fitted)
 
     def load(self) -> float:
-        other = fix.convert_pt2e(fix.calibrate(copy_model(self._new), [(self.seen[0][0] / 9,)]))
-        other.load_state_dict(self._converted().state_dict())
-        figure = self.in_python(other)
-        _require(figure == self.plain, f"it has {figure:.2f} dB, and had {self.plain:.2f}")
+        """Another calibration takes the converted state, as it is and with its layout."""
+        state = self._converted().state_dict()
+        for prepared in (copy_model(self._new), self._prepared(layout=state)):
+            other = fix.convert_pt2e(fix.calibrate(prepared, [(self.seen[0][0] / 9,)]))
+            other.load_state_dict(state)
+            figure = self.in_python(other)
+            _require(figure == self.plain, f"it has {figure:.2f} dB, and had {self.plain:.2f}")
         return figure
 
     def explain(self) -> float:

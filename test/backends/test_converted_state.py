@@ -79,7 +79,7 @@ def test_a_switch_of_mode_leaves_it_the_same_graph():
 def test_a_state_from_another_graph_changes_nothing(other):
     model = converted(mlp(nn.Tanh), (X,))
     before = model(X)
-    with pytest.raises(RuntimeError, match="another converted graph.*Nothing was loaded"):
+    with pytest.raises(RuntimeError, match="Nothing was loaded"):
         model.load_state_dict(converted(other, (X * 9,)).state_dict(), strict=False)
     assert torch.equal(model(X), before)
 

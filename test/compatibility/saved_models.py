@@ -2,6 +2,7 @@
 
 Commit 45d909d wrote ptq.pt, qat.pt and slice.pt, from the first two models here. Each of the other
 files was written by the commit in its name: run this file with that commit's package on the path.
+It adds the models that the file lacks, and leaves the others as they are.
 """
 
 import copy
@@ -110,6 +111,18 @@ def relu_and_cat(m, x):
     return torch.cat([m.a(x).relu(), m.b(x)], 1)
 
 
+def relu_written_later(m, x):
+    joined = torch.cat([h := m.a(x).relu(), m.b(x)], 1)
+    h[:, :1] = 0
+    return joined * h.sum()
+
+
+def streaming(m, x):
+    window = torch.cat([m.state[..., 2:], x[..., :2]], -1)
+    m.state.copy_(window)
+    return m.b(m.a(window))
+
+
 # With shipped quantizers: how to prepare each, and the releases that gave it other observers than
 # it has now. They need ExecuTorch.
 SHIPPED = {
@@ -146,6 +159,8 @@ SHIPPED = {
         ),
         ["0.6"],
     ),
+    "a relu that is written later": (partial(shipped, relu_written_later, "ethos-u"), ["0.6"]),
+    "Cortex-M's stream": (partial(shipped, streaming, "cortex-m"), []),
     "nothing mended": (partial(shipped, relu_and_cat, "xnnpack"), []),
 }
 
@@ -169,10 +184,10 @@ TRAINED = {
 }
 
 
-def converted(is_qat, switches):
+def converted(is_qat, switches, x=X):
     """The first release had no convert and no switch of its own."""
     model = prepared(plain_norm(), is_qat)
-    model(X)
+    model(x)
     model = getattr(fix, "convert_pt2e", quantize_pt2e.convert_pt2e)(model)
     to_eval = getattr(fix, "move_exported_model_to_eval", pt2e.move_exported_model_to_eval)
     return to_eval(model) if switches else model
@@ -180,8 +195,23 @@ def converted(is_qat, switches):
 
 CONVERTED = {"ptq": (False, False), "qat": (True, False), "qat, switched": (True, True)}
 
-if __name__ == "__main__":
-    saved = {}
+COMMITS = ["45d909d", "048e963", "591e56a", "a3f8aa6", "1513612", "40fe9e3", "60c7424"]
+
+
+def with_fitted_ranges():
+    """Calibration on larger inputs leaves something for `fit_ranges` to gain."""
+    model = fix.calibrate(prepared(plain_norm(), choose=every_op), [X * 40])
+    return fix.fit_ranges(model, [X.roll(at) * (1 + at % 3 / 4) + 0.1 for at in range(0, 96, 5)])
+
+
+def both_states(model):
+    """Convert the model, and return its prepared state, its converted state and itself."""
+    state, model = copy.deepcopy(model.state_dict()), fix.convert_pt2e(model)
+    return state, copy.deepcopy(model.state_dict()), model
+
+
+def save_states(commit):
+    saved, release = {}, COMMITS.index(commit)
     for name, make in PREPARED.items():
         (model := make())(X.clone())
         state = copy.deepcopy(model.state_dict())
@@ -189,21 +219,33 @@ if __name__ == "__main__":
     for name, arguments in CONVERTED.items():
         model = converted(*arguments)
         saved[name] = model.state_dict(), model(X).detach()
-    for name, (make, *_) in TRAINED.items() if sys.argv[1] == "40fe9e3" else ():
-        (model := make())(X.clone())
-        state, model = copy.deepcopy(model.state_dict()), fix.convert_pt2e(model)
-        saved[name] = state, copy.deepcopy(model.state_dict()), in_eval(model)(X.clone()).detach()
-    for name, (make, _) in (
-        SHIPPED.items() if sys.argv[1] in ("a3f8aa6", "1513612", "40fe9e3") else ()
-    ):
-        (model := make())(X.clone())
-        state, model = copy.deepcopy(model.state_dict()), fix.convert_pt2e(model)
-        saved[name] = state, copy.deepcopy(model.state_dict()), model(X.clone()).detach()
-    torch.save(saved, FOLDER / f"{sys.argv[1]}.pt")
-    if sys.argv[1] != "45d909d":
-        (model := prepared(with_norms(), choose=every_op))(X)
-        for node in model.graph.nodes:  # No folder of the machine that saves it.
-            node.meta["stack_trace"] = re.sub('File "[^"]*/', 'File "', node.stack_trace or "")
-        report = fix.explain(model, inputs=[(X * 2,)])
-        (FOLDER / f"report_{sys.argv[1]}.pickle").write_bytes(pickle.dumps(report))
-        (FOLDER / f"report_{sys.argv[1]}.json").write_text(report.to_json())
+    if release >= COMMITS.index("a3f8aa6"):
+        for name, (make, _) in SHIPPED.items():
+            (model := make())(X.clone())
+            *states, model = both_states(model)
+            saved[name] = *states, model(X.clone()).detach()
+    if release >= COMMITS.index("40fe9e3"):
+        for name, (make, _) in TRAINED.items():
+            (model := make())(X.clone())
+            *states, model = both_states(model)
+            saved[name] = *states, in_eval(model)(X.clone()).detach()
+    if release >= COMMITS.index("60c7424"):
+        *states, model = both_states(with_fitted_ranges())
+        saved["fitted ranges"] = *states, model(X).detach()
+    path = FOLDER / f"{commit}.pt"
+    torch.save(saved | (torch.load(path) if path.exists() else {}), path)
+
+
+def save_report(commit):
+    (model := prepared(with_norms(), choose=every_op))(X)
+    for node in model.graph.nodes:  # No folder of the machine that saves it.
+        node.meta["stack_trace"] = re.sub('File "[^"]*/', 'File "', node.stack_trace or "")
+    report = fix.explain(model, inputs=[(X * 2,)])
+    (FOLDER / f"report_{commit}.pickle").write_bytes(pickle.dumps(report))
+    (FOLDER / f"report_{commit}.json").write_text(report.to_json())
+
+
+if __name__ == "__main__":
+    save_states(commit := sys.argv[1])
+    if commit != "45d909d" and not (FOLDER / f"report_{commit}.json").exists():
+        save_report(commit)

@@ -16,7 +16,7 @@ from harness.models.small import Net
 from torchao_pt2e_fix import Options, install
 from torchao_pt2e_fix.prepare import prepare
 
-COMMITS = ["45d909d", "048e963", "591e56a", "a3f8aa6", "1513612", "40fe9e3"]
+COMMITS = saved_models.COMMITS
 WRITES_OF = {"45d909d": "buffers", "048e963": "rewrite"}
 SAME_EXPORT = pytest.mark.skipif(
     torch.__version__.startswith("2.8"),
@@ -85,12 +85,23 @@ def test_a_state_with_other_writes_goes_on_as_it_was_or_is_refused_with_the_opti
 @pytest.mark.parametrize("name", saved_models.CONVERTED)
 def test_a_converted_model(name, commit):
     state, output = torch.load(FOLDER / f"{commit}.pt")[name]
-    model = saved_models.converted(*saved_models.CONVERTED[name])
+    has_scales = commit in COMMITS[4:]
+    model = saved_models.converted(*saved_models.CONVERTED[name], x=X * 9 if has_scales else X)
     model._frozen_param0.zero_()
     model.load_state_dict(state, strict=True)
     torch.testing.assert_close(model(X), output)
     with pytest.raises(RuntimeError, match="Unexpected key.*other"):
         model.load_state_dict({**state, "other": X})
+
+
+def test_fitted_ranges():
+    state, converted, output = torch.load(FOLDER / "60c7424.pt")["fitted ranges"]
+    first, second = (prepared(saved_models.plain_norm(), choose=every_op) for _ in range(2))
+    first.load_state_dict(state)
+    torch.testing.assert_close(OURS.convert(first)(X), output)
+    second(X * 9)
+    (second := OURS.convert(second)).load_state_dict(converted)
+    torch.testing.assert_close(second(X), output)
 
 
 @pytest.mark.slow
@@ -109,7 +120,7 @@ def test_a_pickled_report(commit):
         json.loads((FOLDER / f"report_{commit}.json").read_text()),
         json.loads(report.to_json()),
     )
-    for entry in now["noise"] if commit != "40fe9e3" else ():
+    for entry in now["noise"] if commit in COMMITS[:5] else ():
         assert entry.pop("is_weight") is None
     assert {key: now[key] for key in saved} == saved
     assert saved["findings"]

@@ -118,12 +118,6 @@ def running_frame(*names: str, outside: types.FrameType | None = None) -> types.
     return frame
 
 
-def running_call() -> Any:
-    """Our record of the `prepare_pt2e` or `prepare_qat_pt2e` that is running, if any."""
-    frame = running_frame("prepare_pt2e", "prepare_qat_pt2e")
-    return frame and frame.f_locals.get(CALL)
-
-
 def replaced_helpers() -> dict[str, Any]:
     """The helpers of stock's `prepare` that another library has replaced."""
     current = {

@@ -1,6 +1,7 @@
 """What torch.fx keeps private about graphs, their modules and their hooks."""
 
 import inspect
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -70,18 +71,38 @@ def add_state_hooks(
     if saving:
         model._register_state_dict_hook(saving)
     model.register_load_state_dict_pre_hook(loading)
+    keep_hooks_in_copies(model)
+
+
+# A shallow copy shares its graph and its tensors with the original, but has code of its own.
+_SHARING_A_GRAPH: weakref.WeakKeyDictionary[Graph, weakref.WeakSet[GraphModule]]
+_SHARING_A_GRAPH = weakref.WeakKeyDictionary()
+
+
+def recompile_with_copies(model: GraphModule) -> None:
+    """Generate the code anew, for the model and for the shallow copies that share its graph."""
+    for sharer in {model, *_SHARING_A_GRAPH.get(model.graph, ())}:
+        if sharer.graph is model.graph:
+            sharer.recompile()
 
 
 def _copy_with_hooks(model: GraphModule) -> GraphModule:
     duplicate = GraphModule.__copy__(model)
     duplicate._replace_hooks = list(model._replace_hooks)
     duplicate._erase_node_hooks = list(model._erase_node_hooks)
+    duplicate._state_dict_hooks.update(model._state_dict_hooks)
+    loading: dict[int, Any] = model._load_state_dict_pre_hooks
+    for number, hook in loading.items():
+        if getattr(hook, "with_module", False):  # It is bound to the original.
+            hook = type(hook)(hook.hook, duplicate)
+        duplicate._load_state_dict_pre_hooks[number] = hook
+    _SHARING_A_GRAPH.setdefault(model.graph, weakref.WeakSet()).update((model, duplicate))
     keep_hooks_in_copies(duplicate)
     return duplicate
 
 
 def keep_hooks_in_copies(model: GraphModule) -> None:
-    """Make copies of the model keep its torch.fx hooks, which `copy.copy` would drop.
+    """Make copies of the model keep its hooks, which `copy.copy` would drop.
 
     Each GraphModule has a class of its own, so this affects no other model.
     """

@@ -43,7 +43,17 @@ except Exception as error:  # A mismatched pair fails in many ways, AttributeErr
 Q_ANNOTATION_KEY = "quantization_annotation"
 FROM_NODE_KEY = "from_node"
 IMMUTABLE = (int, float, type(None), torch.dtype, torch.qscheme)
+PER_TENSOR = (  # the ops that have their scale and zero point as plain arguments
+    torch.ops.quantized_decomposed.quantize_per_tensor.default,
+    torch.ops.quantized_decomposed.dequantize_per_tensor.default,
+)
 TORCHAO_FOLDER = os.path.dirname(torchaos_flow.__file__) + os.sep
+
+
+def former_observer(op: torch.fx.Node) -> str:
+    """Return the name of the observer that convert made this quantize or dequantize op of."""
+    origin = next(iter(op.meta.get(FROM_NODE_KEY, ())), None)
+    return getattr(origin, "target", "")
 
 
 def is_torchaos(function: object) -> bool:

@@ -2,7 +2,8 @@
 
 import array
 import functools
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -69,6 +70,25 @@ def restorer(observer: torch.nn.Module) -> Callable[[], None]:
             tensor.resize_(value.shape).copy_(value)
 
     return restore
+
+
+def load_as_current_version(observers: Iterable[torch.nn.Module]) -> None:
+    """Make the load that is under way read each observer's entries in today's format.
+
+    torch looks up the version of a module's entries by its name, which in a renumbered state is
+    another observer's. An observer must be listed once for each of its names.
+    """
+    loads_left = Counter(part for observer in observers for part in observer.modules())
+
+    def load(part: torch.nn.Module, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
+        loads_left[part] -= 1
+        if not loads_left[part]:
+            del part._load_from_state_dict
+        metadata = metadata | {"version": part._version}
+        type(part)._load_from_state_dict(part, state, prefix, metadata, *rest)
+
+    for part in loads_left:
+        vars(part)["_load_from_state_dict"] = functools.partial(load, part)
 
 
 class _Float32(float):
@@ -150,8 +170,9 @@ def set_range(observer: Any, low: float, high: float) -> None:
     The range is then part of its `state_dict`. A histogram trims at most a few of its 2,048 bins.
     """
     keeper = getattr(observer, "activation_post_process", observer)
-    keeper.min_val.fill_(low)
-    keeper.max_val.fill_(high)
+    # These are new tensors, since a histogram's old ones may belong to the state that it loaded.
+    keeper.min_val = torch.full_like(keeper.min_val, low)
+    keeper.max_val = torch.full_like(keeper.max_val, high)
     if isinstance(keeper, pt2e.HistogramObserver):
         keeper.histogram.fill_(keeper.histogram.mean())
     vars(observer).pop("calculate_qparams", None)  # It may be cached, or overridden.

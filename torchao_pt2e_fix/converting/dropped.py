@@ -1,7 +1,7 @@
 """Drop what the graph no longer reads, and still load a `state_dict` that has it."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import torch
@@ -13,25 +13,35 @@ from ..graph.editing import tensors_of
 _STAND_IN = "_empty_parameter"
 
 
+def _keys(model: GraphModule) -> set[str]:
+    """Return the keys of the model's tensors. `state_dict` would make a record too."""
+    return set(tensors_of(model))
+
+
 @dataclass
 class FormerKeys:
     """A hook that takes the keys which the model no longer has out of a state that is loaded."""
 
-    keys: list[str]  # all that it had
+    keys: Collection[str]  # that it had
 
     def __call__(
         self, model: GraphModule, state: dict[str, object], prefix: str, *_: object
     ) -> None:
-        for key in self.keys - model.state_dict().keys():
+        for key in set(self.keys) - _keys(model):
             state.pop(prefix + key, None)  # `state` is torch's own copy.
+
+
+def accept_former_keys(model: GraphModule, keys: Collection[str]) -> None:
+    """Let the model load a state that has these keys, though it has lost some of them."""
+    if keys and not _keys(model).issuperset(keys):
+        add_state_hooks(model, None, FormerKeys(keys))
 
 
 def drop_state(model: GraphModule, delete: Callable[[GraphModule], object]) -> None:
     """Run `delete` on the model, which then still loads a state that has the deleted keys."""
-    before = list(model.state_dict())
+    before = _keys(model)
     delete(model)
-    if len(model.state_dict()) < len(before):
-        add_state_hooks(model, None, FormerKeys(before))
+    accept_former_keys(model, before)
 
 
 def delete_unread_tensors(model: GraphModule) -> None:

@@ -58,6 +58,21 @@ def copy_metadata(source: Graph, target: Graph, memo: Memo) -> None:
             annotation.output_qspec = own(annotation.output_qspec)
 
 
+def adopt_annotations(model: GraphModule) -> None:
+    """Make the annotations name the model's own nodes, if they name those of another graph.
+
+    `copy.deepcopy` leaves them so, and torchao's convert then looks for its ops in the original.
+    """
+    nodes = {node.name: node for node in model.graph.nodes}
+    for node in nodes.values():
+        annotation = node.meta.get(Q_ANNOTATION_KEY)
+        inputs = getattr(annotation, "input_qspec_map", None) or {}
+        if any(isinstance(key, Node) and key.graph is not model.graph for key in inputs):
+            node.meta = metadata_of(node.meta)
+            own = {by_name(nodes, key): spec for key, spec in inputs.items()}
+            node.meta[Q_ANNOTATION_KEY].input_qspec_map = own
+
+
 def copy_model(
     model: GraphModule,
     shares_weights: bool = False,

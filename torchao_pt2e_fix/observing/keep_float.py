@@ -11,6 +11,7 @@ from ..graph.index import GraphIndex
 from ..sharing.annotations import Spec, SpecBySite, is_annotated
 
 KEPT_FLOAT = "torchao_pt2e_fix_kept_float"  # in the metadata of each op that lost its annotation
+WIDENED = "torchao_pt2e_fix_widened"  # in that of each op that a `MixedQuantizer` has widened
 
 
 def write_annotations(nodes: list[Node], specs: SpecBySite, kept_float: set[Node]) -> None:

@@ -6,23 +6,28 @@ from torch.fx import GraphModule
 
 from ..compat.backends import BACKENDS, Backend
 from ..compat.flow import prepare_record
-from ..options import BASE_LAYOUTS, WRITES, Options
+from ..options import Options
 from ..problems import Problem
+from ..sharing.layout import ALL_FLAGS, Flag
 from ..sites import Site, Source
 
-_OPTIONS, _PROBLEMS = "torchao_pt2e_fix_links", "torchao_pt2e_fix_remarks"
-_ALIKE, _BACKEND = "torchao_pt2e_fix_alike", "torchao_pt2e_fix_backend"
+_OPTIONS = "torchao_pt2e_fix_links"
+_FLAGS = "torchao_pt2e_fix_flags"
+_PROBLEMS = "torchao_pt2e_fix_remarks"
+_BACKEND = "torchao_pt2e_fix_backend"
 _FITTED = "torchao_pt2e_fix_has_fitted_ranges"
 
 
-def record_options(prepared: GraphModule, options: Options) -> None:
-    """Record the options in the model, unless they are the defaults."""
-    chosen = {
-        name: getattr(options, name)
-        for name in ("isolate", "exact", "keep_float", "writes", "layout")
-    }
-    if Options(**chosen) != Options():
+def record_options(prepared: GraphModule, options: Options, flags: frozenset[Flag]) -> None:
+    """Record the options and the layout's flags in the model, unless they are the defaults."""
+    if chosen := options.chosen():
         prepared.meta[_OPTIONS] = chosen
+    if flags != ALL_FLAGS:
+        prepared.meta[_FLAGS] = sorted(flag.value for flag in flags)
+
+
+def recorded_flags(prepared: GraphModule) -> frozenset[Flag]:
+    return frozenset(map(Flag, prepared.meta.get(_FLAGS, ALL_FLAGS)))
 
 
 def recorded_options(prepared: GraphModule) -> Options:
@@ -46,15 +51,6 @@ def record_fitted_ranges(prepared: GraphModule, are_fitted: bool) -> None:
 
 def has_fitted_ranges(prepared: GraphModule) -> bool:
     return getattr(prepare_record(prepared), _FITTED, False)
-
-
-def record_alike(prepared: GraphModule, alike: set[str | None]) -> None:
-    """Keep the values of `Options.layout` and `Options.writes` that give the same observers."""
-    setattr(prepare_record(prepared), _ALIKE, alike)
-
-
-def recorded_alike(prepared: GraphModule) -> set[str | None]:
-    return getattr(prepare_record(prepared), _ALIKE, {*BASE_LAYOUTS, *WRITES})
 
 
 def record_problems(prepared: GraphModule, problems: Iterable[Problem]) -> None:

@@ -14,7 +14,6 @@ that stays in error ruins the model, so a tensor whose bounds are in doubt count
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from dataclasses import replace
 
 import networkx as nx
 from torch.fx import Node
@@ -123,14 +122,6 @@ def present_sides(
         return lambda x: min(bounds[0], 0) <= known[x][0] and known[x][1] <= max(bounds[1], 0)
 
     return sides_of_clips(resolution, rule, backend, test_for)
-
-
-def cuts_a_link(resolution: Resolution, rule: Rule) -> bool:
-    """Whether the rule's sides keep apart two sites that stock would link."""
-    pairs = [list(pair) for pair in resolution.shared.items()]
-    agreeing = replace(rule, sides={}).agreeing(resolution.specs)
-    linked = pairs + [sites for sites in agreeing if rule.links(sites, sites)]
-    return any(len(set(map(rule.sides.get, sites))) > 1 for sites in linked)
 
 
 def find_lost_clips(resolution: Resolution, backend: Backend) -> list[Problem]:

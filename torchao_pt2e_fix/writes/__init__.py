@@ -25,18 +25,14 @@ from ..compat.names import Quantizer
 from ..graph import ops
 from ..graph.editing import SetAside
 from ..graph.storages import Storage, StorageCache
-from ..options import BASE_LAYOUTS, WRITES, Options
+from ..options import Options
 from ..problems import Problem, warn_of
+from ..sharing.layout import Flag, Flags
 from . import lost
 from .assignments import assign_results, bypass_copies, can_be_assigned, keep_writing_blocks
 from .constraints import apply_constraints
-from .lost import BUFFER, INPUT, INTERMEDIATE, WriteCount, count_writes
-from .views import can_be_traced, is_copy_by_strides
-
-
-def depend_on_the_option(storages: list[Storage]) -> bool:
-    """Whether `Options.writes` can change where the observers go."""
-    return any(x.base.op == INPUT or x.late_reads or is_copy_by_strides(x) for x in storages)
+from .lost import BUFFER, INTERMEDIATE, WriteCount, count_writes
+from .views import can_be_traced
 
 
 def is_rewritable_state(storage: Storage) -> bool:
@@ -64,17 +60,13 @@ class Writes:
     storages: StorageCache = field(default_factory=StorageCache)
     counters: SetAside | None = None
     constrained: set[Hashable] = field(default_factory=set)  # See `constraints.py`.
-    # The values of `Options.writes` and `Options.layout` that would give other observers.
-    unlike: set[str | None] = field(default_factory=set)
 
-    def protect(self, model: GraphModule, quantizer: Quantizer, options: Options) -> None:
+    def protect(
+        self, model: GraphModule, quantizer: Quantizer, options: Options, flags: Flags
+    ) -> None:
         """Rewrite the writes that need it, anchor those in blocks, and count them all."""
         if not (storages := self.storages.of(model)):
             return
-        if depend_on_the_option(storages):
-            self.unlike |= set(WRITES) - {options.writes}
-            if options.writes == "in-place":  # That is like "buffers", until it changes something.
-                self.unlike.remove("buffers")
         from .out_of_place import write_out_of_place  # Most models have no write.
 
         if options.writes == "rewrite":
@@ -83,31 +75,31 @@ class Writes:
             at_risk &= lost.kinds_at_risk(model, quantizer)  # Only if need be: it copies the model.
         if INTERMEDIATE in at_risk:
             write_out_of_place(model, storages, joins_in_float=True)
-            self.unlike.add("buffers")
-        if BUFFER in at_risk and not options.base_layout:
+        if BUFFER in at_risk and Flag.SETTLED_BUFFERS in flags:
             if counters := lost.find_counters(model, self.storages.of(model)):
                 self.counters = SetAside(model, counters)
             self.constrained = apply_constraints(model, self.storages.of(model))
-        self._assign(model, at_risk, options)
+        if Flag.ASSIGNED_WRITES in flags:
+            self._assign(model, at_risk, flags)
         keep_writing_blocks(model)
         self.counts = count_writes(model, self.storages.of(model))
         self.has_any = True
 
-    def _assign(self, model: GraphModule, at_risk: set[str], options: Options) -> None:
+    def _assign(self, model: GraphModule, at_risk: set[str], flags: Flags) -> None:
         """Turn the writes to inputs and buffers that are at risk into an op and a `copy_`."""
         state = [
             x for x in self.storages.of(model) if is_rewritable_state(x) and x.base.op in at_risk
         ]
-        if any(map(can_be_traced, state)):
-            self.unlike |= set(BASE_LAYOUTS) - {options.base_layout}
-        if state and options.base_layout != "0.4":
-            assign_results(state)
-            for storage in self.storages.of(model) if options.base_layout is None else ():
+        if not state:
+            return
+        assign_results(state)
+        if Flag.BYPASSED_COPIES in flags:
+            for storage in self.storages.of(model):
                 if storage.is_state and can_be_traced(storage):
                     bypass_copies(storage)
-            model.recompile()
+        model.recompile()
 
-    def check(self, model: GraphModule, options: Options, is_qat: bool) -> list[Problem]:
+    def check(self, model: GraphModule, flags: Flags, is_qat: bool) -> list[Problem]:
         """Raise or warn if the quantizer's own passes have lost a write all the same."""
         if not self.has_any:
             return []
@@ -115,18 +107,13 @@ class Writes:
         # Training moves a constrained weight again, so in QAT its write is needed.
         before = [x for x in self.counts if is_qat or self.constrained.isdisjoint(x.keys)]
         now = [x for x in now if self.constrained.isdisjoint(x.keys) or is_qat]
-        warn_of(found := lost.find_lost_writes(before, now, options.base_layout != "0.4"))
+        warn_of(found := lost.find_lost_writes(before, now, Flag.ASSIGNED_WRITES in flags))
         return found
 
-    def clear(self, model: GraphModule, options: Options) -> list[Problem]:
+    def clear(self, model: GraphModule, options: Options, flags: Flags) -> list[Problem]:
         """Take the annotations out of the way of the writes."""
         if not self.has_any or options.writes != "in-place":
             return []
         from .clearing import clear_observers
 
-        cleared = clear_observers(model, self.storages.of(model), options)
-        if cleared.has_moved_observers:
-            self.unlike.add("buffers")
-        if cleared.splits_observers_at_write:
-            self.unlike |= set(BASE_LAYOUTS) - {options.base_layout}
-        return cleared.in_float
+        return clear_observers(model, self.storages.of(model), options, flags)

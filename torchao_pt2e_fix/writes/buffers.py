@@ -104,15 +104,18 @@ def reveal_written_tensors(model: GraphModule, views: list[Node]) -> None:
         model.recompile()
 
 
-def merge_buffer_names(model: GraphModule) -> None:
-    """Make the graph fetch each written buffer through one node, and so under one name.
+def merge_buffer_names(model: GraphModule) -> list[str]:
+    """Make the graph fetch each written buffer under one name, and return the names that went.
 
     Cortex-M's passes give a tensor a new name for each op that uses it. Export then takes the name
     that is only read for a constant, and cannot lower the write to the other.
     """
+    merged = []
     for storage in find_storages(model):
         first, *others = [x for x in storage.tensors if x.op == "get_attr"] or [storage.base]
         for other in others:
             if other.target != first.target and ops.attribute(other) is ops.attribute(first):
                 other.replace_all_uses_with(first)
                 model.graph.erase_node(other)
+                merged.append(str(other.target))
+    return merged

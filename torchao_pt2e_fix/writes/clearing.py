@@ -8,7 +8,6 @@ observer is in the way of stays as it is.
 
 from collections import defaultdict
 from collections.abc import Container, Iterator
-from typing import NamedTuple
 
 import networkx as nx
 import torch
@@ -24,6 +23,7 @@ from ..options import Options
 from ..problems import Problem
 from ..sharing import floating
 from ..sharing.annotations import Spec, SpecBySite, checked_specs, redirected
+from ..sharing.layout import Flag, Flags
 from ..sharing.resolution import Resolution, resolve
 from ..sites import Edge, EdgeOrNode, op_of, tensor_of
 from .assignments import JOIN, is_our_copy
@@ -213,14 +213,13 @@ def _take_joins(model: GraphModule) -> list[Node]:
     return joins
 
 
-class Cleared(NamedTuple):
-    in_float: list[Problem]  # the writes to intermediates that now run so
-    has_moved_observers: bool = False
-    splits_observers_at_write: bool = False  # of an input or a buffer, which older layouts do not
+def clear_observers(
+    model: GraphModule, written: list[Storage], options: Options, flags: Flags
+) -> list[Problem]:
+    """Change the annotations so that no observer stands in the way of a write.
 
-
-def clear_observers(model: GraphModule, written: list[Storage], options: Options) -> Cleared:
-    """Change the annotations so that no observer stands in the way of a write."""
+    Return the writes to intermediate tensors that now run in float.
+    """
     storages = [
         x
         for x in written
@@ -231,18 +230,17 @@ def clear_observers(model: GraphModule, written: list[Storage], options: Options
     ]
     joins = _take_joins(model)
     if not storages and not joins and not any(x.is_state for x in written):
-        return Cleared([])
+        return []
     resolution = resolve(checked_specs(model), options.fallback_spec)
     clearing = _Clearing(resolution, set(joins))
     ties = {op for storage in written for op in clearing.ties_between_values(storage)}
     clearing.run(model, storages)
     nodes, floated = list(model.graph.nodes), clearing.floated
     writes = [node for node in nodes if node in floated and ops.written_operands(node)]
-    if options.base_layout is None:
+    if Flag.BYPASSED_COPIES in flags:
         floated |= ties
     if floated or clearing.moved:
         apart = resolve(_without_links_across(resolution, clearing), options.fallback_spec)
         write_annotations(nodes, floating.without_ops(apart, floated), floated)
         model.recompile()
-    in_float = [Problem.at("write-in-float", _IN_FLOAT, op) for op in (*writes, *joins)]
-    return Cleared(in_float, bool(floated or clearing.moved), bool(ties))
+    return [Problem.at("write-in-float", _IN_FLOAT, op) for op in (*writes, *joins)]

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from ...compat.names import FixedQParamsQuantizationSpec, QuantizationSpec, pt2e
-from ...mixing import WIDENED, ops_to_widen
+from ...mixing import WIDENED, with_their_tensors
 from ...observing.observers import PER_CHANNEL, create_observer
 from ...observing.rounding import Rounder
 from ...observing.statistics import Range, calibrated_range, is_waiting_for_calibration
@@ -102,7 +102,8 @@ class Widening:
 
     def plan(self, names: Collection[str]) -> Plan:
         prepared, everything = self.prepared, self.simulation.everything
-        wide = ops_to_widen(prepared.names.ops(names), prepared.edges, prepared.kernels)
+        kernels = prepared.kernels.whole(prepared.names.ops(names))
+        wide = with_their_tensors(kernels, prepared.edges)
         plan = _plan_without(self.simulation, wide)
         if not wide:
             return plan

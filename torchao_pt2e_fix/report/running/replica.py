@@ -28,7 +28,8 @@ from ...graph.ops import attribute, graphs_of
 from ...judging.reference import Outputs, outputs_by_path
 from ...norms.modes import set_eval_in_place
 from ...observing.copying import copy_model
-from ...observing.records import recorded_options
+from ...observing.records import recorded_flags
+from ...sharing.layout import Flag
 from ...sites import EdgeOrNode, tensor_of
 from ..prepared_graph import PreparedGraph
 
@@ -97,7 +98,7 @@ class Replica:
         snapshot.requires_grad_(False)
         if prepared_for_qat(snapshot):  # It is judged as it will ship.
             set_eval_in_place(snapshot)
-            if not self.obstacle and recorded_options(snapshot).layout != "0.4":
+            if not self.obstacle and Flag.ADJUSTED_SCALES in recorded_flags(snapshot):
                 keep_trained_scales(snapshot)
         self.prepared = PreparedGraph(snapshot, originals)
         self.was_uncalibrated = False  # It is then calibrated on the batches.

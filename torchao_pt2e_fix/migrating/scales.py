@@ -1,9 +1,6 @@
-"""Save a converted model's per-tensor scales with its `state_dict`, and load them with it.
+"""Read the per-tensor scales in a converted state, as releases 0.5 to 0.7 saved them.
 
-Convert writes those scales into the graph, as arguments. So a state alone would put one model's
-integers behind another's scales. They go onto the saved weights as an attribute, which `torch.save`
-keeps, and so follow them into any other dict. They also go into the metadata that torch keeps
-beside a state, which serves if the tensors are cloned. Neither adds a key.
+They are an attribute of the saved weights, and are also in the state's metadata.
 
 A scale is saved under a digest of how its tensor is computed. Ops that only move entries, and all
 that work on sizes and indices, do not count. So it fits every export of the same model, though one
@@ -15,36 +12,20 @@ import hashlib
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping
-from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-import torch
 from torch.fx import GraphModule, Node
 
 from ..compat.fx import add_state_hooks
-from ..compat.names import FROM_NODE_KEY, is_observer
+from ..compat.names import PER_TENSOR, former_observer
 from ..graph import ops
 from ..graph.index import GraphIndex
-from ..problems import Problem
 from ..writes.views import is_whole
 
 _KEY, _KEY_OF_0_5 = "torchao_pt2e_fix_qparams", "torchao_pt2e_fix_scales"
-_quantized = torch.ops.quantized_decomposed
-_PER_TENSOR = (_quantized.quantize_per_tensor.default, _quantized.dequantize_per_tensor.default)
-_MISSING = (
-    "This state has no per-tensor scales, so the model keeps its own. That is right only if both "
-    "were calibrated alike. Stock torchao and our releases before 0.5 do not save them, nor does "
-    "safetensors, nor use_reference_representation. Load the prepared model's state instead, and "
-    "convert that."
-)
 _OTHER_GRAPH = (
     "This state was saved from another converted graph, so its scales do not fit. Nothing was "
     "loaded. Prepare and convert the same model, with the same quantizer and options{}."
-)
-_PART = (
-    "This state has the scales of another calibration, but not all the weights that they belong "
-    "to: {} is missing, has another shape, or comes from a third model. Nothing was loaded. Load "
-    "all of this module's quantized weights, or none."
 )
 
 State: TypeAlias = Mapping[str, Any]
@@ -78,22 +59,14 @@ def _ops_by_tensor(model: GraphModule) -> dict[str, list[Node]]:
                 digests[node] = floats[0]
             else:
                 digests[node] = _digest([name, floats])
-            if node.target in _PER_TENSOR:
+            if node.target in PER_TENSOR:
                 found[_digest([digests[node], node.args[3:6]])[:16]].append(node)
     return found
 
 
-def observer_names(prepared: GraphModule) -> dict[str, str]:
-    """Map each name of an observer to its first name. A shared one has a name for each call."""
-    first: dict[int, str] = {}
-    modules = prepared.named_modules(remove_duplicate=False)
-    return {name: first.setdefault(id(x), name) for name, x in modules if is_observer(x)}
-
-
 def _observer_numbers(nodes: list[Node], names: Mapping[str, str]) -> list[int]:
     """Number the observers that these ops were made of, in the order of their first ops."""
-    origins = [next(iter(x.meta.get(FROM_NODE_KEY, ())), None) for x in nodes]
-    observers = [names.get(getattr(origin, "target", "")) for origin in origins]
+    observers = [names.get(former_observer(node)) for node in nodes]
     numbers = {name: at for at, name in enumerate(dict.fromkeys(observers))}
     return [numbers[name] for name in observers]
 
@@ -103,14 +76,6 @@ def _follows_a_no_op(node: Node) -> bool:
     while (ops.is_quantize(node) or ops.is_dequantize(node)) and node.all_input_nodes:
         node = node.all_input_nodes[0]
     return ops.only_rearranges(node) and is_whole(node, (node.all_input_nodes[0], node))
-
-
-def _scales_of(model: GraphModule, names: Mapping[str, str]) -> Scales:
-    scales: Scales = {}
-    for key, nodes in _ops_by_tensor(model).items():
-        numbered = zip(nodes, _observer_numbers(nodes, names), strict=True)
-        scales[key] = [[*x.args[1:3], number, _follows_a_no_op(x)] for x, number in numbered]
-    return scales
 
 
 def _paired(
@@ -133,6 +98,16 @@ def _paired(
     return {node: entry[:2] for node, entry in zip(nodes, entries, strict=True)}
 
 
+def _without_no_ops(entries: list[list[Any]]) -> list[list[Any]]:
+    """Return the first saved entry, and the later ones that do not follow a no-op view."""
+    kept = entries[:1]
+    for entry in entries[1:]:
+        follows_a_no_op = len(entry) > 3 and entry[3]  # Release 0.6 did not save that.
+        if not follows_a_no_op:
+            kept.append(entry)
+    return kept
+
+
 def _matched(model: GraphModule, names: Mapping[str, str], saved: Scales) -> dict[Node, list[Any]]:
     """Find each op's saved scale and zero point, or raise if the state is of another graph."""
     own, matched = _ops_by_tensor(model), dict[Node, list[Any]]()
@@ -141,8 +116,7 @@ def _matched(model: GraphModule, names: Mapping[str, str], saved: Scales) -> dic
         if (paired := _paired(nodes, entries, names)) is None:
             # Try without the ops behind no-op views. Each then repeats the scale before it.
             needed = [node for node in nodes if node is nodes[0] or not _follows_a_no_op(node)]
-            entries = entries[:1] + [x for x in entries[1:] if not any(x[3:])]
-            paired = _paired(needed, entries, names)
+            paired = _paired(needed, _without_no_ops(entries), names)
         if paired is None:
             raise RuntimeError(_OTHER_GRAPH.format(", and the layout of the release that saved it"))
         for before, node in itertools.pairwise(nodes):
@@ -161,25 +135,15 @@ def _matched_as_in_0_5(model: GraphModule, saved: Mapping[str, Any]) -> dict[Nod
         return ops.name_of(node) if computes and "assert" not in ops.name_of(node) else ""
 
     nodes = [node for graph in ops.graphs_of(model) for node in graph.graph.nodes]
-    scaled = [node for node in nodes if node.target in _PER_TENSOR]
+    scaled = [node for node in nodes if node.target in PER_TENSOR]
     in_order = [(describe(x.all_input_nodes[0]), describe(x), x.args[3:]) for x in scaled]
     if saved["graph"] != _digest([in_order, sorted(filter(None, map(describe, nodes)))]):
         raise RuntimeError(_OTHER_GRAPH.format(", the same export, and Options(layout='0.5')"))
     return dict(zip((x for x in scaled if x.graph is model.graph), saved["qparams"], strict=True))
 
 
-def _weights(model: GraphModule, own: State) -> list[str]:
-    """Return the keys that carry the scales: the quantized tensors', or all if there are none."""
-    rounded = {
-        str(node.target)
-        for node in model.graph.find_nodes(op="get_attr")
-        if any(ops.is_quantize(user) or ops.is_dequantize(user) for user in node.users)
-    }
-    return [key for key in own if key in rounded] or list(own)
-
-
 def _has_scales(model: GraphModule) -> bool:
-    return any(x.target in _PER_TENSOR for graph in ops.graphs_of(model) for x in graph.graph.nodes)
+    return any(x.target in PER_TENSOR for graph in ops.graphs_of(model) for x in graph.graph.nodes)
 
 
 def lacks_scales(model: GraphModule, state: State, metadata: Mapping[str, Any]) -> bool:
@@ -188,89 +152,44 @@ def lacks_scales(model: GraphModule, state: State, metadata: Mapping[str, Any]) 
     return _has_scales(model) and not brings
 
 
-def _save(
-    names: Mapping[str, str],
+class SavedScales(NamedTuple):
+    qparams: dict[Node, list[Any]]
+    foreign: list[str]  # the keys of weights that carry other scales
+    may_be_missing: bool
+
+
+def saved_scales(
     model: GraphModule,
     state: State,
-    prefix: str,
-    metadata: dict[str, object],
-) -> None:
-    """Add the scales to a `state_dict` that is being made: to its metadata and to its weights."""
-    if scales := _scales_of(model, names):
-        metadata[_KEY] = scales
-        own = {key.removeprefix(prefix): x for key, x in state.items() if key.startswith(prefix)}
-        live = set(map(id, (*model.parameters(), *model.buffers())))  # as with `keep_vars`
-        for tensor in map(own.get, _weights(model, own)):
-            if isinstance(tensor, torch.Tensor) and id(tensor) not in live:
-                setattr(tensor, _KEY, scales)
-
-
-def _set_scales(model: GraphModule, matched: dict[Node, list[Any]]) -> None:
-    for node, qparams in matched.items():
-        node.args = (node.args[0], *qparams, *node.args[3:])
-    for graph in ops.graphs_of(model):
-        graph.recompile()
-
-
-def _load(
-    names: Mapping[str, str],
-    model: GraphModule,
-    state: State,
-    prefix: str,
     metadata: Mapping[str, Any],
-    *_: object,
-) -> None:
-    """Set the model's scales to those of a `state_dict` that is about to be loaded.
+    weights: list[str],
+    names: Mapping[str, str],
+) -> SavedScales:
+    """Find each op's scale in a state: on its `weights`, or else in its metadata."""
+    if not _has_scales(model):
+        return SavedScales({}, [], False)
+    carried = {key: getattr(state[key], _KEY, None) for key in weights if key in state}
+    if saved := next(filter(None, carried.values()), metadata.get(_KEY)):
+        qparams = _matched(model, names, saved)
+        foreign = [key for key, scales in carried.items() if scales not in (None, saved)]
+        return SavedScales(qparams, foreign, False)
+    if _KEY_OF_0_5 not in metadata:
+        return SavedScales({}, [], True)
+    qparams = _matched_as_in_0_5(model, metadata[_KEY_OF_0_5])
+    _load_bodies_as_in_0_5(model)
+    return SavedScales(qparams, [], False)
 
-    It raises before any change if the scales would end up with other weights than their own.
-    """
-    own = model.state_dict(keep_vars=True)
-    given = {key: state[prefix + key] for key in own if prefix + key in state}
-    weights = _weights(model, own)
-    if weights and given.keys().isdisjoint(weights):
-        return
-    # Look for the scales on the weights first, then in the metadata, and then in the layout of
-    # release 0.5.
-    carried = [getattr(given.get(key), _KEY, None) for key in weights]
-    saved = next(filter(None, carried), metadata.get(_KEY))
-    if saved:
-        matched = _matched(model, names, saved)
-    elif _KEY_OF_0_5 in metadata:
-        matched = _matched_as_in_0_5(model, metadata[_KEY_OF_0_5])
-    else:
-        return Problem("scales-missing", _MISSING).warn()
-    # If the scales are the model's own already, any part of the weights may be loaded.
-    if all(list(node.args[1:3]) == qparams for node, qparams in matched.items()):
-        # After `own = model.state_dict(); own.update(other)`, the metadata is still the model's.
-        if saved and any(key in given and not x for key, x in zip(weights, carried, strict=True)):
-            Problem("scales-missing", _MISSING).warn()
-        if all(x in (None, saved) for x in carried):
-            return
-    # torch would load the tensors that it can, and only then complain of the others.
-    unfit = [
-        key
-        for key, x in zip(weights, carried, strict=True)
-        if key not in given or x not in (None, saved)
-    ]
-    unfit += [key for key, x in given.items() if getattr(x, "shape", None) != own[key].shape]
-    if unfit:
-        raise RuntimeError(_PART.format(prefix + unfit[0]))
-    _set_scales(model, matched)
+
+def _load_bodies_as_in_0_5(model: GraphModule) -> None:
+    """Give each loop body a hook, since release 0.5 saved its scales in the body's own metadata."""
+    for body in ops.graphs_of(model)[1:]:
+        add_state_hooks(body, None, _load_into_body)
 
 
 def _load_into_body(
     model: GraphModule, state: State, prefix: str, metadata: Mapping[str, Any], *_: object
 ) -> None:
-    """Load a loop body's scales as release 0.5 saved them. Now they go with the whole model's."""
     if _KEY_OF_0_5 in metadata:
-        _set_scales(model, _matched_as_in_0_5(model, metadata[_KEY_OF_0_5]))
-
-
-def save_scales_with_the_state(
-    model: GraphModule, names: Mapping[str, str], is_loop_body: bool
-) -> None:
-    """Add the hooks that save and load the scales. `names` is from `observer_names`."""
-    if _has_scales(model) and is_loop_body:
-        add_state_hooks(model, None, _load_into_body)
-    elif _has_scales(model):
-        add_state_hooks(model, partial(_save, names), partial(_load, names))
+        for node, qparams in _matched_as_in_0_5(model, metadata[_KEY_OF_0_5]).items():
+            node.args = (node.args[0], *qparams, *node.args[3:])
+        model.recompile()
