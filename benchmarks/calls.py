@@ -36,7 +36,7 @@ from .workloads import conv_norm_chain, forward_derived, shared_chain, two_scale
 
 Row = dict[str, Any]
 Model = tuple[nn.Module, tuple[torch.Tensor]]
-QAT_TARGETS = {"prepare and convert": 15, "switch to eval": 10}
+QAT_TARGETS = {"prepare and convert": 20, "switch to eval": 10}
 
 
 def _timed_prepare(

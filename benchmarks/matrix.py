@@ -30,6 +30,7 @@ EXCEPTIONS = {
     ("nncf-openvino", "pooled"): _NORM_BY_CHANNEL,
     ("samsung", "pooled"): _NORM_BY_CHANNEL,
 }
+FOR_DECODERS = ["xnnpack", "xnnpack-dynamic", "ethos-u-16a8w", "qualcomm-8a8w", "qualcomm-16a8w"]
 
 
 def is_excused(row: Row, model: str, call: str, fault: str) -> bool:
@@ -57,6 +58,8 @@ def main() -> int:
         for name in args.quantizers:
             cells: dict[str, list[Cell]] = {call: [] for call in args.calls}
             for model in args.models:
+                if model == "decoder" and name not in FOR_DECODERS:
+                    continue
                 row = Row(name, model)
                 for call in (
                     x for x in args.calls if model not in ONLY_SHIPPED or x == "calibrate"

@@ -19,7 +19,7 @@ from torch.fx import GraphModule, Node
 from torch.nn import Module
 
 from . import guarding, norms
-from .compat.backends import Backend, backend_of
+from .compat.backends import Backend, backend_by_marks, backend_of
 from .compat.flow import prepared_for_qat
 from .compat.names import Quantizer
 from .converting import adjust_scales, biases
@@ -32,7 +32,6 @@ from .converting.dropped import (
 from .converting.fences import fence_float_ops, separate_float_readers
 from .converting.folded_biases import observe_folded_biases
 from .converting.trained_scales import keep_trained_scales
-from .graph.collector import collector_paused
 from .graph.editing import SetAside
 from .graph.ops import GUARDS, graphs_of
 from .norms.pairs import CONVS
@@ -135,13 +134,11 @@ def protect_writes(call: Call) -> None:
 FIND_SCOPES = StockStep("find_scopes", "Convert looks up each node's module.")
 
 
-@collector_paused()
 def fold_norms_into_convs(call: Call) -> None:
     """Fold each batch norm into its conv, where it costs nothing at run time."""
     call.problems += norms.fold_norms(call.model, CONVS)
 
 
-@collector_paused()
 def fold_norms_into_linears(call: Call) -> None:
     """Fold each batch norm into its linear, as torchao does from 0.17 on."""
     call.problems += norms.fold_norms(call.model, {"linear"})
@@ -154,7 +151,6 @@ QUANTIZER = (
 )
 
 
-@collector_paused()
 def fuse_norms_with_convs(call: Call) -> None:
     """Fuse each batch norm with its conv, so that training quantizes the folded weight."""
     call.problems += norms.fuse_norms(call.model)
@@ -196,7 +192,7 @@ def clear_observers_from_writes(call: Call) -> None:
 
 def check_that_something_is_quantized(call: Call) -> None:
     """Warn if the quantizer annotated no layer, or if QAT would only train the float model."""
-    backend = call.backend or Backend()
+    backend = call.backend or backend_by_marks(call.model)
     if not call.is_loop_body:
         warn_of(x for x in find_lack_of_annotations(call.model, backend) if x.sites)
     if call.is_qat:
@@ -365,7 +361,6 @@ def save_scales_with_state(call: Call) -> None:
     accept_former_keys(call.model, call.merged_names)
 
 
-@collector_paused()
 def fold_fused_norms(call: Call) -> None:
     """Fold the norms that QAT fused into their convs, with their final statistics."""
     warn_of(norms.fold_fused_norms(call.model, call.is_qat))
@@ -426,13 +421,11 @@ CONVERT = (LOOP_BODIES, *TO_OPS, fold_fused_norms, *TIDY, *FREEZE)
 # ---- move_exported_model_to_eval and move_exported_model_to_train
 
 
-@collector_paused()
 def set_dropout_modes(call: Call) -> None:
     """Set the mode of each dropout, which export has fixed as an argument."""
     norms.set_dropout_modes(call.model, training=not call.train_to_eval)
 
 
-@collector_paused()
 def set_norm_modes(call: Call) -> None:
     """Set the mode of each norm, which export has fixed as an argument."""
     norms.set_norm_modes(call.model, training=not call.train_to_eval)

@@ -7,6 +7,7 @@ lowering wherever that can run without its SDK.
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import math
 import warnings
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e import disable_observer
 from torchao.quantization.pt2e.quantizer import SharedQuantizationSpec
 
 import torchao_pt2e_fix as fix
@@ -32,6 +34,7 @@ from harness.judges.sides import (
     warning_kinds,
 )
 from harness.models.matrix import small_model
+from torchao_pt2e_fix.compat.names import PER_TENSOR
 from torchao_pt2e_fix.graph.index import GraphIndex
 from torchao_pt2e_fix.graph.ops import attribute
 from torchao_pt2e_fix.mixing import WIDENED
@@ -102,6 +105,10 @@ def _types(prepared: GraphModule, name: str) -> list[object]:
     return [(type(x), getattr(x, "dtype", None), getattr(x, "quant_max", None)) for x in observers]
 
 
+def _scales(converted: GraphModule) -> dict[str, object]:
+    return {x.name: x.args[1:3] for x in converted.graph.nodes if x.target in PER_TENSOR}
+
+
 class Row:
     """The methods that `CALLS` names each give a figure, or None if the call has none.
 
@@ -110,12 +117,15 @@ class Row:
 
     def __init__(self, name: str, model: str) -> None:
         self.name, self.model, self.backend = name, model, BACKENDS[name]
+        if model == "decoder":
+            self.backend = dataclasses.replace(self.backend, strict=True)
         self.net, shape = small_model(model)
         batches = [self.backend.laid_out((torch.randn(shape),)) for _ in range(10)]
         # The unseen ones are smaller, so that no figure depends on whether an outlier is clipped.
         self.seen, self.unseen = batches[:8], [(x * 0.75,) for (x,) in batches[8:]]
         self.expected = self._outputs(copy.deepcopy(self.net))
         self._stocks: dict[bool, tuple[Cell, int]] = {}
+        self._stocks_scales: dict[bool, dict[str, object]] = {}
 
     def _outputs(self, model: Callable[..., Any]) -> Tensor:
         results = (model(*batch) for batch in self.unseen)
@@ -160,6 +170,9 @@ class Row:
         return self.in_python(self._converted())
 
     def _with_a_loop(self, flow: Flow, is_qat: bool) -> GraphModule:
+        return flow.convert(self._trained(flow, is_qat))
+
+    def _trained(self, flow: Flow, is_qat: bool) -> GraphModule:
         """All that stock can do too."""
         quantizer = self.backend.quantizer(
             **{"is_qat": True} if is_qat > self.backend.is_qat else {}
@@ -170,7 +183,7 @@ class Row:
         for storage in GraphIndex(model).storages:
             if storage.base.op == "get_attr" and "running_" not in str(storage.base.target):
                 attribute(storage.base).zero_()
-        return flow.convert(model)
+        return model
 
     def stocks(self, is_qat: bool) -> tuple[Cell, int]:
         """Stock's own result with a plain loop, and how many operands of layers it quantizes."""
@@ -178,6 +191,7 @@ class Row:
 
         def run() -> tuple[float, float]:
             quantized.append(quantized_operands(model := self._with_a_loop(STOCK, is_qat)))
+            self._stocks_scales[is_qat] = _scales(model)
             least = LEAST if is_qat else _least_beside(self.in_python(model))
             return self.shipped(model), least
 
@@ -204,7 +218,13 @@ class Row:
             _require("nothing-annotated" in kinds, "no layer is quantized, and it does not warn")
 
     def prepare(self) -> float:
-        return self._held_to_stock(self._with_a_loop(OURS, self.backend.is_qat), is_qat=False)
+        """Where stock makes the same ops, they must also have stock's scales."""
+        converted = self._with_a_loop(OURS, self.backend.is_qat)
+        figure = self._held_to_stock(converted, is_qat=False)
+        ours, theirs = _scales(converted), self._stocks_scales.get(self.backend.is_qat, {})
+        if ours.keys() == theirs.keys() and not GraphIndex(converted).storages:
+            _require(ours == theirs, "it has other scales than stock")
+        return figure
 
     def calibrate(self) -> float:
         converted = self._converted()
@@ -213,11 +233,16 @@ class Row:
     def qat(self) -> float | None:
         if not self.backend.trains:
             return None
-        converted = self._with_a_loop(OURS, is_qat=True)
+        trained = self._trained(OURS, is_qat=True)
+        simulated = fix.move_exported_model_to_eval(copy_model(trained)).apply(disable_observer)
+        least = _least_beside(snr(self.expected, self._outputs(simulated)))
+        converted = fix.convert_pt2e(trained)
         _require(not ops_in_train_mode(converted), "a norm is left in train mode")
         for layer in layers_in(converted) if self.name.startswith("ethos-u") else ():
             _require("dequantize" in str(layer.args[2]), f"the bias of {layer} is in float")
-        return self._held_to_stock(converted, is_qat=True)
+        figure = self._held_to_stock(converted, is_qat=True)
+        _require(figure >= least, f"it has {figure:.1f} dB, for {least:.1f} as it was trained")
+        return figure
 
     def keep_float(self) -> float:
         prepared = self._prepared(keep_float=["second"])

@@ -12,11 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from harness.backends.lowering import lowering_for
+from harness.backends.lowering import as_tosa, lowering_for
 from harness.backends.quantizers import BACKENDS
 from harness.judges.against_stock import Result, faults_against, try_lowering
 from harness.judges.sides import STOCK, Flow, float_operands, snr
-from harness.models.small import Net
+from harness.models.decoders import FAMILIES, token_steps, with_static_cache
+from harness.models.random_norms import with_statistics
+from harness.models.small import Net, conv_net, image, with_tiny_gains
 from torchao_pt2e_fix import Options, prepare_pt2e
 
 _PREPROCESSING: list[Callable[[Tensor], object]] = [
@@ -194,6 +196,133 @@ def constrained_weight(seed: int, name: str, flow: Flow) -> Result:
     return _shipped(net, torch.randn(16, 8), name, flow)
 
 
+def normalized_weight(seed: int, name: str, flow: Flow) -> Result:
+    """Normalizing a weight again changes it by a rounding, and no more."""
+
+    def step(m: Any, x: Tensor) -> Tensor:
+        m.a.weight.div_(m.a.weight.norm(dim=1 - seed, keepdim=True))
+        return m.b(m.a(x).relu())
+
+    return _shipped(_net(step), torch.randn(16, 8), name, flow)
+
+
+def constraint_among_uses(seed: int, name: str, flow: Flow) -> Result:
+    """A masked layer is called twice, or a weight within its bounds is clamped after use."""
+
+    def masked(m: Any, x: Tensor) -> Tensor:
+        m.a.weight.mul_(m.keep)
+        return m.a(x)
+
+    def step(m: Any, x: Tensor) -> Tensor:
+        if seed % 2:
+            return m.b(masked(m, masked(m, x).relu()))
+        result = m.b(m.a(x).relu())
+        m.a.weight.clamp_(-1, 1)
+        return result
+
+    net = _net(step)
+    net.register_buffer("keep", (torch.rand(8, 8) < 0.5).float())
+    return _shipped(net, torch.randn(16, 8), name, flow)
+
+
+def _convs(step: Callable[..., Tensor], name: str) -> tuple[Net, Tensor]:
+    return conv_net(step, "a", "b"), BACKENDS[name].laid_out((image(size=8),))[0]
+
+
+def relu_written_later(seed: int, name: str, flow: Flow) -> Result:
+    """A fused relu meets negative values in a cat, and is written to afterwards."""
+
+    def step(m: Any, x: Tensor) -> Tensor:
+        h = m.a(x).relu()
+        joined = torch.cat([h, m.b(x)], 1)
+        h[:, :2] = -seed
+        return joined
+
+    return _in_integers(*_convs(step, name), name, flow)
+
+
+def clip_with_a_top(seed: int, name: str, flow: Flow) -> Result:
+    """A fused clip meets values in a cat that pass only its upper bound."""
+
+    def step(m: Any, x: Tensor) -> Tensor:
+        clipped = nn.functional.hardtanh(m.a(x), -seed / 4, 0.5)
+        return torch.cat([clipped, m.b(x).relu()], 1)
+
+    net, x = _convs(step, name)
+    return _in_integers(net, x * 2, name, flow)
+
+
+def hardsigmoid_in_float(seed: int, name: str, flow: Flow) -> Result:
+    """A gate near 0.03 stands behind a layer norm, which stays in float. So it is not fused."""
+    torch.manual_seed(seed)
+    norm, linear = nn.LayerNorm(16), nn.Linear(16, 8, bias=False)
+    norm.weight.data.fill_(0.05)
+    norm.bias.data.fill_(-2.82)
+    net = nn.Sequential(norm, nn.Hardsigmoid(), linear).eval()
+    return _in_integers(net, torch.randn(64, 16), name, flow)
+
+
+def saturating_bias(seed: int, name: str, flow: Flow) -> Result:
+    """A bias that is far too large for an int32 keeps one channel behind a relu at zero."""
+    torch.manual_seed(seed)
+    net = nn.Sequential(nn.Linear(16, 8), nn.ReLU()).eval()
+    net.get_parameter("0.bias").data[seed] = -1e9
+    return _in_integers(net, torch.randn(64, 16), name, flow)
+
+
+def dead_channels(seed: int, name: str, flow: Flow) -> Result:
+    """Channels with tiny weights and an ordinary bias, which overflows unless a scale is raised."""
+    net, x = with_tiny_gains(1e-5 * (seed + 1)), image(size=8)
+    return _in_python(net, x, _converted(net, x, name, flow))
+
+
+def one_block_a_channel(seed: int, name: str, flow: Flow) -> Result:
+    """The same with 4-bit blocks of two input channels, of which this conv has just two."""
+    torch.manual_seed(seed)
+    net, x = nn.Sequential(nn.Conv2d(2, 8, 1)).eval(), torch.randn(4, 2, 8, 8)
+    net.get_parameter("0.weight").data[:3] *= 1e-5
+    net.get_parameter("0.bias").data[:3] = 2
+    return _in_python(net, x, _converted(net, x, name, flow))
+
+
+def folded_bias(seed: int, name: str, flow: Flow) -> Result:
+    """In QAT, a conv with no bias gets one from its norm."""
+    torch.manual_seed(seed)
+    layers = nn.Conv2d(4, 8, 3, bias=False), nn.BatchNorm2d(8), nn.ReLU()
+    net, x = with_statistics(nn.Sequential(*layers)).eval(), image(size=8)
+    backend = BACKENDS[name]
+    model = flow.prepare_qat(backend.export(net, (x,)), backend.quantizer(is_qat=True))
+    flow.to_eval(model)(x)
+    result = _in_python(net, x, model := flow.convert(model))
+    if flow is not STOCK:  # Stock's conv stays out of the delegate.
+        result.decibels["lowered"] = snr(net(x), as_tosa(model, (x,))(x))
+    return result
+
+
+def attention_after_qat(seed: int, name: str, flow: Flow) -> Result:
+    """Attention has its dropout as an argument, which must be off in eval mode."""
+    torch.manual_seed(seed)
+    net, x = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), torch.randn(8, 6, 16)
+    backend = BACKENDS[name]
+    model = flow.prepare_qat(backend.export(net, (x,)), backend.quantizer(is_qat=True))
+    flow.to_eval(model)(x)
+    return _in_python(net.eval(), x, flow.convert(model))
+
+
+def static_cache(seed: int, name: str, flow: Flow) -> Result:
+    """transformers' own wrapper for a decoder, token by token over three sequences."""
+    net = with_static_cache(FAMILIES[seed])
+    steps = token_steps(sequences=3)
+
+    def logits(model: Callable[..., Tensor]) -> Tensor:
+        return torch.cat([model(**step).clone() for step in steps])
+
+    exported = torch.export.export(copy.deepcopy(net), (), steps[0], strict=True)
+    model = flow.prepare(exported.module(check_guards=False), BACKENDS[name].quantizer())
+    logits(model)
+    return Result({"output": snr(logits(net), logits(flow.convert(model)))})
+
+
 class Kind(NamedTuple):
     attempt: Callable[[int, str, Flow], Result]  # takes the variant and the quantizer's name
     quantizers: list[str]
@@ -202,6 +331,7 @@ class Kind(NamedTuple):
 
 
 _STATIC = ["xnnpack", "ethos-u", "qualcomm-8a8w"]
+_FOR_DECODERS = ["xnnpack", "ethos-u-16a8w", "qualcomm-16a8w"]
 _WEIGHT_ONLY = ["vulkan-weights", "vulkan", "xnnpack-dynamic", "openvino-weights", "litert-dynamic"]
 KINDS = {
     "preprocessing": Kind(preprocessing, _STATIC, 8),
@@ -213,6 +343,18 @@ KINDS = {
     "table beside a relu": Kind(table_beside_a_relu, ["ethos-u", "cortex-m"], 2),
     "low hardsigmoid": Kind(low_hardsigmoid, ["cortex-m"], 2),
     "constrained weight": Kind(constrained_weight, _STATIC, len(CONSTRAINTS)),
+    "normalized weight": Kind(normalized_weight, ["xnnpack", "ethos-u"], 2),
+    "constraint among uses": Kind(constraint_among_uses, _STATIC, 2),
+    "relu written later": Kind(relu_written_later, ["ethos-u", "cortex-m", "cadence-fused"], 2),
+    "clip with a top": Kind(clip_with_a_top, ["cortex-m"], 2),
+    "hardsigmoid in float": Kind(hardsigmoid_in_float, ["cortex-m"], 2, least=38),
+    "saturating bias": Kind(saturating_bias, ["cortex-m"], 2),
+    "dead channels": Kind(dead_channels, ["qualcomm-16a8w", "ethos-u-16a8w"], 2, least=40),
+    "one block a channel": Kind(one_block_a_channel, ["qualcomm-16a4w-block"], 2, least=20),
+    "folded bias": Kind(folded_bias, ["ethos-u"], 2),
+    "attention after QAT": Kind(attention_after_qat, _STATIC, 1, least=28),
+    # Qualcomm's moving averages clip much when they see one token at a time, as with stock.
+    "static cache": Kind(static_cache, _FOR_DECODERS, len(FAMILIES), least=12),
 }
 
 

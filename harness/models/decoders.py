@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 WIDTH, LENGTH, VOCABULARY = 64, 8, 32
+FAMILIES = ["llama", "qwen3", "gemma"]
 
 
 class _Block(nn.Module):
@@ -65,3 +66,10 @@ def with_static_cache(family: str) -> nn.Module:
         cache_config={"batch_size": 1, "max_cache_len": LENGTH},
     )
     return hf.TorchExportableModuleWithStaticCache(model).eval()
+
+
+def token_steps(sequences: int) -> list[dict[str, Tensor]]:
+    """The keywords of that wrapper's calls, one token at a time."""
+    tokens = torch.randint(VOCABULARY, (sequences * LENGTH, 1, 1), generator=torch.manual_seed(0))
+    positions = torch.arange(LENGTH).repeat(sequences)[:, None]
+    return [{"input_ids": x, "cache_position": at} for x, at in zip(tokens, positions, strict=True)]

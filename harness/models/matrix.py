@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from harness.models.decoders import LENGTH, with_static_cache
 from harness.models.random_norms import with_statistics
 from harness.models.small import Net
 
@@ -39,8 +40,12 @@ def _pooled(m: Any, x: Tensor) -> Tensor:
     return m.last(nn.functional.max_pool2d(m.norm(m.second(x)), 2, 2).relu())
 
 
+def _prefill(m: Any, x: Tensor) -> Tensor:
+    return m.decoder(inputs_embeds=x, cache_position=torch.arange(LENGTH))
+
+
 def small_model(name: str) -> tuple[nn.Module, tuple[int, ...]]:
-    """With the shape of its input. Each has layers named `second` and `last`."""
+    """With the shape of its input. All but the decoder have layers named `second` and `last`."""
     torch.manual_seed(0)
     if name == "convnet":
         first = nn.Sequential(
@@ -50,6 +55,8 @@ def small_model(name: str) -> tuple[nn.Module, tuple[int, ...]]:
         return with_statistics(
             Net(_convnet, first=first, last=nn.Conv2d(16, 4, 1), **convs)
         ).eval(), (2, 4, 8, 8)
+    if name == "decoder":
+        return Net(_prefill, decoder=with_static_cache("llama")), (1, LENGTH, 32)
     if name == "pooled":
         parts = {"second": nn.Conv2d(4, 8, 3), "last": nn.Conv2d(8, 8, 1)}
         return Net(_pooled, norm=nn.GroupNorm(2, 8), **parts).eval(), (2, 4, 10, 10)
@@ -62,7 +69,6 @@ def small_model(name: str) -> tuple[nn.Module, tuple[int, ...]]:
     return Net(_with_state, **linears, state=torch.zeros(16, 16)).eval(), (16, 16)
 
 
-MODELS = ["convnet", "encoder", "state", "streaming", "pooled"]
-ONLY_SHIPPED = MODELS[
-    3:
-]  # These are only calibrated and lowered, since the other calls add nothing.
+# These are only calibrated and lowered, since the other calls add nothing.
+ONLY_SHIPPED = ["streaming", "pooled", "decoder"]
+MODELS = ["convnet", "encoder", "state", *ONLY_SHIPPED]

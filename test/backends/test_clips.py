@@ -1,14 +1,19 @@
 """A clip that lowering deletes still clips, as each backend's integer reference shows."""
 
+import dataclasses
+
 import pytest
 import torch
 from torch.nn import functional
+from torchao.quantization.pt2e import HistogramObserver
+from torchao.quantization.pt2e.quantizer import Quantizer
 
 from harness.backends.lowering import is_old_executorch
 from harness.backends.quantizers import BACKENDS
 from harness.judges.fingerprint import describe
 from harness.judges.in_integers import MARGIN, figures_of
 from harness.judges.sides import OURS, STOCK, warning_kinds
+from harness.models.graphs import FIXED, built_by
 from harness.models.random_convnets import images, random_convnet
 from harness.models.small import conv_net
 from torchao_pt2e_fix import calibrate
@@ -310,3 +315,80 @@ def test_a_cadence_quantizer_is_found_inside_another():
 
     inner = BACKENDS["cadence-fused"].quantizer()
     assert backend_of(CadenceQuantizer([CadenceQuantizer([inner])])) == CADENCE
+
+
+class Hiding(Quantizer):
+    """Holds another quantizer in a dict, or in a closure where nothing can find it."""
+
+    def __init__(self, inner, in_a_dict):
+        super().__init__()
+        self.held = {"inner": inner} if in_a_dict else None
+        self.transform_for_annotation = lambda model: inner.transform_for_annotation(model)
+        self.run = lambda model: inner.annotate(model)
+
+    def annotate(self, model):
+        return self.run(model)
+
+    def validate(self, model):
+        pass
+
+
+@NEEDS_THE_REFERENCE_MODEL
+@pytest.mark.parametrize("in_a_dict", [False, True])
+@pytest.mark.parametrize("name", ["cortex-m", "ethos-u"])
+def test_a_quantizer_inside_another_gets_its_own_rules(name, in_a_dict):
+    def step(m, x):
+        return torch.cat([functional.hardtanh(m.a(x), -1, 2), m.b(x * 3)], 1)
+
+    net, quantizer = conv_net(step, "a", "b"), Hiding(BACKENDS[name].quantizer(), in_a_dict)
+    figures = figures_of(net, name, OURS, quantizer)
+    assert figures == figures_of(net, name, OURS)
+    assert figures.in_integers > 30
+
+
+def with_clips_spec(name, change):
+    """The backend's quantizer, with another spec on the result of each clip."""
+    quantizer = BACKENDS[name].quantizer()
+    annotate = quantizer.annotate
+
+    def changed(model):
+        for node in (model := annotate(model)).graph.nodes:
+            if node.name.startswith(("relu", "hardtanh", "clamp")):
+                annotation = node.meta["quantization_annotation"]
+                annotation.output_qspec = change(annotation.output_qspec)
+        return model
+
+    quantizer.annotate = changed
+    return quantizer
+
+
+def symmetric(spec):
+    return dataclasses.replace(spec, qscheme=torch.per_tensor_symmetric)
+
+
+def reduced(spec):
+    return built_by(HistogramObserver.with_args(reduce_range=True), spec)
+
+
+def fixed_from(least):
+    return lambda _: dataclasses.replace(FIXED, scale=1 / 64, zero_point=least)
+
+
+@NEEDS_THE_REFERENCE_MODEL
+@pytest.mark.parametrize(
+    ("name", "clip", "change", "is_lost"),
+    [
+        ("ethos-u", functional.relu, reduced, True),
+        ("cortex-m", functional.relu, reduced, False),
+        ("cortex-m", lambda x: functional.hardtanh(x, -1, 2), symmetric, True),
+        ("cortex-m", functional.hardswish, symmetric, True),
+        ("cortex-m", functional.relu, fixed_from(0), True),
+        ("cortex-m", functional.relu, fixed_from(-128), False),
+    ],
+)
+def test_the_observers_own_grid_decides_whether_a_clip_is_lost(name, clip, change, is_lost):
+    net = conv_net(lambda m, x: clip(m.conv(x)))
+    net.conv.weight.mul_(1 if change.__name__ == "<lambda>" else 4)
+    with warning_kinds() as kinds:
+        figures = figures_of(net, name, OURS, with_clips_spec(name, change))
+    assert ("clip-lost" in kinds) == (figures.lost > 10) == is_lost

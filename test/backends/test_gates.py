@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import torchao_pt2e_fix as fix
-from benchmarks import matrix
+from benchmarks import matrix, steps
 from harness.backends.lowering import is_old_executorch, lowered, run_apart
 from harness.judges import against_stock, prepare_time
 from harness.judges.against_stock import Case, attempt, judge
@@ -103,3 +103,7 @@ def test_never_worse_gives_up_on_a_pte_that_takes_too_long_and_goes_on():
 def test_never_worse_holds_the_time_of_prepare_to_the_last_releases():
     assert prepare_time.is_too_slow(42, [0.1, 0.2])
     assert not prepare_time.is_too_slow(0.2, [0.1, 0.2])
+
+
+def test_each_step_has_a_case_on_which_it_matters():
+    assert set(steps.steps()) == steps.CASES.keys() | steps.WATCHING

@@ -6,11 +6,18 @@ import pytest
 import torch
 from torch import nn
 
-from harness.backends.lowering import as_pte, is_old_executorch, on_ethos_u, outside_xnnpack
+from harness.backends.lowering import (
+    as_pte,
+    is_old_executorch,
+    lowered,
+    on_ethos_u,
+    outside_xnnpack,
+    run_apart,
+)
 from harness.backends.quantizers import BACKENDS
 from harness.judges.sides import snr
 from harness.models.random_convnets import images, random_convnet
-from harness.models.small import Net, conv_net
+from harness.models.small import Net, conv_net, image
 from torchao_pt2e_fix import Options, calibrate, convert_pt2e, prepare_pt2e
 from torchao_pt2e_fix.sharing.patterns import OpIndex
 
@@ -76,3 +83,16 @@ def test_arms_own_setting_keeps_a_layer_norm_whole():
     quantizer = BACKENDS["ethos-u"].quantizer().set_module_name("norm", None)
     model = converted(net, "ethos-u", quantizer=quantizer)
     assert on_ethos_u(model, (X,)).cpu_ops == ["native_layer_norm"]
+
+
+def test_a_conv_in_float_beside_an_output_of_the_delegate_runs():
+    def step(m, x):
+        h = m.a(x)
+        return m.b(h), h
+
+    net, backend = conv_net(step, "a", "b"), BACKENDS["xnnpack"]
+    options = Options(keep_float=["b"])
+    model = prepare_pt2e(backend.export(net, (image(),)), backend.quantizer(), options=options)
+    model = convert_pt2e(calibrate(model, [image()]))
+    outputs = run_apart(lowered(model, (image(),)), (image(),))
+    assert min(map(snr, net(image()), outputs)) > 30

@@ -1,15 +1,24 @@
 """Each limit of docs/limits.md that needs no GPU, and its remedy."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
 from torchao.quantization.pt2e.quantizer.composable_quantizer import ComposableQuantizer
 
-from harness.backends.lowering import lowered
+from harness.backends.lowering import is_old_executorch, lowered, on_ethos_u
 from harness.backends.quantizers import BACKENDS
 from harness.judges.sides import snr
+from harness.models.decoders import token_steps, with_static_cache
 from harness.models.small import Net
-from torchao_pt2e_fix import Options, calibrate, convert_pt2e, explain, prepare_pt2e
+from torchao_pt2e_fix import (
+    AnnotationWarning,
+    Options,
+    calibrate,
+    convert_pt2e,
+    prepare_pt2e,
+)
 
 XNNPACK = BACKENDS["xnnpack"]
 
@@ -21,25 +30,18 @@ def prepared(net, inputs, backend=XNNPACK, quantizer=None, **options):
     return prepare_pt2e(exported, quantizer or backend.quantizer(), options=Options(**options))
 
 
-def observer_of(model, tensor):
-    return next(group.observer for group in explain(model).groups if tensor in group.tensors)
-
-
-@pytest.mark.parametrize("shares", [False, True])
-def test_one_scale_for_a_cache_in_prefill_and_decode(shares):
-    key, prompt, token = nn.Linear(4, 4), torch.randn(8, 4), torch.randn(1, 4) * 5
-    prefill = prepared(Net(lambda m, x: m.key(x), key=key), (prompt,))
-    step = Net(lambda m, x, cache: torch.cat([cache, m.key(x)]), key=key)
-    decode = prepared(step, (token, key(prompt)))
-    if shares:
-        own, shared = observer_of(decode, "cat"), observer_of(prefill, "linear")
-        for name, module in list(decode.named_modules(remove_duplicate=False)):
-            if module is own:
-                setattr(decode, name, shared)
-    calibrate(prefill, [prompt])
-    calibrate(decode, [(token, key(prompt))])
-    cache = convert_pt2e(prefill)(prompt)
-    assert torch.equal(convert_pt2e(decode)(token, cache)[:8], cache) == shares
+@pytest.mark.skipif(is_old_executorch(), reason="it lacks some of Arm's passes")
+def test_transformers_static_cache_lowers_for_ethos_u_with_its_writes_in_float():
+    net, steps = with_static_cache("llama"), token_steps(sequences=2)
+    wrapped = Net(lambda m, *x: m.net(input_ids=x[0], cache_position=x[1]), net=net)
+    steps = [tuple(step.values()) for step in steps]
+    exported = torch.export.export(copy.deepcopy(wrapped), steps[0], strict=True).module()
+    options = Options(keep_float=["index_put*"])
+    with pytest.warns(AnnotationWarning, match="write-lost.*outputs are right"):
+        model = prepare_pt2e(exported, BACKENDS["ethos-u-16a8w"].quantizer(), options=options)
+    model = convert_pt2e(calibrate(model, steps))
+    assert snr(*(torch.cat([each(*step) for step in steps]) for each in (wrapped, model))) > 35
+    assert on_ethos_u(model, steps[0]).delegates == 2
 
 
 @pytest.mark.parametrize(("remedy", "bytes_a_weight"), [("", 5), ("float", 8), ("both", 2)])

@@ -40,6 +40,10 @@ def test_a_sample_of_the_matrix(name, model, calls):
     assert [row.cell(call).fault for call in calls] == [""] * len(calls)
 
 
+def test_the_matrix_holds_prepare_to_stocks_scales():
+    assert Row("x86-inductor", "encoder").cell("prepare").fault == ""
+
+
 @pytest.mark.parametrize(
     ("kind", "seed", "name"),
     [
@@ -53,6 +57,17 @@ def test_a_sample_of_the_matrix(name, model, calls):
         ("table beside a relu", 0, "ethos-u"),
         ("low hardsigmoid", 0, "cortex-m"),
         *(("constrained weight", seed, "ethos-u") for seed in range(2)),
+        ("normalized weight", 0, "ethos-u"),
+        *(("constraint among uses", seed, "ethos-u") for seed in range(2)),
+        *(("relu written later", 0, name) for name in ("ethos-u", "cortex-m")),
+        ("clip with a top", 0, "cortex-m"),
+        ("hardsigmoid in float", 0, "cortex-m"),
+        ("saturating bias", 0, "cortex-m"),
+        ("dead channels", 0, "qualcomm-16a8w"),
+        ("one block a channel", 0, "qualcomm-16a4w-block"),
+        ("folded bias", 0, "ethos-u"),
+        *(("attention after QAT", 0, name) for name in ("ethos-u", "qualcomm-8a8w")),
+        ("static cache", 1, "qualcomm-16a8w"),
     ],
 )
 def test_ordinary_models_are_no_worse_than_with_stock(kind, seed, name):

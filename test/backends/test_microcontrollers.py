@@ -111,6 +111,15 @@ def test_prepare_says_why_no_layer_is_annotated(name, words):
     assert kinds == []
 
 
+@pytest.mark.parametrize("is_channels_last", [False, True])
+def test_cortex_m_warns_if_it_leaves_every_conv_in_float_beside_a_linear(is_channels_last):
+    net = nn.Sequential(nn.Conv2d(4, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 2))
+    inputs = CORTEX_M.laid_out((X,)) if is_channels_last else (X,)
+    with warning_kinds() as kinds:
+        prepare_pt2e(CORTEX_M.export(net, inputs), CORTEX_M.quantizer())
+    assert ("nothing-annotated" in kinds) != is_channels_last
+
+
 def test_cortex_m_is_not_told_of_a_qat_config_that_it_lacks():
     exported = CORTEX_M.export(block(), CORTEX_M.laid_out((X,)))
     with pytest.warns(AnnotationWarning, match="no-rounding.*no config for QAT"):

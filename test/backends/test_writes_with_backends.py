@@ -11,7 +11,7 @@ from harness.backends.quantizers import BACKENDS
 from harness.judges.fingerprint import describe
 from harness.judges.sides import FLOWS, MIXED, OURS, STOCK, snr, verdict, warning_kinds
 from harness.models.random_writes import EXAMPLES, example_net, is_right
-from torchao_pt2e_fix import AnnotationError, Options, convert_pt2e, prepare_pt2e
+from torchao_pt2e_fix import AnnotationError, Options, calibrate, convert_pt2e, prepare_pt2e
 
 X = torch.ones(4, 4), torch.zeros(4, 4)
 
@@ -145,19 +145,45 @@ def test_the_kv_cache_of_executorchs_llama_is_as_with_stock(config, dynamic_shap
     assert snr(torch.stack([reference(*s) for s in steps]), torch.tensor(results[1][3])) > 20
 
 
-@pytest.mark.parametrize("is_read", [False, True])
+@pytest.mark.parametrize(
+    ("is_read", "dtype"), [(False, torch.int64), (True, torch.int64), (True, torch.int32)]
+)
 @torch.no_grad()
-def test_a_counter_counts_on_unless_an_output_needs_what_arms_passes_lose(is_read):
+def test_a_counter_counts_on_though_arms_passes_lose_its_write(is_read, dtype):
     def step(m, x, y):
         m.steps += 1
         return m.fc(x) * m.steps if is_read else m.fc(x)
 
     net, backend = example_net(step), BACKENDS["ethos-u"]
-    net.steps = nn.Buffer(torch.tensor(0))
-    if is_read:
+    net.steps = nn.Buffer(torch.tensor(0, dtype=dtype))
+    model = calibrate(prepare_pt2e(backend.export(net, X), backend.quantizer()), [X] * 3)
+    model = convert_pt2e(model)
+    for _ in range(3):
+        assert snr(net(*X), model(*X)) > 30
+    (counter,) = (x for x in model.buffers() if x.dtype == dtype and x.ndim == 0)
+    assert counter == 3
+    if not is_read or dtype == torch.int32:  # Arm's delegate takes no int64.
+        assert on_ethos_u(model, X).delegates
+
+
+@pytest.mark.parametrize(
+    ("write", "is_applied", "warns"),
+    [
+        (lambda weight: weight.clamp_(-0.1, 0.1), True, True),
+        (lambda weight: weight.clamp_(-9, 9), True, False),
+        (lambda weight: weight.mul_(0.99999), False, False),  # It only looks settled.
+    ],
+)
+@torch.no_grad()
+def test_only_a_write_that_settles_is_applied_in_advance(write, is_applied, warns):
+    net = example_net(lambda m, x, y: (m.fc(x), write(m.fc.weight))[0])
+    exported, quantizer = BACKENDS["ethos-u"].export(net, X), BACKENDS["ethos-u"].quantizer()
+    if not is_applied:
         with pytest.raises(AnnotationError, match="dropped this in-place write"):
-            prepare_pt2e(backend.export(net, X), backend.quantizer())
+            prepare_pt2e(exported, quantizer)
         return
-    (model := prepare_pt2e(backend.export(net, X), backend.quantizer()))(*X)
-    (model := convert_pt2e(model))(*X)
-    assert model.steps == 2
+    with warning_kinds() as kinds:
+        model = prepare_pt2e(exported, quantizer)
+    assert ("write-lost" in kinds) == warns
+    net(*X)
+    torch.testing.assert_close(model(*X), net(*X))

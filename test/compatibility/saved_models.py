@@ -159,7 +159,7 @@ SHIPPED = {
         ),
         ["0.6"],
     ),
-    "a relu that is written later": (partial(shipped, relu_written_later, "ethos-u"), ["0.6"]),
+    "a relu that is written later": (partial(shipped, relu_written_later, "ethos-u"), ["0.7"]),
     "Cortex-M's stream": (partial(shipped, streaming, "cortex-m"), []),
     "nothing mended": (partial(shipped, relu_and_cat, "xnnpack"), []),
 }

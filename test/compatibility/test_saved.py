@@ -107,7 +107,8 @@ def test_fitted_ranges():
 @pytest.mark.slow
 @NEEDS_STOCKS_NORM_STEPS
 def test_a_checkpoint_that_stock_converted_and_switched():
-    model = STOCK.prepare(export(saved_models.plain_norm(), X), quantizer(QAT_INT8), is_qat=True)
+    exported = export(saved_models.plain_norm(), X, strict=True)  # torchao 0.13's convert needs it.
+    model = STOCK.prepare(exported, quantizer(QAT_INT8), is_qat=True)
     model(X)
     theirs = STOCK.to_eval(STOCK.convert(model))
     saved_models.converted(True, True).load_state_dict(theirs.state_dict(), strict=True)

@@ -251,6 +251,33 @@ def test_recurrent_dropout_and_rrelu_switch(make):
     assert not torch.allclose(fix.move_exported_model_to_train(model)(x), net(x))
 
 
+def test_the_dropout_of_attention_switches_both_ways():
+    net, x = nn.MultiheadAttention(4, 2, dropout=0.5), torch.randn(3, 2, 4)
+    wrapped = Net(lambda m, x: m.net(x, x, x, need_weights=False)[0], net=net)
+    model = fix.move_exported_model_to_eval(export(wrapped.train(), x))
+    torch.testing.assert_close(model(x), wrapped.eval()(x))
+    model = fix.move_exported_model_to_train(copy.deepcopy(model))
+    results = [(torch.manual_seed(0), each(x))[1] for each in (model, wrapped.train())]
+    torch.testing.assert_close(*results)
+
+
+def test_dropouts_and_norms_in_a_block_switch_too():
+    def step(m, x):
+        with torch.no_grad():
+            h = m.part(x)
+        return h + x
+
+    net = Net(step, part=nn.Sequential(nn.BatchNorm2d(4), nn.Dropout(0.5), nn.Dropout2d(0.5)))
+    model = fix.move_exported_model_to_eval(export(net.train(), batch()))
+    torch.testing.assert_close(model(batch()), net.eval()(batch()))
+    assert not torch.allclose(fix.move_exported_model_to_train(model)(batch()), net(batch()))
+
+
+def test_a_mask_that_the_model_itself_draws_is_no_dropout():
+    net = Net(lambda m, x: x * torch.empty_like(x).bernoulli_(0.5).div_(0.5))
+    assert (fix.move_exported_model_to_eval(export(net, batch()))(batch()) == 0).any()
+
+
 def test_a_functional_dropout_keeps_its_mode_as_with_stock_and_a_module_follows():
     class Sampling(nn.Dropout2d):
         def forward(self, x):

@@ -28,7 +28,9 @@ def test_neither_the_order_nor_the_batching_of_the_inputs_moves_the_figure(axis)
 
 def test_only_a_short_later_batch_is_told_to_be_dropped():
     x = torch.randn(4, 8)
-    prepared = prepare_pt2e(export(nn.Linear(8, 8), x), every_op(INT8))
+    # With torch 2.8 a prepared model has no guards, so the size must matter to the model itself.
+    net = Net(lambda m, x: m.fc(x).view(2, 16), fc=nn.Linear(8, 8))
+    prepared = prepare_pt2e(export(net, x), every_op(INT8))
     with pytest.raises(ValueError, match="batch 2.*drop_last"):
         calibrate(prepared, [x, x[:3]])
     with pytest.raises(ValueError, match="batch 1.*Give each batch 4 samples"):

@@ -7,13 +7,16 @@ drops the relu after a quantized add, as in `cat([(a + b).relu(), c * d])`. Ther
 that here: `explain(lower=...)` finds such faults by measuring.
 """
 
+import sys
 from typing import NamedTuple
 
 from torch.fx import GraphModule, Node
 
-from .names import Quantizer
+from .names import Q_ANNOTATION_KEY, Quantizer
+from .tensors import tree_leaves
 
 _ARMS_MARK = "_arm_annotation_info"  # in `meta["custom"]`
+_CORTEX_M_SPECS = "executorch.backends.cortex_m.quantizer.quantization_configs"
 
 
 class Backend(NamedTuple):
@@ -26,6 +29,7 @@ class Backend(NamedTuple):
     saturates_at_quant_min: bool = False  # and not only at the least integer of the dtype
     fails_on_guards: bool = False  # Its passes raise on the node that checks the inputs' shapes.
     needs_integer_bias: bool = False  # It leaves a conv with a float bias out of its delegate.
+    needs_channels_last: bool = False  # It leaves any other conv in float.
     supports_qat: bool = True
     supports_dynamic: bool = False
     quantizes_by_row: bool = False  # Its runtime gives each row of a dynamic input its own scale.
@@ -45,6 +49,7 @@ CORTEX_M = Backend(
     keeps_clips_after=("max_pool2d",),
     saturates_at_quant_min=True,
     fails_on_guards=True,
+    needs_channels_last=True,
     supports_qat=False,
     export_advice="Cortex-M quantizes a conv only if its input is channels-last, so export with "
     "inputs from x.to(memory_format=torch.channels_last).",
@@ -70,16 +75,27 @@ def backend_of(quantizer: object) -> Backend | None:
             if kind.__name__ in BACKENDS:
                 return BACKENDS[kind.__name__]
         for value in getattr(each, "__dict__", {}).values():
-            parts = value if isinstance(value, list | tuple) else [value]
+            parts = tree_leaves(value)  # It may be a list or a dict of them.
             found += [x for x in parts if isinstance(x, Quantizer) and id(x) not in seen]
             seen.update(map(id, parts))
     return None
 
 
 def backend_by_marks(model: GraphModule) -> Backend:
-    """Tell the backend from the graph alone. Only Arm's quantizers leave a mark on it."""
-    marks = (node.meta.get("custom", ()) for node in model.graph.nodes)
-    return ARM if any(_ARMS_MARK in mark for mark in marks) else Backend()
+    """Tell the backend from an annotated graph, for a quantizer that hides what it holds.
+
+    Only Arm's quantizers leave a mark, and Cortex-M's, which is built from their parts. The latter
+    takes its specs from a module of its own.
+    """
+    if not any(_ARMS_MARK in node.meta.get("custom", ()) for node in model.graph.nodes):
+        return Backend()
+    of_cortex_m = set(map(id, getattr(sys.modules.get(_CORTEX_M_SPECS), "__dict__", {}).values()))
+    for node in model.graph.nodes:
+        if annotation := node.meta.get(Q_ANNOTATION_KEY):
+            specs = [*annotation.input_qspec_map.values(), annotation.output_qspec]
+            if any(spec and id(spec) in of_cortex_m for spec in specs):
+                return CORTEX_M
+    return ARM
 
 
 def mark_as_float(node: Node) -> None:

@@ -1,6 +1,7 @@
 """What torchao keeps private about observers."""
 
 import array
+import copy
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -148,6 +149,15 @@ def override_qparams(observer: object, scale: torch.Tensor, zero: torch.Tensor) 
     A derived observer asks its sources in the same way, so a bias follows.
     """
     vars(observer)["calculate_qparams"] = lambda: (scale.clone(), zero.clone())
+
+
+def qparams_for_range(observer: Any, low: torch.Tensor, high: torch.Tensor) -> Any:
+    """Return the scale and the zero point that the observer would find for another range."""
+    trial = copy.copy(observer)
+    trial._buffers = dict(observer._buffers)
+    trial.min_val = low
+    trial.max_val = high
+    return type(trial).calculate_qparams(trial)
 
 
 def cache_qparams(observer: torch.nn.Module) -> torch.nn.Module:

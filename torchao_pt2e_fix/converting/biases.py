@@ -23,8 +23,8 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.nn import Module
 
-from ..compat.names import pt2e
-from ..compat.observers import override_qparams
+from ..compat.names import is_torchaos, pt2e
+from ..compat.observers import override_qparams, qparams_for_range
 from ..graph import ops
 from ..graph.bounds import ANY, Bounds, clip_bounds
 from ..graph.constants import Constants
@@ -168,11 +168,30 @@ def _ways_to_split(layer: _Layer, needed: Tensor, widest: Bounds) -> Iterator[Fa
         of_weight = (needed / of_input).clamp(min=1)
         if len(_step(layer.weight)) == 1:
             of_weight = of_weight.max()
-        yield {layer.input: torch.tensor(float(of_input)), layer.weight: of_weight}
+        if of_weight.max() == 1 or calibrated_range(layer.weight):
+            yield {layer.input: torch.tensor(float(of_input)), layer.weight: of_weight}
         of_input *= 2
         stays_within = widest[0] <= low * of_input and high * of_input <= widest[1]
         if of_weight.max() == 1 or not stays_within or not calibrated_range(layer.input):
             return
+
+
+def _raised(observer: Module, factor: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the observer's scale and zero point for a range that is `factor` times as wide.
+
+    An observer with a formula of its own is asked, since it may guarantee a power of two or the
+    like.
+    """
+    scale, zero = qparams_of(observer)
+    factor = factor.to(scale).expand(scale.numel()).view_as(scale)
+    keeper = inner(observer)
+    if is_torchaos(type(keeper).calculate_qparams) or keeper.min_val.numel() != scale.numel():
+        return scale * factor, zero
+    ends = [
+        ((limit - zero) * scale * factor).view_as(keeper.min_val) for limit in limits_of(keeper)
+    ]
+    new_scale, new_zero = qparams_for_range(keeper, *ends)
+    return new_scale.where(factor > 1, scale), new_zero.where(factor > 1, zero)
 
 
 def _make_room(layer: _Layer, model: _NoiseModel, widest: Bounds) -> None:
@@ -180,12 +199,12 @@ def _make_room(layer: _Layer, model: _NoiseModel, widest: Bounds) -> None:
     # the two scales must grow by `1 + excess / allowed`.
     size, allowed = layer.clamped_bias().abs(), layer.most() * _ROOM
     excess = (size - allowed).clamp(min=0).where(layer.overflows() & size.isfinite(), 0)
-    best = min(_ways_to_split(layer, 1 + excess / allowed, widest), key=model.noise)
+    best = min(_ways_to_split(layer, 1 + excess / allowed, widest), key=model.noise, default={})
     # Take the cheapest split only if it adds less noise than cutting off the excess would.
     if model.noise(best) - model.noise({}) < excess.square().mean() / model.signals[layer]:
         for observer, factor in best.items():
-            scale, zero = qparams_of(observer)
-            override_qparams(observer, scale * factor.to(scale).reshape(-1).squeeze(), zero)
+            if factor.max() > 1:
+                override_qparams(observer, *_raised(observer, factor))
 
 
 def _find_layers(model: GraphModule) -> list[_Layer]:

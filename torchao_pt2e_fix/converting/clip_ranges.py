@@ -9,12 +9,14 @@ from collections.abc import Iterator
 import torch
 from torch.fx import GraphModule, Node
 
+from ..compat.names import Q_ANNOTATION_KEY
 from ..compat.observers import override_qparams
 from ..graph import ops
 from ..graph.bounds import ANY, Bounds, clip_bounds
 from ..graph.index import GraphIndex
 from ..observing.records import recorded_backend
 from ..observing.statistics import calibrated_range, limits_of, qparams_of
+from ..sharing.annotations import is_annotated
 
 
 def _fused_clips(index: GraphIndex) -> Iterator[tuple[Node, torch.nn.Module]]:
@@ -22,7 +24,10 @@ def _fused_clips(index: GraphIndex) -> Iterator[tuple[Node, torch.nn.Module]]:
     deleted = recorded_backend(index.model).deleted_clips
     for call, observer in index.observer_at.items():
         clip = call.all_input_nodes[0]
-        if ops.plain_name(clip) in deleted and clip.all_input_nodes[0] not in index.observer_at:
+        if ops.plain_name(clip) not in deleted or clip.all_input_nodes[0] in index.observer_at:
+            continue
+        # Behind an op in float, the observer is only that of the next op's input.
+        if is_annotated(clip) and clip.meta[Q_ANNOTATION_KEY].output_qspec is not None:
             yield clip, observer
 
 

@@ -28,23 +28,26 @@ _UNSIGNED = "the two take different integers for the middle of an unsigned range
 QParams = tuple[torch.Tensor, torch.Tensor]  # the scale and the zero point
 
 
-def _has_current_scale(module: torch.nn.Module) -> bool:
-    """Whether it is a fake quantize that is enabled, and whose stored scale is up to date.
-
-    A fused kernel that runs while it is disabled moves its range, but leaves its scale behind.
-    """
+def _has_trained_scale(module: torch.nn.Module) -> bool:
+    """Whether it is a fake quantize that is enabled, and that stores a scale for each range."""
     if not isinstance(module, pt2e.FakeQuantize) or not behaves_as_torchaos(module):
         return False
     if module.is_dynamic or not calibrated_range(module) or not module.fake_quant_enabled:
         return False
-    channels = inner(module).min_val.numel()
-    if module.scale.numel() != channels:  # It has never run, or has a scale for each block.
-        return False
+    # Otherwise it has never run, or has a scale for each block.
+    return module.scale.numel() == inner(module).min_val.numel()
+
+
+def _is_up_to_date(module: pt2e.FakeQuantize) -> bool:
+    """Whether the stored scale belongs to the present range.
+
+    A fused kernel that runs while it is disabled moves its range, but leaves its scale behind.
+    """
     # Run a copy once with its observer off. If that changes the scale, the stored one was stale.
     trial = copy.deepcopy(module)
     trial.disable_observer()
     shape = [1] * (abs(module.ch_axis) + 2)
-    shape[module.ch_axis] = channels
+    shape[module.ch_axis] = module.scale.numel()
     trial(module.scale.new_zeros(shape))
     return torch.equal(trial.scale, module.scale)
 
@@ -65,11 +68,11 @@ def _are_far_apart(module: pt2e.FakeQuantize, first: QParams, second: QParams) -
 def _keep_trained_scale(module: pt2e.FakeQuantize) -> bool:
     """Make convert use the trained scale if it is far from the observer's.
 
-    Return whether convert will then quantize as training did.
+    Return whether convert will then quantize as training did, or else has no scale to keep.
     """
     scale, zero = module.calculate_qparams()
     trained = module.scale.to(scale).view_as(scale), module.zero_point.to(zero).view_as(zero)
-    if not _are_far_apart(module, trained, (scale, zero)):
+    if not _are_far_apart(module, trained, (scale, zero)) or not _is_up_to_date(module):
         return True
     # Backends fix the zero point of a symmetric spec, so a channel whose trained one differs keeps
     # the observer's.
@@ -86,7 +89,7 @@ def keep_trained_scales(model: GraphModule) -> list[Problem]:
     index, problems = GraphIndex(model), []
     first_calls = {module: node for node, module in reversed(index.observer_at.items())}
     for module, node in first_calls.items():
-        if _has_current_scale(module) and not _keep_trained_scale(module):
+        if _has_trained_scale(module) and not _keep_trained_scale(module):
             tensor = index.tensor(node)
             site = (tensor, min(node.users)) if tensor.op == "get_attr" and node.users else tensor
             has_both_signs = (inner(module).min_val < 0) & (inner(module).max_val > 0)

@@ -16,6 +16,7 @@ from typing import TypeAlias
 from torch.fx import Node
 
 from ..compat.tensors import tree_leaves
+from ..sites import Edge
 from . import ops
 from .index import GraphIndex
 
@@ -56,7 +57,8 @@ def _hull_of_operands(node: Node, known: Mapping[Node, Bounds]) -> Bounds:
     return min([0, *ends]), max([0, *ends])
 
 
-def _bounds_of(node: Node, known: Mapping[Node, Bounds]) -> Bounds:
+def bounds_of(node: Node, known: Mapping[Node, Bounds]) -> Bounds:
+    """Return the interval of an op's result, given those of its operands."""
     name, given = ops.plain_name(node), ops.arguments(node)
     if ops.only_rearranges(node) or name in ops.DROPOUTS and not given["train"]:
         return known[node.all_input_nodes[0]]
@@ -72,10 +74,16 @@ def _bounds_of(node: Node, known: Mapping[Node, Bounds]) -> Bounds:
     return _FIXED.get(name) or _FIXED_CLIPS.get(name, ANY)
 
 
+def late_reads(index: GraphIndex) -> set[Edge]:
+    """Return the edges on which a write may have changed the tensor since it was made."""
+    return {edge for storage in index.storages for edge in storage.late_reads}
+
+
 def find_bounds(index: GraphIndex) -> dict[Node, Bounds]:
-    """Return an interval for each node. A tensor that a later write can change has no bounds."""
-    unknown = {x for storage in index.storages if storage.matters for x in storage.tensors}
+    """Return an interval for each node's result as it is made. A later write may leave that."""
+    late = late_reads(index)
     known: dict[Node, Bounds] = {}
     for node in index.nodes:
-        known[node] = ANY if node in unknown or node in index.not_float else _bounds_of(node, known)
+        operands = {x: ANY if (x, node) in late else known[x] for x in node.all_input_nodes}
+        known[node] = ANY if node in index.not_float else bounds_of(node, operands)
     return known

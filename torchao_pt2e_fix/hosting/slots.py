@@ -26,6 +26,7 @@ from .. import pipeline
 from ..compat.flow import CALL, is_called_in, running_frame
 from ..compat.names import torchaos_export_utils, torchaos_flow
 from ..compat.releases import OLDEST, is_at_least, torchao_version
+from ..graph.collector import collector_paused
 from ..pipeline import Call, Host, Step, StockStep
 from ..problems import Problem
 
@@ -56,6 +57,7 @@ class Slot:
     def wraps(self) -> bool:
         return any(isinstance(step, StockStep) for step in self.steps)
 
+    @collector_paused()
     def run(
         self,
         host: Host,

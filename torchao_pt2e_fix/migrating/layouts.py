@@ -7,20 +7,21 @@
 """
 
 import operator
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 from torch.fx import Node
 
 from ..compat.backends import ARM, Backend
 from ..graph import ops
+from ..graph.bounds import ANY, Bounds, bounds_of
 from ..graph.index import GraphIndex
 from ..sharing.annotations import SpecBySite
-from ..sharing.clips import sides_of_clips
+from ..sharing.clips import IsSafe, lies_within, sides_of_clips
 from ..sharing.fusion import FusedKernels
 from ..sharing.implicit import Rule
 from ..sharing.layout import Flag, Layout
 from ..sharing.resolution import Resolution
-from ..sites import Edge, EdgeOrNode
+from ..sites import Edge, EdgeOrNode, tensor_of
 from .trial_bounds import BoundsChecker
 
 # Release 0.5 did not adjust every scale that we do now. But its converted states bring their own.
@@ -67,6 +68,31 @@ def _non_negative(index: GraphIndex) -> set[Node]:
     return found
 
 
+# Given a clip's bounds, it gives the function that tells whether a tensor stays within them.
+_TestFor = Callable[[Bounds], Callable[[Node], bool]]
+
+
+def _test_of_0_5(index: GraphIndex) -> _TestFor:
+    non_negative = _non_negative(index)
+    return lambda _: non_negative.__contains__
+
+
+def _test_of_0_6(index: GraphIndex) -> _TestFor:
+    return lambda bounds: BoundsChecker(index, bounds).stays_within
+
+
+def _test_of_0_7(index: GraphIndex) -> _TestFor:
+    """A tensor that any write can change had no bounds, even before that write."""
+    unknown = {x for storage in index.storages if storage.matters for x in storage.tensors}
+    known: dict[Node, Bounds] = {}
+    for node in index.nodes:
+        known[node] = ANY if node in unknown or node in index.not_float else bounds_of(node, known)
+    return lambda bounds: lambda tensor: lies_within(known[tensor], bounds)
+
+
+_TESTS = {"0.5": _test_of_0_5, "0.6": _test_of_0_6, "0.7": _test_of_0_7}
+
+
 class ReleaseLayout(Layout):
     """The layout of one of the releases in `FLAGS`."""
 
@@ -89,13 +115,14 @@ class ReleaseLayout(Layout):
     def sides(
         self, index: GraphIndex, resolution: Resolution, rule: Rule, backend: Backend
     ) -> dict[EdgeOrNode, Hashable]:
-        if self.release == "0.7":
-            return super().sides(index, resolution, rule, backend)
-        if self.release == "0.6":
-            return sides_of_clips(
-                resolution, rule, backend, lambda bounds: BoundsChecker(index, bounds).stays_within
-            )
-        if self.release == "0.5" and backend == ARM:
-            non_negative = _non_negative(index)
-            return sides_of_clips(resolution, rule, ARM, lambda _: non_negative.__contains__)
-        return {}
+        if not backend.deleted_clips or self.release == "0.4":
+            return {}
+        if self.release == "0.5" and backend != ARM:
+            return {}
+        test_for = _TESTS[self.release](index)
+
+        def test_of_sites(bounds: Bounds) -> IsSafe:
+            is_safe = test_for(bounds)
+            return lambda site: is_safe(tensor_of(site))
+
+        return sides_of_clips(resolution, rule, backend, test_of_sites)

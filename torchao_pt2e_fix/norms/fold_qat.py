@@ -8,7 +8,7 @@ from torch.fx.node import Argument
 
 from ..graph import ops
 from ..graph.constants import Constants
-from ..graph.editing import erase_unused, tidy
+from ..graph.editing import erase_unused
 from ..graph.storages import find_storages
 from ..observing.keep_float import KEPT_FLOAT
 from ..problems import Problem
@@ -141,5 +141,5 @@ def fold_fused_norms(model: GraphModule, is_qat: bool) -> list[Problem]:
     for norm in left:  # The conv's weight is now fixed, so the statistics in it must be too.
         carry_settings(norm, norm, training=False)
     drop_batch_counters(model)
-    tidy(model)
+    model.graph.eliminate_dead_code()  # torchao's next pass generates the code.
     return [Problem.at("norm-left", UNFOLDABLE, norm) for norm in left]

@@ -8,6 +8,7 @@ own eps, momentum and mode.
 """
 
 import copy
+from collections.abc import Hashable
 
 import torch
 from torch.fx import GraphModule, Node
@@ -15,7 +16,7 @@ from torch.fx.node import Argument, Target
 
 from ..compat.names import Q_ANNOTATION_KEY
 from ..compat.tensors import Op
-from ..graph.editing import Attributes, add_op_as_stock, tidy
+from ..graph.editing import Attributes, add_op_as_stock
 from ..graph.ops import attribute, name_of
 from ..graph.storages import find_storages
 from ..problems import Problem
@@ -70,17 +71,22 @@ def _obstacle(pair: Pair, placement: Placement) -> str | None:
     return None
 
 
-def _fake_value(like: Node, shape: list[int] | None = None) -> object:
-    value = like.meta.get("val")
-    return value if value is None or shape is None else value.reshape(shape)
-
-
 class _Fuser:
     def __init__(self, model: GraphModule, placement: Placement) -> None:
         self.model, self.placement, self.attributes = model, placement, Attributes(model)
         self.new_nodes: dict[Node, Node] = {}  # for each conv and norm
         self.new_inputs: dict[Edge, Node] = {}  # for a weight or bias, with its old conv
         self.new_tensors: dict[Node, Node] = {}  # the same, whichever conv it is
+        self.reshaped: dict[Hashable, object] = {}
+
+    def _reshaped_fake(self, vector: Node, shape: list[int]) -> object:
+        """Return a fake result for a reshape. Like ones share it, since making one is slow."""
+        if (value := vector.meta.get("val")) is None:
+            return None
+        key = (str(value.shape), value.dtype, value.device, value.requires_grad, *shape)
+        if key not in self.reshaped:
+            self.reshaped[key] = value.reshape(shape)
+        return self.reshaped[key]
 
     def _give_affine_tensors(self, pair: Pair) -> None:
         """Give a norm with `affine=False` constant ones and zeros, which stock's fold needs."""
@@ -111,10 +117,10 @@ class _Fuser:
         by_filter = by_channel if pair.is_transposed else [-1] + [1] * (rank - 1)
 
         def op(name: str, target: Op, *args: Argument, like: Node) -> Node:
-            return add_op_as_stock(norm, name, target, args, _fake_value(like))
+            return add_op_as_stock(norm, name, target, args, like.meta.get("val"))
 
         def reshape(name: str, vector: Node, shape: list[int]) -> Node:
-            value = _fake_value(vector, shape)
+            value = self._reshaped_fake(vector, shape)
             return add_op_as_stock(norm, name, aten.reshape.default, (vector, shape), value)
 
         def replacement_of(
@@ -134,7 +140,7 @@ class _Fuser:
         zeros = None
         if bias is not None:
             options = {
-                "dtype": getattr(_fake_value(x), "dtype", torch.float32),
+                "dtype": getattr(x.meta.get("val"), "dtype", torch.float32),
                 "pin_memory": False,
             }
             zeros = replacement_of(bias, "zeros_like", aten.zeros_like.default, bias, **options)
@@ -199,5 +205,5 @@ def fuse_norms(model: GraphModule) -> list[Problem]:
         for conv in list(map(fuser.fuse, sorted(batch, key=lambda pair: pair.bias is None))):
             conv.args = conv.args  # As in stock, this makes it the last user of its input.
     fuser.move_annotations()
-    tidy(model)
+    model.graph.eliminate_dead_code()  # `prepare` will generate the code.
     return problems

@@ -1,5 +1,6 @@
 """Put dropouts and norms in train or eval mode, and keep their settings."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from ..problems import Problem
 from ..sites import module_classes
 from .pairs import BATCH_NORM
 from .placement import Placement
+from .split_dropouts import join_split_dropouts
 
 aten = torch.ops.aten
 
@@ -22,6 +24,7 @@ _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 _STOCK_MOMENTUM = 0.1
 # In the metadata of a norm whose momentum of 0 is meant.
 _HAS_TRAINED = "torchao_pt2e_fix_has_trained"
+_DROPOUT_P = "torchao_pt2e_fix_dropout_p"  # in that of an attention in eval mode: its p in training
 
 
 def is_dropout(node: Node) -> bool:
@@ -37,6 +40,23 @@ def _is_random_in_training(node: Node) -> bool:
     if name in _RECURRENT:
         return ops.arguments(node)["dropout"] > 0
     return name in ops.DROPOUTS or name == "rrelu"
+
+
+def _set_attention_mode(node: Node, training: bool) -> bool:
+    """Turn an attention's dropout on or off, and return whether it has one.
+
+    It has no flag for the mode: in eval mode its `dropout_p` is zero.
+    """
+    given = ops.arguments(node)
+    if not (p := given.get("dropout_p") or node.meta.get(_DROPOUT_P)):
+        return False
+    node.meta = {**node.meta, _DROPOUT_P: p}
+    position = list(given).index("dropout_p")
+    if position < len(node.args):
+        node.update_arg(position, p if training else 0.0)
+    else:
+        node.update_kwarg("dropout_p", p if training else 0.0)
+    return True
 
 
 def _follows_the_mode(node: Node) -> bool:
@@ -87,13 +107,37 @@ def ops_in_train_mode(model: GraphModule) -> list[Node]:
     return [node for graph in graphs for node in graph.nodes if trains(node)]
 
 
+def _set_in_place(model: GraphModule, nodes: Iterable[Node], training: bool) -> None:
+    """Set the mode of these nodes, and let each keep its name."""
+    nodes = [node for node in nodes if node.target in _REPLACED or _follows_the_mode(node)]
+    for node in nodes:
+        carry_settings(node, node, training)
+    if nodes:
+        model.recompile()
+
+
+def _set_attention_modes(model: GraphModule, training: bool) -> None:
+    for graph in ops.graphs_of(model):
+        changed = [node for node in graph.graph.nodes if _set_attention_mode(node, training)]
+        if changed:
+            graph.recompile()
+
+
+def _blocks_in(model: GraphModule) -> list[GraphModule]:
+    """Return the `no_grad` and autocast blocks. In other subgraphs a norm must not write."""
+    graphs = [model]
+    for graph in graphs:
+        graphs += [block.body for block in map(ops.block_of, graph.graph.nodes) if block]
+    return graphs[1:]
+
+
 def set_eval_in_place(model: GraphModule) -> None:
     """Put all dropouts and norms in eval mode, and let every node keep its name."""
-    for node in model.graph.nodes:
-        if is_norm(node) or _is_random_in_training(node):
-            if node.target in _REPLACED or _follows_the_mode(node):
-                carry_settings(node, node, training=False)
-    model.recompile()
+    _set_attention_modes(model, training=False)
+    join_split_dropouts(model)
+    for graph in ops.graphs_of(model):
+        nodes = [x for x in graph.graph.nodes if is_norm(x) or _is_random_in_training(x)]
+        _set_in_place(graph, nodes, training=False)
 
 
 def _set_modes(model: GraphModule, nodes: list[Node], training: bool) -> None:
@@ -112,6 +156,10 @@ def _set_modes(model: GraphModule, nodes: list[Node], training: bool) -> None:
 
 
 def set_dropout_modes(model: GraphModule, training: bool) -> None:
+    _set_attention_modes(model, training)
+    join_split_dropouts(model)
+    for subgraph in ops.graphs_of(model)[1:]:
+        _set_in_place(subgraph, filter(_is_random_in_training, subgraph.graph.nodes), training)
     if any(map(_is_random_in_training, model.graph.nodes)):
         model.graph.eliminate_dead_code()
         _set_modes(model, list(filter(_is_random_in_training, model.graph.nodes)), training)
@@ -119,6 +167,8 @@ def set_dropout_modes(model: GraphModule, training: bool) -> None:
 
 
 def set_norm_modes(model: GraphModule, training: bool) -> None:
+    for block in _blocks_in(model):
+        _set_in_place(block, filter(is_norm, block.graph.nodes), training)
     model.graph.eliminate_dead_code()
     _set_modes(model, list(filter(is_norm, model.graph.nodes)), training)
     model.recompile()

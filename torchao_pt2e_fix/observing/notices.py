@@ -8,6 +8,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
+import torch
 from torch.fx import GraphModule, Node
 
 from ..compat.backends import Backend
@@ -176,14 +177,26 @@ def find_unannotated_references(specs: SpecBySite) -> list[Problem]:
     ]
 
 
+def _is_channels_last(conv: Node) -> bool:
+    value = conv.meta.get("val")
+    return value is not None and value.is_contiguous(memory_format=torch.channels_last)
+
+
 def find_lack_of_annotations(model: GraphModule, backend: Backend) -> list[Problem]:
     """Tell whether the quantizer has annotated nothing, and name the backend's usual cause.
 
     Cortex-M annotates a model's inputs and outputs in any case. So for a backend with a known
-    cause, it is enough that no layer is annotated.
+    cause, it is enough that no layer is annotated, or no conv.
     """
     annotated = {op_of(site) for site, spec in read_specs(model).items() if spec}
     layers = list(filter(ops.weights_of, model.graph.nodes))
+    convs = [x for x in layers if ops.name_of(x) == "conv2d"]
+    if backend.needs_channels_last and not annotated.isdisjoint(layers):
+        if convs and annotated.isdisjoint(convs) and not any(map(_is_channels_last, convs)):
+            message = (
+                f"The quantizer annotated no conv, so they stay in float. {backend.export_advice}"
+            )
+            return [Problem.at("nothing-annotated", message, *convs)]
     lacks_layers = backend.export_advice and layers and annotated.isdisjoint(layers)
     if annotated and not lacks_layers or loop_bodies(model):
         return []

@@ -12,7 +12,6 @@ from ..options import PATTERN_OPTIONS, Options
 from ..problems import warn_of
 from ..sharing import floating
 from ..sharing.annotations import SpecBySite, check_classes, checked_specs, read_specs
-from ..sharing.clips import find_lost_clips
 from ..sharing.groups import Grouping
 from ..sharing.implicit import Rule
 from ..sharing.layout import Layout
@@ -21,6 +20,7 @@ from ..sharing.resolution import Resolution, resolve
 from . import checks
 from .insertion import Inserter
 from .keep_float import put_observers_first, write_annotations
+from .lost_clips import find_lost_clips
 from .notices import find_notices, find_unannotated_references
 from .observers import ObserverBySite, makes_own_observers
 from .write_edges import find_write_edges
@@ -78,7 +78,7 @@ class Planner:
         warn_of(checks.find_doubtful_specs(grouping, observers, self.index))
         warn_of(find_notices(grouping, observers, self.index))
         warn_of(find_unannotated_references(read_specs(self.model)))
-        warn_of(find_lost_clips(grouping.resolution, self.backend))
+        warn_of(find_lost_clips(grouping.resolution, observers, self.backend))
 
     def insert(self, grouping: Grouping, observers: ObserverBySite) -> None:
         """Write the changed annotations back, and put the observers into the graph."""

@@ -14,33 +14,20 @@ that stays in error ruins the model, so a tensor whose bounds are in doubt count
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable
+from typing import TypeAlias
 
 import networkx as nx
 from torch.fx import Node
 
 from ..compat.backends import Backend
-from ..compat.names import QuantizationSpec
-from ..compat.observers import integer_limits
 from ..graph import ops
-from ..graph.bounds import Bounds, clip_bounds, find_bounds
+from ..graph.bounds import Bounds, clip_bounds, find_bounds, late_reads
 from ..graph.index import GraphIndex
-from ..problems import Problem
 from ..sites import EdgeOrNode, tensor_of
 from .implicit import Rule
 from .resolution import Resolution
 
-_CANNOT_SATURATE = (
-    "This backend's lowering leaves this clip to the saturation of its integer result. But with "
-    "this spec the range reaches beyond the clip's bounds, so the lowered model {}"
-)
-_LOSES_IT = (
-    "loses the clip. Clip at bounds that enclose zero, use affine activations over the whole range "
-    "of their dtype, or keep the clip in float."
-)
-_CLIPS_LOWER = (
-    "clips {} of its {} quantization steps lower than in Python. One step costs a few dB, and "
-    "many ruin the model. To avoid that, let quant_min be the least integer of the dtype."
-)
+IsSafe: TypeAlias = Callable[[EdgeOrNode], bool]
 
 
 def fused_clips(resolution: Resolution, backend: Backend) -> dict[Node, Bounds]:
@@ -61,7 +48,7 @@ def fused_clips(resolution: Resolution, backend: Backend) -> dict[Node, Bounds]:
 
 
 def sites_around(
-    clips: list[Node], resolution: Resolution, rule: Rule, is_safe: Callable[[Node], bool]
+    clips: list[Node], resolution: Resolution, rule: Rule, is_safe: IsSafe
 ) -> set[EdgeOrNode]:
     """Return the sites that may share with these clips, because all their tensors are safe."""
     # An op such as cat needs one scale for several tensors. Those links must stay.
@@ -84,7 +71,7 @@ def sites_around(
     worklist: list[EdgeOrNode] = list(clips)
     while worklist:
         root = tied[worklist.pop()]
-        if (sites := members.pop(root, [])) and all(is_safe(tensor_of(site)) for site in sites):
+        if (sites := members.pop(root, [])) and all(map(is_safe, sites)):
             found.update(sites)
             for linked in links[root]:
                 worklist += linked
@@ -96,11 +83,11 @@ def sides_of_clips(
     resolution: Resolution,
     rule: Rule,
     backend: Backend,
-    test_for: Callable[[Bounds], Callable[[Node], bool]],
+    test_for: Callable[[Bounds], IsSafe],
 ) -> dict[EdgeOrNode, Hashable]:
     """Label each site that may share with fused clips by those clips' bounds. See `Rule.sides`.
 
-    `test_for(bounds)` gives the function that tells whether a tensor stays within them.
+    `test_for(bounds)` gives the function that tells whether a site's tensor stays within them.
     """
     by_bounds = defaultdict(list)
     for clip, bounds in fused_clips(resolution, backend).items():
@@ -116,25 +103,17 @@ def present_sides(
     index: GraphIndex, resolution: Resolution, rule: Rule, backend: Backend
 ) -> dict[EdgeOrNode, Hashable]:
     """Call `sides_of_clips` with the bounds that follow from the graph alone."""
-    known = find_bounds(index) if backend.deleted_clips else {}
+    if not backend.deleted_clips:
+        return {}
+    known = find_bounds(index)
+    late = late_reads(index)
 
-    def test_for(bounds: Bounds) -> Callable[[Node], bool]:
-        return lambda x: min(bounds[0], 0) <= known[x][0] and known[x][1] <= max(bounds[1], 0)
+    def test_for(bounds: Bounds) -> IsSafe:
+        return lambda site: site not in late and lies_within(known[tensor_of(site)], bounds)
 
     return sides_of_clips(resolution, rule, backend, test_for)
 
 
-def find_lost_clips(resolution: Resolution, backend: Backend) -> list[Problem]:
-    """Find the fused clips whose own specs defeat the saturation, whatever they share with."""
-    problems = []
-    for clip, (low, high) in fused_clips(resolution, backend).items():
-        if not isinstance(spec := resolution.specs[clip], QuantizationSpec):
-            continue
-        least, most = integer_limits(spec.dtype) or (0, 0)
-        spare = 0 if spec.quant_min is None else spec.quant_min - least
-        if low > 0 or high < 0 or 0 in (low, high) and "symmetric" in str(spec.qscheme):
-            problems.append(Problem.at("clip-lost", _CANNOT_SATURATE.format(_LOSES_IT), clip))
-        elif low == 0 and spare > 0 and not backend.saturates_at_quant_min:
-            effect = _CLIPS_LOWER.format(spare, most - least + 1)
-            problems.append(Problem.at("clip-lost", _CANNOT_SATURATE.format(effect), clip))
-    return problems
+def lies_within(interval: Bounds, bounds: Bounds) -> bool:
+    """Whether an interval stays within a clip's bounds, once those include zero as a range does."""
+    return min(bounds[0], 0) <= interval[0] and interval[1] <= max(bounds[1], 0)

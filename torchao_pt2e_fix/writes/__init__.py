@@ -10,13 +10,12 @@ the write lands on a copy of `v` that nothing reads:
 
     protect    before the quantizer sees the model      out_of_place.py, assignments.py,
                                                         constraints.py
-    check      once it has annotated                    lost.py
+    check      once it has annotated                    lost.py, casts.py
     clear      likewise                                 clearing.py
                while `prepare` inserts observers        observing/write_edges.py
     hide       around convert's `constant_fold`         buffers.py
 """
 
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from torch.fx import GraphModule
@@ -30,7 +29,8 @@ from ..problems import Problem, warn_of
 from ..sharing.layout import Flag, Flags
 from . import lost
 from .assignments import assign_results, bypass_copies, can_be_assigned, keep_writing_blocks
-from .constraints import apply_constraints
+from .casts import write_back
+from .constraints import Constrained, apply_constraints
 from .lost import BUFFER, INTERMEDIATE, WriteCount, count_writes
 from .views import can_be_traced
 
@@ -59,7 +59,7 @@ class Writes:
     counts: list[WriteCount] = field(default_factory=list)  # before the quantizer's own passes
     storages: StorageCache = field(default_factory=StorageCache)
     counters: SetAside | None = None
-    constrained: set[Hashable] = field(default_factory=set)  # See `constraints.py`.
+    constrained: Constrained = Constrained(frozenset(), ())
 
     def protect(
         self, model: GraphModule, quantizer: Quantizer, options: Options, flags: Flags
@@ -103,11 +103,17 @@ class Writes:
         """Raise or warn if the quantizer's own passes have lost a write all the same."""
         if not self.has_any:
             return []
-        now = count_writes(model, self.storages.of(model))
+        storages = self.storages.of(model)
+        before = self.counts
+        now = count_writes(model, storages, before)
+        found = write_back(model, storages, lost.written_keys(before))
         # Training moves a constrained weight again, so in QAT its write is needed.
-        before = [x for x in self.counts if is_qat or self.constrained.isdisjoint(x.keys)]
-        now = [x for x in now if self.constrained.isdisjoint(x.keys) or is_qat]
-        warn_of(found := lost.find_lost_writes(before, now, Flag.ASSIGNED_WRITES in flags))
+        if not is_qat:
+            before = [x for x in before if self.constrained.names.isdisjoint(x.keys)]
+            now = [x for x in now if self.constrained.names.isdisjoint(x.keys)]
+            found += self.constrained.problems
+        found += lost.find_lost_writes(before, now, Flag.ASSIGNED_WRITES in flags)
+        warn_of(found)
         return found
 
     def clear(self, model: GraphModule, options: Options, flags: Flags) -> list[Problem]:

@@ -13,15 +13,17 @@ from torch.fx import GraphModule, Interpreter, Node
 from ..compat.names import Quantizer
 from ..graph.editing import with_ancestors
 from ..graph.ops import UPDATES_STATISTICS, attribute, name_of, written_operands
-from ..graph.storages import Storage, attribute_memory, find_storages
+from ..graph.storages import Storage, find_storages
 from ..observing.copying import copy_model
 from ..problems import Problem
 from ..sites import Site
+from .casts import cast_state, keys_of
 
 _LOST = (
     "The quantizer's own transform_for_annotation dropped this in-place write or froze its tensor, "
-    "so the prepared model no longer computes what the float one does. Write it out of place, and "
-    "pass the state in and out of the model."
+    "so the prepared model no longer computes what the float one does. If the tensor is no buffer "
+    "in the export, as transformers' cache is not in a non-strict one, export with strict=True. "
+    "Otherwise write it out of place, and pass the state in and out of the model."
 )
 INPUT, BUFFER, INTERMEDIATE = "placeholder", "get_attr", "call_function"  # what is written to
 STATISTICS = "statistics"  # a buffer that only a norm in training updates
@@ -37,13 +39,6 @@ class WriteCount(NamedTuple):
     is_checked: bool
     reaches_an_output: bool  # of this call or of a later one
     attribute: object  # kept alive, so that no other tensor gets its key
-
-
-def _keys(storage: Storage, inputs: dict[object, int]) -> tuple[Hashable, ...]:
-    base = storage.base
-    if base.op == "get_attr":
-        return attribute_memory(base), base.target
-    return (inputs[base],) if base.op == "placeholder" else (None,)
 
 
 def _kind(storage: Storage) -> str:
@@ -86,17 +81,27 @@ def find_counters(model: GraphModule, storages: list[Storage]) -> set[Node]:
     }
 
 
-def count_writes(model: GraphModule, storages: list[Storage]) -> list[WriteCount]:
-    """Count the writes and reads of each input and attribute, and of all intermediates as one."""
-    inputs = {node: at for at, node in enumerate(model.graph.find_nodes(op="placeholder"))}
+def written_keys(counts: list[WriteCount]) -> set[Hashable]:
+    """Return the keys of the inputs and buffers among the counts."""
+    return {key for count in counts for key in count.keys} - {None}
+
+
+def count_writes(
+    model: GraphModule, storages: list[Storage], before: list[WriteCount] | None = None
+) -> list[WriteCount]:
+    """Count the writes and reads of each input and attribute, and of all intermediates as one.
+
+    A cast of a tensor that was written `before` counts as that tensor. See `casts.py`.
+    """
+    written = written_keys(before or [])
     # A pass may well remove a read that is dead code.
     live = with_ancestors(filter(Node.is_impure, model.graph.nodes))
     live |= with_ancestors(op for storage in storages for _, op in storage.writes)
     counts: dict[tuple[Hashable, ...], WriteCount] = {}
     needed = _behind_the_outputs(model, storages)
     for storage in storages:
-        if storage.matters:
-            keys = _keys(storage, inputs)
+        if (state := cast_state(storage, written)) or storage.matters:
+            keys = keys_of(state or storage.base)
             value = attribute(storage.base) if storage.base.op == "get_attr" else None
             kind = _kind(storage)
             count = counts.get(keys) or WriteCount(
