@@ -60,7 +60,7 @@ def cost() -> bool:
             time.process_time() - start,
             resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
         )
-        figures.append((seconds, peak * 1024 / size, -score_on(unseen[:4])(converted)))
+        figures.append((seconds, peak * 1024 / size, -score_on(unseen)(converted)))
         del converted
     (_, before, nearest), (seconds, after, fitted) = figures
     print(

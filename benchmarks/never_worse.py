@@ -6,6 +6,7 @@ python -m benchmarks.never_worse [--parts PART ...] [--programs N] [--first SEED
 `ordinary` are the kinds of model in harness/judges/ordinary.py. `softmaxes` have data at
 any offset and scale, and `architectures` are tiny models from transformers. `convnets` are random
 ones, whose figure after lowering is held to their figure in Python. `times` are those of `prepare`.
+`fits` tries both fits on sorted, clustered, repeated and rare data.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ from tqdm import tqdm
 
 from harness.backends.pattern_cache import patterns_cached
 from harness.backends.quantizers import BACKENDS
-from harness.judges import against_a_loop, prepare_time
+from harness.judges import against_a_loop, fits, prepare_time
 from harness.judges.against_a_loop import Subject
 from harness.judges.against_stock import Case, Result, Verdict, attempt, judge
 from harness.judges.in_integers import MARGIN, Figures, figures_of
@@ -47,7 +48,7 @@ HEADER = ["Quantizer", "Flow", "Programs", "Stock ran", "Ours ran", "Right parts
 HEADER += ["Paid", "Faults"]
 LOOP_HEADER = ["Quantizer", "Models", "Stock ran", "Ours ran", "Over 1 dB better"]
 LOOP_HEADER += ["Least gain (dB)", "Median gain (dB)", "Faults"]
-PARTS = ["ordinary", "programs", "softmaxes", "architectures", "convnets", "times"]
+PARTS = ["ordinary", "programs", "softmaxes", "architectures", "convnets", "fits", "times"]
 SATURATING = ["ethos-u", "ethos-u-legacy", "cortex-m", "cadence-fused"]  # They delete clips.
 # By seed, how the fault begins. docs/benchmarks.md explains them.
 KNOWN_FAULTS = {
@@ -157,6 +158,27 @@ def check_convnets(seeds: range) -> int:
     return faults
 
 
+def check_fits(seeds: range) -> int:
+    """Likewise. No fit may lose on fresh data, and nine in ten of the clear gains must be kept."""
+    rows, faults, worth, missed = [], 0, 0, 0
+    for kind in fits.DATA:
+        gains = [fits.gains_on(kind, seed) for seed in tqdm(seeds, kind, disable=None)]
+        for seed, each in zip(seeds, gains, strict=True):
+            if min(each.ranges, each.weights) < -fits.MOST_LOSS:
+                faults += 1
+                print(f"Fits on {kind} data, seed {seed}: {each}", flush=True)
+        found = sum(each.ranges_found >= fits.WORTH_KEEPING for each in gains)
+        not_kept = sum(each.was_missed for each in gains)
+        worth += found
+        missed += not_kept
+        of_ranges, _, of_weights = zip(*gains, strict=True)
+        spans = [f"{min(x):.1f} to {max(x):.1f}" for x in (of_ranges, of_weights)]
+        rows.append([kind, len(gains), *spans, found, found - not_kept])
+    header = ["Data", "Models", "fit_ranges (dB)", "fit_weights (dB)", "Found 3 dB", "Kept"]
+    print(table(header, rows), end="\n\n", flush=True)
+    return faults + (missed > worth / 10)
+
+
 def check_times(release: Callable[..., float]) -> int:
     """Likewise."""
     rows = []
@@ -198,6 +220,7 @@ def main() -> int:
     parser.add_argument("--programs", type=int, default=1200)
     parser.add_argument("--softmaxes", type=int, default=60)
     parser.add_argument("--convnets", type=int, default=60)
+    parser.add_argument("--fits", type=int, default=20, help="models for each kind of data")
     parser.add_argument("--architectures", nargs="+", choices=ARCHITECTURES, default=ARCHITECTURES)
     parser.add_argument(
         "--quantizers",
@@ -231,6 +254,8 @@ def main() -> int:
             faults += check_calibration(subjects, args.quantizers)
         if "convnets" in args.parts:
             faults += check_convnets(range(args.first, args.first + args.convnets))
+        if "fits" in args.parts:
+            faults += check_fits(range(args.first, args.first + args.fits))
         if "times" in args.parts:
             faults += check_times(release)
     return 1 if faults else 0

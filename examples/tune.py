@@ -15,6 +15,7 @@ from executorch.exir import to_edge_transform_and_lower
 from executorch.runtime import Runtime
 from sklearn.datasets import load_digits
 from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchao_pt2e_fix import tune
 
@@ -29,8 +30,10 @@ class Pte(nn.Module):
         self.buffer, self.program = buffer, Runtime.get().load_program(buffer)
         self.method = self.program.load_method("forward")
 
-    def forward(self, *inputs: torch.Tensor) -> Any:
-        outputs = [x.clone() for x in self.method.execute([x.contiguous() for x in inputs])]
+    def forward(self, *inputs: Any) -> Any:
+        """Beside tensors, an input or an output may be a number or None."""
+        inputs = tree_map_only(torch.Tensor, torch.Tensor.contiguous, inputs)
+        outputs = tree_map_only(torch.Tensor, torch.clone, self.method.execute(tree_leaves(inputs)))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 

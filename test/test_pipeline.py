@@ -106,6 +106,7 @@ LAYERS = [
     ["saving"],
     ["migrating"],
     ["calibrating", "mixing"],
+    ["running"],
     ["converting"],
     ["writes", "norms"],
     ["observing"],
@@ -154,5 +155,5 @@ def test_the_core_loads_alone():
     assert PACKAGE / "prepare.py" in files, result.stderr
     folders = {file.relative_to(PACKAGE).parts[0] for file in files}
     assert folders.isdisjoint(
-        {"report", "tuning", "calibrating", "fitting", "judging", "migrating"}
+        {"report", "tuning", "calibrating", "fitting", "judging", "running", "migrating"}
     )

@@ -62,7 +62,9 @@ def describe(prepared: GraphModule) -> dict[str, Any]:
 def loadable_keys(model: GraphModule) -> list[str]:
     """The keys of its `state_dict`, and those of the unread tensors that our convert dropped."""
     hooks = [getattr(hook, "hook", hook) for hook in model._load_state_dict_pre_hooks.values()]
-    keys = next((hook.keys for hook in hooks if hasattr(hook, "keys")), model.state_dict())
+    keys = max(
+        [*(hook.keys for hook in hooks if hasattr(hook, "keys")), model.state_dict()], key=len
+    )
     modules = dict(model.named_modules(remove_duplicate=False))
     return [key for key in keys if key.rpartition(".")[0] in modules]
 

@@ -302,6 +302,7 @@ def test_each_shipped_quantizer_is_known_as_its_own_backend(name):
         "tosa": "TOSAQuantizer",
         "cortex": "CortexMQuantizer",
         "cadence": "CadenceAtenQuantizer",
+        "qualcomm": "QnnQuantizer",
         "xnnpack": "XNNPACKQuantizer",
         "x86": "X86InductorQuantizer",
         "composable": "X86InductorQuantizer",  # It holds one.

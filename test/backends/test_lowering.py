@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from examples.tune import to_pte
 from harness.backends.lowering import is_old_executorch, lowering_for
 from harness.backends.quantizers import BACKENDS
 from harness.judges.sides import snr
@@ -163,3 +164,103 @@ def test_dynamic_quantization_is_reported_and_advised_by_row_for_xnnpack():
     advice = report.suggest_float(report.outputs["output"] - 1)
     assert (advice, advice.reached, advice.added_bytes) == ([], True, 0)
     assert report.suggest_float(report.outputs["output"] + 2).added_bytes == 3 * 32 * 32
+
+
+def test_a_dynamic_conv_is_reported_by_image_for_xnnpack():
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Conv2d(4, 8, 3), nn.Conv2d(8, 8, 1))
+    net = Net(lambda m, x: m.net(x)[1:], net=net)
+    sizes = torch.tensor([100.0, 1, 1, 1]).view(4, 1, 1, 1)
+    batches = [(x * sizes,) for (x,) in batches_for("xnnpack", (4, 4, 8, 8))]
+    report, findings, _ = explained(net, "xnnpack-dynamic", batches)
+    assert findings == []
+    assert report.outputs["output"] == pytest.approx(report.lowered["output"], abs=2)
+    assert report.sqnr < report.outputs["output"] - 15
+
+
+@pytest.mark.parametrize("layer", ["a", "c"])
+def test_the_first_and_the_last_layer_are_named_too(layer):
+    net = Net(lambda m, x: m.c(m.b(m.a(x))), **{x: nn.Linear(16, 16) for x in "abc"})
+    batches = batches_for("xnnpack", (8, 16))
+    _, (finding,), _ = explained(net, "xnnpack", batches, refusing(f"'{layer}'"))
+    assert finding.sites[0].module == layer
+
+
+def of_one_size(model):
+    return lambda x: model(x.view(8, 16))
+
+
+def with_no_none(model):
+    return lambda x: [y.clone() for y in torch.utils._pytree.tree_leaves(model(x))]
+
+
+@pytest.mark.parametrize(
+    ("lower", "words"), [(of_one_size, "several shapes"), (with_no_none, "is None")]
+)
+def test_no_layer_is_blamed_for_a_fault_of_lower_and_tune_spends_no_trial_on_it(lower, words):
+    net = Net(lambda m, x: (m.b(m.a(x)), None), **{x: nn.Linear(16, 16) for x in "ab"})
+    batches, quantizer = [torch.randn(8, 16), torch.randn(3, 16)], BACKENDS["xnnpack"].quantizer()
+
+    def exported():
+        shapes = {"inputs": ({0: torch.export.Dim.AUTO},)}
+        return torch.export.export(net, (batches[0],), dynamic_shapes=shapes).module()
+
+    prepared = calibrate(prepare_pt2e(exported(), quantizer), batches)
+    finding = explain(prepared, inputs=batches, lower=lower).findings[0]
+    assert (finding.kind, finding.sites) == ("lowering-fails", ())
+    assert words in finding.message
+    assert "keep_float" not in finding.message
+    scored = []
+
+    def score(model):
+        scored.append(model)
+        return -float(sum((model(x)[0] - net(x)[0]).norm() for x in batches))
+
+    with pytest.raises(RuntimeError, match="once lowered"):
+        tune(exported(), quantizer, batches, score=score, max_drop=9, lower=lower)
+    assert sum(isinstance(x, torch.fx.GraphModule) for x in scored) == 2  # float, and plain
+
+
+@pytest.mark.parametrize("wrong", [8, 1])
+def test_eight_labels_that_are_all_wrong_are_a_finding(wrong):
+    def lower(model):
+        def run(x):
+            y = model(x)
+            return y if y.is_floating_point() else y + (torch.arange(8) < wrong)
+
+        return run
+
+    net = Net(lambda m, x: m.a(x).argmax(1), a=nn.Linear(16, 4))
+    net.a.bias.copy_(torch.tensor([9, 0, 0, 0]))
+    x, backend = torch.randn(8, 16), BACKENDS["xnnpack"]
+    prepared = calibrate(prepare_pt2e(backend.export(net, (x,)), backend.quantizer()), [x])
+    kinds = [x.kind for x in explain(prepared, inputs=[x], lower=lower).findings]
+    assert ("lowering-differs" in kinds) == (wrong == 8)
+
+
+class WithKeywords(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(16, 16)
+
+    def forward(self, x, gain):
+        return {"logits": self.fc(x) * gain, "cache": None}
+
+
+def test_one_score_serves_the_float_model_and_the_pte():
+    net, x = WithKeywords(), torch.randn(8, 16)
+
+    def score(model):
+        return min(snr(net(x, 2.0)["logits"], model(gain=2.0, x=x)["logits"]), 99)
+
+    tuned = tune(
+        torch.export.export(net, (x, 2.0)).module(),
+        BACKENDS["xnnpack"].quantizer(),
+        [(x, 2.0)],
+        score=score,
+        max_drop=70,
+        lower=lambda model: to_pte(model, (x, 2.0)),
+        cost=lambda lowered: len(lowered.buffer),
+    )
+    assert tuned.reached
+    assert tuned.measured_cost == len(tuned.lowered.buffer)

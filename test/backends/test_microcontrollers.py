@@ -13,6 +13,7 @@ from harness.judges.sides import OURS, STOCK, snr, warning_kinds
 from harness.models.random_norms import with_statistics
 from harness.models.small import Net, conv_net, image
 from torchao_pt2e_fix import AnnotationWarning, Options, calibrate, explain, prepare_pt2e
+from torchao_pt2e_fix.fitting import ranges
 from torchao_pt2e_fix.fitting.learned_ranges import find_ranges
 from torchao_pt2e_fix.graph.index import GraphIndex
 
@@ -150,3 +151,35 @@ def test_a_fitted_range_stays_within_the_clip_that_cortex_m_deletes():
     learned.log_factors.fill_(1)
     learned.constrain()
     assert learned.final() == pytest.approx((-0.1, 0.2), abs=0.002)
+
+
+def test_a_fitted_hardswish_keeps_its_lower_bound_on_the_lowest_integer():
+    torch.manual_seed(0)
+    net = conv_net(lambda m, x: functional.hardswish(m.conv(x * 4)))
+    batches = [CORTEX_M.laid_out((image(seed),)) for seed in range(4)]
+    prepared = prepare_pt2e(CORTEX_M.export(net, batches[0]), CORTEX_M.quantizer())
+    index = GraphIndex(calibrate(prepared, batches))
+    observer = next(x for call, x in index.observer_at.items() if "clamp" in str(call.args))
+    key = next(key for key, x in ranges._keys(index) if x is observer)
+    for low in (-3.2, -3.0):  # The first is refused, and leaves the observer as it was.
+        ranges.apply_ranges(prepared, {key: (low, 2.0)})
+        assert (observer.max_val == 2) == (low == -3)
+        lowered = after_cortex_m(OURS.convert(copy.deepcopy(prepared)), batches[0])
+        assert snr(net(*batches[0]), lowered(*batches[0])) > 3
+
+
+@pytest.mark.parametrize("name", ["ethos-u", "qualcomm-8a8w", "ethos-u-16a8w", "cortex-m"])
+def test_the_next_steps_name_16_bits_where_the_backend_has_them(name):
+    net, x, backend = nn.Sequential(nn.Linear(8, 8)), torch.randn(64, 8), BACKENDS[name]
+    prepared = calibrate(prepare_pt2e(backend.export(net, (x,)), backend.quantizer()), [x])
+    assert ("16-bit" in explain(prepared, inputs=[x]).advice) == (
+        "8a8w" in name or name == "ethos-u"
+    )
+
+
+def test_qualcomms_observer_for_cat_is_no_unlike_observer():
+    net = conv_net(lambda m, x: m.b(torch.cat([m.a(x), x], 2)), "a", "b")
+    backend = BACKENDS["qualcomm-8a8w"]
+    report = explain(prepare_pt2e(backend.export(net, (image(),)), backend.quantizer()))
+    assert "ConcatObserver" in [group.observer_name for group in report.groups]
+    assert "unlike-observers" not in [finding.kind for finding in report.findings]

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from harness.backends.lowering import as_pte, is_old_executorch, on_ethos_u
 from harness.backends.quantizers import BACKENDS
+from harness.judges import fits
 from harness.judges.against_stock import Case, attempt, judge
 from harness.judges.fingerprint import describe
 from harness.judges.sides import MIXED, OURS, STOCK, snr
@@ -168,3 +169,12 @@ def test_every_kind_of_op_lowers_to_ethos_u_when_it_is_kept_in_float():
 def test_a_pool_in_float_lowers_after_torchaos_convert_too():
     (net, model), x = kept_in_float([FLOAT_OPS["max_pool"]], "xnnpack"), image(size=8)
     assert snr(net(x)[0], as_pte(MIXED.convert(copy.deepcopy(model)), (x,))(x)[0]) > 30
+
+
+@pytest.mark.parametrize(
+    ("kind", "seed"), [("rare and loud", 1), ("more batches than steps", 3), ("clustered", 3)]
+)
+def test_a_sample_of_the_fits(kind, seed):
+    gains = fits.gains_on(kind, seed)
+    assert min(gains.ranges, gains.weights) > -fits.MOST_LOSS
+    assert not gains.was_missed

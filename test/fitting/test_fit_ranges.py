@@ -2,12 +2,13 @@
 
 import copy
 import dataclasses
+import math
 import warnings
 
 import pytest
 import torch
 from torch import nn
-from torchao.quantization.pt2e import HistogramObserver, PlaceholderObserver
+from torchao.quantization.pt2e import HistogramObserver, MinMaxObserver, PlaceholderObserver
 
 from harness.judges.sides import STOCK, export, snr
 from harness.models.graphs import FIXED, INT8, QAT_INT8, ByFunction, annotate, built_by, every_op
@@ -21,8 +22,14 @@ from torchao_pt2e_fix import (
     prepare_qat_pt2e,
     tune,
 )
+from torchao_pt2e_fix.compat.observers import as_converted, set_range
 from torchao_pt2e_fix.fitting import ranges
-from torchao_pt2e_fix.fitting.holding_out import hold_out, sketch
+from torchao_pt2e_fix.fitting.holding_out import hold_out, hold_out_pieces, sketch
+from torchao_pt2e_fix.fitting.learned_ranges import LearnedRange
+from torchao_pt2e_fix.fitting.samples import Samples
+from torchao_pt2e_fix.graph.bounds import ANY
+from torchao_pt2e_fix.graph.index import GraphIndex
+from torchao_pt2e_fix.running.batches import Batches
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 HISTOGRAM = built_by(HistogramObserver)
@@ -143,7 +150,7 @@ def test_buffers_and_inputs_are_untouched_also_after_an_interrupt(monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(ranges, "_gain", interrupt)
+    monkeypatch.setattr(ranges, "_judged", interrupt)
     with pytest.raises(KeyboardInterrupt):
         fit_ranges(prepared, batches)
     torch.testing.assert_close(prepared.state_dict(), before, atol=0, rtol=0)
@@ -201,3 +208,58 @@ def test_copies_and_similar_frames_are_held_out_together():
         assert torch.equal(unseen.any(1), unseen.all(1))
         assert 0 < unseen.sum() <= 8
     assert not hold_out(sketch(scenes[:1, 0].expand(8, 64))).any()
+
+
+def test_the_judge_has_its_share_of_each_class_in_any_order():
+    classes = torch.arange(4).repeat_interleave(25)
+    samples = torch.randn(4, 64)[classes] * (1 + classes[:, None]) + torch.randn(100, 64) * 0.5
+    for order in (torch.arange(100), torch.arange(100).view(4, 25).T.flatten()):
+        held = classes[order][hold_out(sketch(samples[order]))].bincount(minlength=4)
+        assert 3 <= held.min() <= held.max() <= 9
+
+
+def test_a_huge_first_token_does_not_make_passages_look_like_copies():
+    passages = torch.randn(20, 4, 16)
+    passages[:, 0] += 1000
+    unseen = hold_out_pieces(passages)
+    assert torch.equal(unseen.any(1), unseen.all(1))
+    assert unseen[:, 0].sum() == 5
+    copies = hold_out_pieces(passages[:1] + torch.randn(20, 4, 16) * 0.01)
+    assert copies[:, -1].all()
+    assert not copies[:, :-1].any()
+
+
+def test_a_fit_that_loses_on_all_samples_together_is_not_kept():
+    net, batches = with_an_outlier(), data(4)
+    prepared = calibrated(net, batches)
+    samples = Samples(GraphIndex(prepared), Batches(prepared, batches, once=False))
+    before, is_unseen = torch.rand(16) + 1, torch.cat(samples.unseen)
+    assert ranges._judged({0: (0, 1)}, samples, before, before / 9).ranges
+    outcome = ranges._judged({0: (0, 1)}, samples, before, before.where(is_unseen, 90) / 9)
+    assert not outcome.ranges
+    assert "on all samples together" in outcome.outcome
+
+
+def test_a_scalar_output_beside_the_logits_leaves_the_samples_apart():
+    net, batches = with_an_outlier(lambda m, y: (y, y.abs().mean())), data(2, (16, 8, 16))
+    prepared = calibrated(net, batches)
+    before = figure(net, prepared, batches, lambda y: y[0])
+    assert figure(net, fit_ranges(prepared, batches), batches, lambda y: y[0]) > before + 8
+
+
+def test_labels_alone_and_a_nan_get_their_own_messages():
+    batches = data(4)
+    with pytest.warns(UserWarning, match="only integer outputs.*logits"):
+        fit_ranges(calibrated(with_an_outlier(lambda m, y: y.argmax(-1)), batches), batches)
+    with pytest.raises(ValueError, match="Batch 2 of batches holds a NaN"):
+        fit_ranges(calibrated(with_an_outlier(), batches), [batches[0], batches[1] * torch.nan])
+
+
+@pytest.mark.parametrize("factor", [1, 0.1])
+def test_a_symmetric_range_at_eps_is_simulated_as_it_will_be_converted(factor):
+    observer, x = MinMaxObserver(torch.int8, torch.per_tensor_symmetric, eps=0.01), torch.randn(99)
+    observer(x * 0.3)
+    learned = LearnedRange(observer, ANY, holds_a_mask=False)
+    learned.log_factors.fill_(math.log(factor))
+    set_range(observer, *learned.final())
+    torch.testing.assert_close(learned(x), as_converted(observer, None)(x))

@@ -8,7 +8,7 @@ from torchao.quantization.pt2e import HistogramObserver
 from harness.judges.sides import export
 from harness.models.graphs import INT8, ByFunction, annotate, annotate_sharing, built_by, every_op
 from harness.models.small import Net
-from torchao_pt2e_fix import calibrate, explain, prepare_pt2e
+from torchao_pt2e_fix import calibrate, convert_pt2e, explain, prepare_pt2e
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 
@@ -56,3 +56,27 @@ def test_more_data_is_advised_only_for_inputs_beyond_those_of_calibration():
     same, larger = (explain(prepared, inputs=[y]).noise[0] for y in (x, x * 50))
     assert (same.cause, same.next_step) == ("clipping", "fit_ranges")
     assert (larger.cause, larger.next_step) == ("clipping", "calibrate on more data")
+
+
+@pytest.mark.parametrize("expands", [False, True])
+def test_the_weights_are_what_convert_stores_and_a_constant_that_grows_is_a_finding(expands):
+    def step(m, x):
+        return m.fc(x + (m.token.expand(x.shape) if expands else m.token))
+
+    def annotator(nodes):
+        annotate(nodes["add"], dict.fromkeys(nodes["add"].args, INT8))
+
+    net, x = Net(step, fc=nn.Linear(8, 8), token=torch.randn(1, 8)), torch.randn(512, 8)
+    prepared = calibrate(prepare_pt2e(export(net, x), ByFunction(annotator)), [x])
+    report = explain(prepared)
+    stored = sum(x.nbytes for x in convert_pt2e(prepared).state_dict().values())
+    assert sum(report.weights.by_dtype.values()) == stored
+    assert ("constant-grows" in [finding.kind for finding in report.findings]) == expands
+
+
+@pytest.mark.parametrize("rows", [2, 999])
+def test_a_table_that_is_most_of_the_file_gets_advice(rows):
+    net, ids = nn.Sequential(nn.Embedding(rows, 16), nn.Linear(16, 16)), torch.arange(2)
+    quantizer = ByFunction(lambda x: annotate(x["linear"], {x["linear"].args[1]: INT8}))
+    advice = explain(prepare_pt2e(export(net, ids), quantizer)).advice
+    assert ("EmbeddingQuantizer" in advice) == ("int32" in advice) == (rows == 999)

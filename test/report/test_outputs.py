@@ -21,7 +21,7 @@ from harness.models.graphs import (
 from harness.models.small import Net
 from torchao_pt2e_fix import calibrate, convert_pt2e, explain, prepare_pt2e
 from torchao_pt2e_fix.compat.observers import cache_qparams
-from torchao_pt2e_fix.report.running import segments
+from torchao_pt2e_fix.report.simulating import segments
 
 
 def sample(seed, rows=64):

@@ -19,11 +19,11 @@ from ..compat.names import is_observer
 from ..graph.index import GraphIndex
 from ..observing.records import has_fitted_ranges, record_fitted_ranges
 from ..problems import warn_of
-from .batches import Batches
+from ..running.batches import Arguments, Batches
+from ..running.passes import Passes
 from .feeder import NotFinite, ObserverFeeder, find_observers_without_data
 from .floors import FloorFinder
 from .non_finite import find_harm
-from .runs import StateRestorer, progress
 
 
 def require_prepared(model: object, function: str) -> None:
@@ -47,24 +47,21 @@ def require_prepared(model: object, function: str) -> None:
 class Calibration:
     """Shows batches to the observers of one prepared model."""
 
-    def __init__(self, model: GraphModule, masks: bool = True) -> None:
-        self.model, self.index = model, GraphIndex(model)
-        self.restorer, self.number = StateRestorer(self.index), 0
+    def __init__(self, model: GraphModule, batches: Batches, masks: bool = True) -> None:
+        self.model = model
+        self.index = GraphIndex(model)
+        self.passes = Passes(self.index, batches)
+        self.restorer = self.passes.restorer
         self.finder = FloorFinder(self.index, self.restorer) if masks else None
         self.feeder = ObserverFeeder(self.index, self.finder.candidates if self.finder else ())
 
     @torch.no_grad()
-    def run(self, batches: Batches) -> None:
-        with (
-            self.restorer.buffers_restored(),
-            self._as_forward(),
-            progress("Calibrating", batches.expected, "batch") as tick,
-        ):
-            for arguments in batches:
-                self.number += 1
-                with batches.failure_explained(arguments, self.number):
-                    self.model(*self.restorer.own_inputs(arguments))
-                tick()
+    def run(self) -> None:
+        with self._as_forward():
+            self.passes.run_each("Calibrating", self._call)
+
+    def _call(self, batch: Arguments) -> None:
+        self.passes.call_unseeded(self.model, self.restorer.own_inputs(batch))
 
     @contextlib.contextmanager
     def _as_forward(self) -> Iterator[None]:
@@ -85,7 +82,7 @@ class Calibration:
                 return self.feeder.feed(inputs, floors)
         except NotFinite:
             if harm := find_harm(self.feeder.observers, self.restorer, arguments, floors):
-                raise ValueError(f"Batch {self.number} {harm}") from None
+                raise ValueError(f"Batch {self.passes.number} {harm}") from None
         return self.feeder.feed(arguments, floors, is_checked=True)
 
 
@@ -117,7 +114,7 @@ def calibrate(
         prepared = calibrate(prepare_pt2e(exported, quantizer), data_loader)
     """
     require_prepared(prepared, "calibrate")
-    Calibration(prepared, masks=masks).run(Batches(prepared, batches, once=True, name="batches"))
+    Calibration(prepared, Batches(prepared, batches, once=True, name="batches"), masks).run()
     if has_fitted_ranges(prepared):
         record_fitted_ranges(prepared, False)
     warn_of(find_observers_without_data(prepared))

@@ -14,9 +14,9 @@ from ..graph.index import GraphIndex
 from ..graph.ops import graphs_of
 from ..observing.statistics import calibrated_range, inner, is_finite, is_waiting_for_calibration
 from ..problems import Problem
-from .batches import Arguments
+from ..running.batches import Arguments
+from ..running.run import Run
 from .floors import Floors
-from .runs import Run
 
 _TAKES_EXTREMES = (pt2e.MinMaxObserver, pt2e.PerChannelMinMaxObserver)
 _AVERAGES = (pt2e.MovingAverageMinMaxObserver, pt2e.MovingAveragePerChannelMinMaxObserver)

@@ -21,10 +21,11 @@ from ..graph import ops
 from ..graph.constants import run_op
 from ..graph.index import GraphIndex
 from ..observing.statistics import Range, is_finite, levels_of
-from .batches import Arguments
+from ..running.batches import Arguments
+from ..running.run import Run
+from ..running.state import StateRestorer
 from .masks import TOLERANCE, lowest_not_apart, masking_depth
 from .regions import Region, find_regions
-from .runs import Run, StateRestorer
 
 _DEEPER = 1.5  # each try after an unsound one
 

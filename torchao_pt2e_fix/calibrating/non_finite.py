@@ -14,11 +14,12 @@ from ..compat.tensors import tree_leaves
 from ..graph.constants import independent_of_inputs
 from ..graph.index import GraphIndex
 from ..observing.statistics import is_finite
+from ..running.batches import Arguments
+from ..running.run import Run
+from ..running.state import StateRestorer
 from ..sites import describe
-from .batches import Arguments
 from .feeder import clamp_to_finite, tolerates_non_finite
 from .floors import Floors
-from .runs import Run, StateRestorer
 
 
 class _NonFiniteTracer(Run):

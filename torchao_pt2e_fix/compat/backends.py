@@ -32,6 +32,7 @@ class Backend(NamedTuple):
     needs_channels_last: bool = False  # It leaves any other conv in float.
     supports_qat: bool = True
     supports_dynamic: bool = False
+    has_16_bits: bool = False  # It has a config for 16-bit activations.
     quantizes_by_row: bool = False  # Its runtime gives each row of a dynamic input its own scale.
     export_advice: str = ""  # what its quantizer needs of an export, to annotate the layers
 
@@ -42,6 +43,7 @@ ARM = Backend(
     only_from_zero=True,
     fails_on_guards=True,
     needs_integer_bias=True,
+    has_16_bits=True,
 )
 CORTEX_M = Backend(
     "CortexMQuantizer",
@@ -63,7 +65,8 @@ CADENCE = Backend(
 )
 XNNPACK = Backend("XNNPACKQuantizer", supports_dynamic=True, quantizes_by_row=True)
 X86 = Backend("X86InductorQuantizer", supports_dynamic=True)
-BACKENDS = {backend.quantizer: backend for backend in (ARM, CORTEX_M, CADENCE, XNNPACK, X86)}
+QUALCOMM = Backend("QnnQuantizer", has_16_bits=True)
+BACKENDS = {x.quantizer: x for x in (ARM, CORTEX_M, CADENCE, XNNPACK, X86, QUALCOMM)}
 
 
 def backend_of(quantizer: object) -> Backend | None:

@@ -61,6 +61,16 @@ def add_deepcopy_hook(model: GraphModule, hook: Callable[[GraphModule], None]) -
         model._register_deepcopy_hook(hook)
 
 
+def state_keys(model: GraphModule) -> list[str]:
+    """Return the keys of the tensors in the model's `state_dict`, without running its hooks."""
+    keys = []
+    for path, module in model.named_modules(remove_duplicate=False):
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None and name not in module._non_persistent_buffers_set:
+                keys.append(f"{path}.{name}" if path else name)
+    return keys
+
+
 def add_state_hooks(
     model: GraphModule, saving: Callable[..., None] | None, loading: Callable[..., None]
 ) -> None:

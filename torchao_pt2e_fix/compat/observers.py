@@ -184,7 +184,7 @@ def set_range(observer: Any, low: float, high: float) -> None:
     keeper.min_val = torch.full_like(keeper.min_val, low)
     keeper.max_val = torch.full_like(keeper.max_val, high)
     if isinstance(keeper, pt2e.HistogramObserver):
-        keeper.histogram.fill_(keeper.histogram.mean())
+        keeper.histogram = torch.full_like(keeper.histogram, float(keeper.histogram.mean()))
     vars(observer).pop("calculate_qparams", None)  # It may be cached, or overridden.
     if keeper is not observer:  # A fake quantize keeps a copy of the scale and the zero point.
         for stored, new in zip(

@@ -7,15 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch.fx import GraphModule
 
-from ..compat.fx import add_state_hooks
+from ..compat.fx import add_state_hooks, state_keys
 from ..graph.editing import tensors_of
 
 _STAND_IN = "_empty_parameter"
-
-
-def _keys(model: GraphModule) -> set[str]:
-    """Return the keys of the model's tensors. `state_dict` would make a record too."""
-    return set(tensors_of(model))
 
 
 @dataclass
@@ -27,19 +22,19 @@ class FormerKeys:
     def __call__(
         self, model: GraphModule, state: dict[str, object], prefix: str, *_: object
     ) -> None:
-        for key in set(self.keys) - _keys(model):
+        for key in set(self.keys).difference(state_keys(model)):
             state.pop(prefix + key, None)  # `state` is torch's own copy.
 
 
 def accept_former_keys(model: GraphModule, keys: Collection[str]) -> None:
     """Let the model load a state that has these keys, though it has lost some of them."""
-    if keys and not _keys(model).issuperset(keys):
+    if keys and not set(state_keys(model)).issuperset(keys):
         add_state_hooks(model, None, FormerKeys(keys))
 
 
 def drop_state(model: GraphModule, delete: Callable[[GraphModule], object]) -> None:
     """Run `delete` on the model, which then still loads a state that has the deleted keys."""
-    before = _keys(model)
+    before = state_keys(model)
     delete(model)
     accept_former_keys(model, before)
 

@@ -31,10 +31,10 @@ class Matrix(NamedTuple):
     def part(self, channels: slice = slice(None), columns: slice = slice(None)) -> Matrix:
         return Matrix(*(x[:, channels, columns] for x in self))
 
-    def loss(self, integers: Tensor, moments: Tensor) -> float:
-        """The squared error of the layer's results, on the inputs that have these moments."""
+    def losses(self, integers: Tensor, moments: Tensor) -> Tensor:
+        """Each channel's squared error, on the inputs that have these moments."""
         error = self.weight - (integers - self.zero) * self.scale
-        return float((error @ moments * error).sum(dtype=torch.float64))
+        return (error @ moments * error).sum(-1, dtype=torch.float64).flatten()
 
 
 def _round_in_turn(
@@ -69,18 +69,26 @@ def _round_in_turn(
     return integers[:, order.argsort()].mT
 
 
+def _is_no_chance(gains: Tensor) -> bool:
+    """Whether the channels' mean gain is over two standard errors. Each rounds on its own."""
+    return bool(gains.mean() > 2 * gains.std(correction=0) / math.sqrt(len(gains)))
+
+
 def fit_matrix(matrix: Matrix, seen: Tensor, unseen: Tensor, limits: tuple[int, int]) -> Tensor:
     """Return the integers for one block of a weight.
 
     Each damping is tried by fitting to `seen` and judging on `unseen`. The best one is then used
-    with both. If none beats the nearest integers, those are returned.
+    with both. If none clearly beats the nearest integers, those are returned.
     """
     sample = matrix.part(channels=slice(None, None, math.ceil(matrix.weight.shape[1] / _JUDGED)))
-    least, chosen = sample.loss(sample.nearest, unseen), None
+    of_nearest = sample.losses(sample.nearest, unseen)
+    least = of_nearest.sum()
+    chosen = None
     for damping in _DAMPINGS:
-        loss = sample.loss(_round_in_turn(sample, seen, damping, limits), unseen)
-        if loss < least:
-            least, chosen = loss, damping
+        losses = sample.losses(_round_in_turn(sample, seen, damping, limits), unseen)
+        if losses.sum() < least and (chosen or _is_no_chance(of_nearest - losses)):
+            least = losses.sum()
+            chosen = damping
         elif chosen:
             break
     return _round_in_turn(matrix, seen + unseen, chosen, limits) if chosen else matrix.nearest

@@ -15,15 +15,14 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..calibrating.regions import find_regions
-from ..calibrating.runs import Run
 from ..compat.names import pt2e
 from ..compat.observers import behaves_as_torchaos
-from ..compat.tensors import higher_order_name, tree_leaves, tree_map_only
 from ..converting.clip_ranges import widest_ranges
 from ..graph.bounds import ANY, Bounds
 from ..graph.constants import independent_of_inputs
 from ..graph.index import GraphIndex
-from ..observing.rounding import Rounder, has_one_static_range, is_roundable
+from ..graph.ops import attribute
+from ..observing.rounding import has_one_static_range, is_roundable
 from ..observing.statistics import (
     Range,
     calibrated_range,
@@ -32,6 +31,8 @@ from ..observing.statistics import (
     limits_of,
     range_of_grid,
 )
+from ..running.derivatives import DifferentiableRun
+from ..running.quantizing import Quantizing
 
 
 class _Quantize(torch.autograd.Function):
@@ -61,10 +62,11 @@ class LearnedRange:
     """
 
     def __init__(self, observer: torch.nn.Module, widest: Bounds, holds_a_mask: bool) -> None:
-        self.steps, self.least_scale = levels_of(observer) - 1, float(inner(observer).eps)
+        self.steps = levels_of(observer) - 1
+        self.least_scale = float(inner(observer).eps)
         self.is_symmetric = "symmetric" in str(inner(observer).qscheme)
-        low, high = range_of_grid(observer)
-        self.start = torch.tensor([low, high])
+        self.widest = widest
+        self.start = torch.tensor(range_of_grid(observer))
         self.log_factors = torch.zeros(2, requires_grad=True)
         self.least = torch.tensor([0 if holds_a_mask else -math.inf, -math.inf])
         self.most = (torch.tensor(widest) / self.start).clamp(min=1).log().nan_to_num(0, math.inf)
@@ -81,12 +83,18 @@ class LearnedRange:
 
     def final(self) -> Range:
         low, high = self.ends().tolist()
-        return (-(high - low) / 2, (high - low) / 2) if self.is_symmetric else (low, high)
+        if self.is_symmetric:
+            return -(high - low) / 2, (high - low) / 2
+        # The calibrated grid may pass a bound by half a step, which is more than half a finer one.
+        return max(low, min(self.widest[0], 0)), min(high, max(self.widest[1], 0))
 
     def __call__(self, value: Tensor) -> Tensor:
         low, high = self.ends().to(value.device)
         scale = ((high - low) / self.steps).clamp(min=self.least_scale)
-        low = low + ((low / scale).round() * scale - low).detach()  # The zero point is an integer.
+        if self.is_symmetric:  # Its zero point is fixed, also if `eps` holds the scale up.
+            low = scale * (self.steps * self.start[0] / (self.start[1] - self.start[0])).round()
+        else:  # The zero point is an integer.
+            low = low + ((low / scale).round() * scale - low).detach()
         return _Quantize.apply(value, low, low + self.steps * scale, scale).to(value.dtype)
 
 
@@ -116,58 +124,24 @@ def find_ranges(index: GraphIndex) -> dict[torch.nn.Module, LearnedRange]:
     return ranges
 
 
-class QuantizedRun(Run):
-    """Runs the model with every tensor quantized. It can be run again and again."""
+class QuantizedRun(DifferentiableRun):
+    """Runs the model with every tensor quantized, and with a gradient for each range."""
 
     def __init__(self, index: GraphIndex, ranges: Mapping[torch.nn.Module, LearnedRange]) -> None:
         super().__init__(index.model, self._quantize)
-        self.index, self.ranges, self.constants = index, ranges, independent_of_inputs(index)
-        self.rounders: dict[Node, Rounder] = {}
-        self.weights: dict[Node, Tensor] = {}  # quantized once
-        self.has_derivative: dict[object, bool] = {}  # by operator
+        self.ranges = ranges
+        self.constants = independent_of_inputs(index)
+        self.quantizing = Quantizing()
 
     def _quantize(self, call: Node, value: Tensor) -> Tensor:
-        observer = self.index.observer_at.get(call)
-        # A derived bias has bits to spare. A loop body is left in float.
-        is_derived = isinstance(observer, pt2e.DerivedObserverOrFakeQuantize)
-        if observer is None or is_derived or not is_roundable(value):
+        observer = attribute(call)
+        has_bits_to_spare = isinstance(observer, pt2e.DerivedObserverOrFakeQuantize)
+        if has_bits_to_spare or not is_roundable(value):
             return value
         if observer in self.ranges:
             return self.ranges[observer](value)
-        if call not in self.rounders:
-            self.rounders[call] = Rounder(observer, self.index.tensor(call))
-        if call not in self.constants or value.requires_grad:
-            finite = value.nan_to_num(0, 0, 0)
-            return self.rounders[call](value) + (finite - finite.detach())  # straight through
-        if call not in self.weights:
-            self.weights[call] = self.rounders[call](value)
-        return self.weights[call]
-
-    def run_node(self, node: Node) -> object:
-        """Run one op. If it has no derivative, only the ranges before it miss their gradient."""
-        if higher_order_name(node):
-            with torch.no_grad():
-                return super().run_node(node)
-        operands = [
-            x for x in tree_leaves([self.env[x] for x in node.all_input_nodes]) if _learns(x)
-        ]
-        result = super().run_node(node)
-        # Try the derivative of each kind of op once, where it first gets an operand that learns.
-        is_new = node.op == "call_function" and node.target not in self.has_derivative
-        if (
-            is_new
-            and operands
-            and (results := [x.sum() for x in tree_leaves(result) if _learns(x)])
-        ):
-            try:
-                torch.autograd.grad(results, operands, retain_graph=True, allow_unused=True)
-                self.has_derivative[node.target] = True
-            except RuntimeError:  # That is how torch says that it knows none.
-                self.has_derivative[node.target] = False
-        if self.has_derivative.get(node.target, True):
-            return result
-        return tree_map_only(Tensor, Tensor.detach, result)
-
-
-def _learns(value: object) -> bool:
-    return isinstance(value, Tensor) and value.requires_grad
+        if call in self.constants and not value.requires_grad:
+            return self.quantizing.weight(call, self.quantizing.rounder_at(call), value)
+        finite = value.nan_to_num(0, 0, 0)
+        straight_through = finite - finite.detach()
+        return self.quantizing.activation(call, value) + straight_through

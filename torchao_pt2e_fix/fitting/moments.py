@@ -4,6 +4,7 @@ No activation is held beyond its batch. If the moments of all layers would outwe
 layers take turns, and the batches are run once for each turn.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 
@@ -11,11 +12,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ..calibrating.batches import Batches
-from ..calibrating.runs import Run, StateRestorer, random_state_restored
 from ..graph.index import GraphIndex
+from ..running.batches import Batches
+from ..running.passes import Passes
+from ..running.run import Run
 from .gptq import Matrix, fit_matrix
-from .holding_out import hold_out, sketch
+from .holding_out import hold_out_pieces, sketch
 from .layers import Weight, input_of
 
 _WIDEST = 5000  # columns. A wider layer is fitted in blocks of columns, each on its own.
@@ -37,21 +39,6 @@ def _sketch_pieces(weight: Weight, layer: Node, x: Tensor) -> Tensor:
     """Sketch the mean of each piece of each sample, as (samples, pieces, projections)."""
     by_channel = weight.channels_second(layer, x).float().nan_to_num(0, 0, 0)
     return sketch(torch.nn.functional.adaptive_avg_pool1d(by_channel, _PIECES).mT)
-
-
-def _choose_unseen(sketches: Tensor) -> Tensor:
-    """Return which pieces of which samples to hold out, as a mask of (samples, pieces).
-
-    Whole samples are the better judge. But if they differ far less from each other than the pieces
-    of one do, they are one sample or copies of one, and the last piece of each is held out.
-    """
-    between, within = (sketches.var(axis, correction=0).mean() for axis in (0, 1))
-    unseen = torch.zeros(sketches.shape[:2], dtype=torch.bool)
-    if between * _PIECES < within:
-        unseen[:, -1] = True
-    else:
-        unseen[hold_out(sketches.flatten(1))] = True
-    return unseen
 
 
 class Moments:
@@ -103,7 +90,8 @@ class _Pass(Run):
     def __init__(self, index: GraphIndex, weights: list[Weight], see: _See) -> None:
         super().__init__(index.model)
         self.weight_of = {layer: weight for weight in weights for layer in weight.layers}
-        self.see, self.restorer = see, StateRestorer(index)
+        self.index = index
+        self.see = see
 
     def run_node(self, node: Node) -> object:
         if node in self.weight_of and (x := self.env[input_of(node)]).numel():
@@ -111,10 +99,8 @@ class _Pass(Run):
         return super().run_node(node)
 
     def run_all(self, batches: Batches) -> None:
-        with self.restorer.buffers_restored(), random_state_restored(seed=0):
-            for number, batch in enumerate(batches, start=1):
-                with batches.failure_explained(batch, number):
-                    self.run(*self.restorer.own_inputs(batch))
+        passes = Passes(self.index, batches)
+        passes.run_each("Running the batches", functools.partial(passes.call, self.run))
 
 
 def _turns(weights: list[Weight]) -> Iterator[list[Weight]]:
@@ -144,6 +130,6 @@ def sum_moments(index: GraphIndex, batches: Batches, weights: list[Weight]) -> I
     for turn in _turns(weights):
         for weight in turn:
             own = sketches[weight]
-            waiting[weight] = Moments(weight, _choose_unseen(torch.cat(own)) if own else Tensor())
+            waiting[weight] = Moments(weight, hold_out_pieces(torch.cat(own)) if own else Tensor())
         _Pass(index, turn, lambda weight, *given: waiting[weight].add(*given)).run_all(batches)
         yield from map(waiting.pop, turn)

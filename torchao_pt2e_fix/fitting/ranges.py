@@ -3,13 +3,13 @@
 An observer chooses its range by its own tensor. But a tensor's largest values often matter little
 to the output, and clipping them leaves finer steps for the rest. The fit has three steps:
 
-1. Hold out some of the samples.                                        holding_out.py
+1. Hold out some of the samples.                                        samples.py, holding_out.py
 2. Learn a factor for each end of each range on the other samples.      learned_ranges.py
-3. Convert the model with the old and with the new ranges, and compare the two on those held out.
+3. Convert the model with the old and with the new ranges, and compare the two on those held out,
+   and on all.
 """
 
 import contextlib
-import functools
 import itertools
 import math
 import sys
@@ -21,27 +21,25 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from ..calibrating import require_prepared
-from ..calibrating.batches import Arguments, Batches
-from ..calibrating.runs import SavedBuffers, StateRestorer, progress, random_state_restored
 from ..compat.flow import prepared_for_qat
-from ..compat.observers import cache_qparams, set_range
-from ..compat.tensors import tree_leaves, tree_map_only
+from ..compat.observers import cache_qparams, restorer, set_range
+from ..converting.clip_ranges import widest_ranges
 from ..graph.index import GraphIndex
 from ..hosting.copies import converted_copy
-from ..judging.entries import Expected, Part
-from ..judging.reference import Outputs, Reference, count_samples, outputs_by_path
-from ..judging.scoring import Score, with_a_figure
-from ..judging.signal import Signal
 from ..observing.copying import copy_model
+from ..observing.lost_clips import saturates_at
 from ..observing.records import record_fitted_ranges
 from ..observing.rounding import has_one_static_range
 from ..observing.statistics import Range, calibrated_range, limits_of
 from ..problems import Problem
-from .holding_out import hold_out, sketch
+from ..running.batches import Batches
+from ..running.passes import progress
 from .learned_ranges import LearnedRange, QuantizedRun, find_ranges
+from .samples import Samples, Turns
 
 _STEPS, _LEARNING_RATE = 200, 0.05  # of Adam, with a cosine decay
 _LEAST_GAIN = 0.5  # dB
+_RUIN = 100  # dB. An infinite error counts as so much more than a finite one.
 _NOTHING_TO_FIT = (
     "No activation has a static range that torchao's own observers calibrate, so there is nothing "
     "to fit. Dynamic and weight-only models gain from convert_pt2e(fit_weights=...) instead."
@@ -49,6 +47,11 @@ _NOTHING_TO_FIT = (
 _TOO_FEW = (
     "The calibrated ranges stay, because the batches have too few different samples to judge a "
     "fit on. Give at least 4, and better 16 or more."
+)
+_BY_BATCH = " Each batch counts as one sample here, since no output has an axis for the samples."
+_ONLY_INTEGERS = (
+    "The calibrated ranges stay, because the model has only integer outputs, which have no "
+    "gradient. Fit a model that returns the logits or the scores, before any argmax."
 )
 
 # The new ranges, by what an observer has seen. Another preparation of the model may have the same.
@@ -60,96 +63,26 @@ class RangeFit(NamedTuple):
     outcome: str  # a sentence for the user
 
 
-class _Batch(NamedTuple):
-    arguments: Arguments
-    state: SavedBuffers  # of the float model, before this batch
-    expected: dict[str, Expected]
-
-
-def _call(model: Callable[..., object], arguments: Arguments) -> Outputs:
-    return outputs_by_path(model(*tree_map_only(Tensor, torch.clone, arguments)))
-
-
-class _Data:
-    """The batches with their float outputs, and the error of other outputs against those.
-
-    If an output has no axis for the samples, each batch counts as one sample.
-    """
-
-    @torch.no_grad()
-    def __init__(self, index: GraphIndex, batches: Batches) -> None:
-        reference, restorer, self.batches = Reference(index), StateRestorer(index), list[_Batch]()
-        with restorer.buffers_restored():
-            for number, arguments in enumerate(batches, start=1):
-                with batches.failure_explained(arguments, number):
-                    state = restorer.save()
-                    outputs = reference.expected(functools.partial(_call, arguments=arguments))
-                kept = {k: x._replace(value=x.value.clone()) for k, x in outputs.items()}
-                self.batches.append(_Batch(arguments, state, dict(with_a_figure(kept))))
-        signal = Signal(reference.sample_axes(batches))
-        for batch in self.batches:
-            signal.add(batch.expected)
-        score = Score(signal.finish(), map(Part, self.batches[0].expected))
-        self.weights = {part.output: score.weight_of(part) for part in score.parts}
-        self.axes = signal.sample_axes if signal.sample_axes.keys() >= self.weights.keys() else {}
-        sketches = [self._sketch(batch.arguments) for batch in self.batches]
-        self.unseen = hold_out(torch.cat(sketches)).split(list(map(len, sketches)))
-
-    def _count(self, arguments: Arguments) -> int:
-        return count_samples(arguments) if self.axes else 1
-
-    def _sketch(self, arguments: Arguments) -> Tensor:
-        count, tensors = self._count(arguments), tree_leaves(arguments)
-        own = [
-            x for x in tensors if isinstance(x, Tensor) and (count == 1 or x.shape[:1] == (count,))
-        ]
-        return sketch(torch.cat([x.reshape(count, -1).float().cpu() for x in own], 1))
-
-    def errors(self, batch: _Batch, outputs: Outputs) -> Tensor:
-        """Return each sample's squared error, with each output counted on its own scale."""
-        total = torch.zeros(self._count(batch.arguments))
-        for path, weight in self.weights.items():
-            expected, given = batch.expected[path], outputs[path]
-            if given.shape != expected.value.shape:  # Its size depends on the data.
-                continue
-            error = given.float() - expected.value.float()
-            error = error if expected.matters is None else error.where(expected.matters, 0)
-            by_sample = error.movedim(self.axes[path], 0) if self.axes else error
-            total = total + by_sample.reshape(len(total), -1).square().sum(1).cpu() * weight
-        return total
-
-    @torch.no_grad()
-    def unseen_errors(self, prepared: GraphModule) -> Tensor:
-        """Convert a copy of the model, and return its error on each sample that is held out."""
-        model = converted_copy(prepared)
-        errors = [self.errors(batch, _call(model, batch.arguments)) for batch in self.batches]
-        return torch.cat(errors)[torch.cat(self.unseen)].nan_to_num(math.inf, math.inf)
-
-
-def _learn(index: GraphIndex, ranges: dict[torch.nn.Module, LearnedRange], data: _Data) -> None:
+def _learn(index: GraphIndex, ranges: dict[torch.nn.Module, LearnedRange], turns: Turns) -> None:
     """Minimize the log of the outputs' error, so that the step size suits any level of noise."""
     distinct = list(dict.fromkeys(ranges.values()))
     optimizer = torch.optim.Adam([x.log_factors for x in distinct], _LEARNING_RATE)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _STEPS)
-    run, restorer = QuantizedRun(index, ranges), StateRestorer(index)
-    seen = [(x, ~held) for x, held in zip(data.batches, data.unseen, strict=True) if not held.all()]
-    # A write may change a tensor that the backward pass needs. torch then keeps a copy.
-    has_writes = bool(index.storages)
-    guard = (
-        torch.autograd.graph.allow_mutation_on_saved_tensors
-        if has_writes
-        else contextlib.nullcontext
-    )
-    with restorer.buffers_restored(), progress("Fitting the ranges", _STEPS, "step") as tick:
-        # Held-out samples may share a batch with the others. They are run, but their errors are
-        # left out.
-        for batch, samples in itertools.islice(itertools.cycle(seen), _STEPS):
-            restorer.restore(batch.state)
+    run = QuantizedRun(index, ranges)
+    buffers = turns.samples.passes.restorer
+    guard: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+    if index.storages:  # A write may change a tensor that the backward pass needs.
+        guard = torch.autograd.graph.allow_mutation_on_saved_tensors
+    with buffers.buffers_restored(), progress("Fitting the ranges", _STEPS, "step") as tick:
+        for batch, is_seen in itertools.islice(turns, _STEPS):
+            buffers.restore(batch.state)
             optimizer.zero_grad()
             with guard():
-                error = data.errors(batch, _call(run.run, batch.arguments))[samples].sum()
+                # Held-out samples may share the batch. They are run, but their errors are left out.
+                error = turns.samples.errors(run.run, batch)[is_seen].sum()
                 if error.requires_grad and 0 < error < math.inf:
                     error.log().backward()
+                    turns.note(batch, float(error.detach()))
             optimizer.step()
             schedule.step()
             for each in distinct:
@@ -157,20 +90,38 @@ def _learn(index: GraphIndex, ranges: dict[torch.nn.Module, LearnedRange], data:
             tick()
 
 
-def _gain(before: Tensor, after: Tensor) -> tuple[float, bool]:
-    """Return the gain in dB over all samples, and whether it is too large to be chance.
-
-    The samples' own gains must pass a t-test, at about 95%. Copies of a sample count once.
-    """
+def _gain(before: Tensor, after: Tensor) -> Tensor:
+    """Return the gain in dB from one squared error to another."""
     tiny = torch.finfo(before.dtype).tiny
-    total = float(10 * ((before.sum() + tiny) / (after.sum() + tiny)).log10())
-    gains = ((before + tiny) / (after + tiny)).log10().mul(10).unique()
+    return 10 * ((before + tiny) / (after + tiny)).log10()
+
+
+def _is_no_chance(before: Tensor, after: Tensor, copies: Tensor) -> bool:
+    """Whether the samples' own gains pass a t-test, at about 95%. Copies of a sample count once."""
+    sets = copies.unique(return_inverse=True)[1]
+    gains = _gain(sets.bincount(before), sets.bincount(after)).clamp(-_RUIN, _RUIN)
     if len(gains) < 2:
-        return total, False
+        return False
     freedom = len(gains) - 1
     quantile = 1.65 + 1.6 / freedom + 3 / freedom**3  # of Student's t, to within a few percent
-    is_significant = gains.mean() > quantile * gains.std() / math.sqrt(len(gains))
-    return total, total > _LEAST_GAIN and bool(is_significant)
+    return bool(gains.mean() > quantile * gains.std() / math.sqrt(len(gains)))
+
+
+def _judged(fitted: FittedRanges, samples: Samples, before: Tensor, after: Tensor) -> RangeFit:
+    """Keep the ranges if they clearly gain on the samples held out, and do not lose on all."""
+    counts = before.isfinite() | after.isfinite()  # A sample that both ruin tells nothing.
+    unseen = torch.cat(samples.unseen) & counts
+    gain = float(_gain(before[unseen].sum(), after[unseen].sum()))
+    overall = float(_gain(before[counts].sum(), after[counts].sum()))
+    verb = "gain" if gain > 0 else "lose"
+    change = f"{verb} {abs(gain):.1f} dB on {int(unseen.sum())} samples that they did not see"
+    stay = "The calibrated ranges stay. The fitted ones"
+    is_clear = _is_no_chance(before[unseen], after[unseen], samples.copies[unseen])
+    if not gain > _LEAST_GAIN or not is_clear:
+        return RangeFit({}, f"{stay} {change}, which is no clear gain.")
+    if not overall >= 0:
+        return RangeFit({}, f"{stay} {change}, but lose {-overall:.1f} dB on all samples together.")
+    return RangeFit(fitted, f"The fitted ranges {change}, and are kept.")
 
 
 def _keys(index: GraphIndex) -> Iterator[tuple[Hashable, torch.nn.Module]]:
@@ -181,11 +132,17 @@ def _keys(index: GraphIndex) -> Iterator[tuple[Hashable, torch.nn.Module]]:
 
 def apply_ranges(prepared: GraphModule, ranges: FittedRanges) -> None:
     """Give the fitted ranges to those observers that have seen the same as the fitted ones had."""
-    found = {
-        observer: ranges[key] for key, observer in _keys(GraphIndex(prepared)) if key in ranges
-    }
+    index = GraphIndex(prepared)
+    found = {observer: ranges[key] for key, observer in _keys(index) if key in ranges}
+    widest = widest_ranges(index) if found else {}
     for observer, (low, high) in found.items():
+        undo = restorer(observer)
+        bounds = widest.get(observer)
+        did_saturate = bounds and saturates_at(observer, bounds)
         set_range(observer, low, high)
+        # The observer makes its own grid of a range, which must still stand in for a fused clip.
+        if bounds and did_saturate and not saturates_at(observer, bounds):
+            undo()
 
 
 @torch.inference_mode(False)
@@ -199,22 +156,17 @@ def find_better_ranges(prepared: GraphModule, given: Iterable[object]) -> RangeF
         cache_qparams(observer)
     if not (ranges := find_ranges(index)):
         return RangeFit({}, _NOTHING_TO_FIT)
-    with random_state_restored(seed=0):
-        data = _Data(index, batches)
-        if (count := int(torch.cat(data.unseen).sum())) < 2:
-            return RangeFit({}, _TOO_FEW)
-        before = data.unseen_errors(model)
-        _learn(index, ranges, data)
-        fitted = {key: ranges[x].final() for key, x in _keys(index) if x in ranges}
-        apply_ranges(model, fitted)
-        gain, is_clear = _gain(before, data.unseen_errors(model))
-    verb = "gain" if gain > 0 else "lose"
-    change = f"{verb} {abs(gain):.1f} dB on {count} samples that they did not see"
-    if is_clear:
-        return RangeFit(fitted, f"The fitted ranges {change}, and are kept.")
-    return RangeFit(
-        {}, f"The calibrated ranges stay. The fitted ones {change}, which is no clear gain."
-    )
+    batches.refuse_nans()
+    samples = Samples(index, batches)
+    if not samples.has_float_output:
+        return RangeFit({}, _ONLY_INTEGERS)
+    if len(samples.copies[torch.cat(samples.unseen)].unique()) < 2:
+        return RangeFit({}, _TOO_FEW + ("" if samples.has_sample_axis else _BY_BATCH))
+    before = samples.all_errors(converted_copy(model))
+    _learn(index, ranges, Turns(samples, before))
+    fitted = {key: ranges[x].final() for key, x in _keys(index) if x in ranges}
+    apply_ranges(model, fitted)
+    return _judged(fitted, samples, before, samples.all_errors(converted_copy(model)))
 
 
 def fit_ranges(prepared: GraphModule, batches: Iterable[object]) -> GraphModule:
@@ -222,7 +174,8 @@ def fit_ranges(prepared: GraphModule, batches: Iterable[object]) -> GraphModule:
 
     Call it after calibration. Only scales and zero points change, so the graph and the size of the
     file stay the same. The new ranges are kept only if they clearly gain on samples that the fit
-    did not see. A line on stderr then says so. Otherwise the model stays as it is, with a warning.
+    did not see, and lose nothing on all samples together. A line on stderr then says so. Otherwise
+    the model stays as it is, with a warning.
 
     The ranges are stored in the observers, and so in the model's `state_dict`. Calibrating again
     widens them to whatever it sees, which undoes the fit.
@@ -238,7 +191,7 @@ def fit_ranges(prepared: GraphModule, batches: Iterable[object]) -> GraphModule:
     Raises:
         TypeError: If `prepared` is no `GraphModule`, or `batches` is not an iterable of batches.
         ValueError: If the model is not prepared, not calibrated, converted or prepared for QAT,
-            or if a batch does not fit it.
+            or if a batch does not fit it or holds a NaN.
 
     Example::
 

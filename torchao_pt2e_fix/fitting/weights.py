@@ -14,17 +14,16 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ..calibrating import require_prepared
-from ..calibrating.batches import Batches
-from ..calibrating.runs import progress
 from ..compat.flow import prepared_for_qat
 from ..compat.observers import nncf_bits, override_nncf_integers
-from ..compat.tensors import tree_leaves
 from ..converting import adjust_scales
 from ..graph import ops
 from ..graph.editing import Attributes, as_parameter_like, tensors_of
 from ..graph.index import GraphIndex
 from ..observing.copying import copy_model
 from ..problems import Problem, merged
+from ..running.batches import Batches
+from ..running.passes import progress
 from .layers import Weight, digest_of, find_weights
 from .moments import sum_moments
 
@@ -53,9 +52,7 @@ def fit(prepared: GraphModule, given: Iterable[object]) -> Fitted:
             "nearest rounding, so convert it without fit_weights."
         )
     batches = Batches(prepared, given, once=False, name="fit_weights")
-    for number, batch in enumerate(batches, start=1):
-        if any(isinstance(x, torch.Tensor) and x.isnan().any() for x in tree_leaves(batch)):
-            raise ValueError(f"Batch {number} of fit_weights holds a NaN. Leave it out, or fix it.")
+    batches.refuse_nans()
     # Convert may raise a scale to make room for a bias, and the integers must suit that scale.
     adjust_scales(model := copy_model(prepared, shares_weights=True))
     index = GraphIndex(model)

@@ -10,10 +10,10 @@ constant gives none.
 import torch
 from torch.fx import Node
 
-from ..calibrating.runs import Run
 from ..graph import ops
 from ..graph.constants import Constants, run_op
 from ..graph.index import GraphIndex
+from ..running.run import Run
 
 FILLED = 0
 _CONSTRUCTORS = {"full_like", "zeros_like", "ones_like", "new_full", "new_zeros", "new_ones"}

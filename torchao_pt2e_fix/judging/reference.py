@@ -6,12 +6,13 @@ from typing import TypeAlias
 import torch
 from torch.fx import GraphModule, Node
 
-from ..calibrating.batches import Arguments
-from ..calibrating.runs import Run, StateRestorer, random_state_restored
 from ..compat.tensors import leaves_by_path, tree_leaves, tree_map_only
 from ..graph.constants import Constants
 from ..graph.index import GraphIndex
 from ..observing.statistics import are_alike
+from ..running.batches import Arguments
+from ..running.run import Run
+from ..running.state import StateRestorer, random_state_restored
 from .entries import Expected, expected_of
 from .origins import OriginTracer, OutputOps
 

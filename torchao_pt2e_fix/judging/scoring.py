@@ -40,7 +40,7 @@ class Score:
         self.signal, self.noise_together = signal, 0.0
         self.noise = dict.fromkeys(parts, 0.0)
         self.non_finite: set[str] = set()  # what the outputs hold where float's are finite
-        self._equal, self._entries = Counter[str](), Counter[str]()  # of the integer outputs
+        self._equal, self.entries = Counter[str](), Counter[str]()  # of the integer outputs
 
     def add(self, expected: Mapping[str, Expected], given: Mapping[str, torch.Tensor]) -> None:
         """Add one batch's errors."""
@@ -60,7 +60,7 @@ class Score:
             self.noise[part] += error
         for path, output in expected.items():
             if not output.value.is_floating_point():
-                self._entries[path] += output.value.numel()
+                self.entries[path] += output.value.numel()
                 if given[path].shape == output.value.shape:
                     self._equal[path] += int((given[path] == output.value).sum())
 
@@ -78,12 +78,12 @@ class Score:
     @property
     def agreement(self) -> dict[str, float]:
         """For each integer or boolean output, the share of its entries that are float's."""
-        return {path: self._equal[path] / count for path, count in self._entries.items() if count}
+        return {path: self._equal[path] / count for path, count in self.entries.items() if count}
 
     @property
     def disagreements(self) -> dict[str, int]:
         """For each integer or boolean output, how many of its entries differ from float's."""
-        return {path: self._entries[path] - self._equal[path] for path in self.agreement}
+        return {path: self.entries[path] - self._equal[path] for path in self.agreement}
 
     @property
     def by_output(self) -> dict[str, float]:
@@ -106,6 +106,29 @@ class Score:
     def weight_of(self, part: Part) -> float:
         """Return the factor on a squared error in this part, which puts it on its own scale."""
         return 1 / (self.signal.by_part[part] or 1) / len(self.parts)
+
+    def errors_by_sample(
+        self, expected: Mapping[str, Expected], given: Mapping[str, torch.Tensor], samples: int
+    ) -> torch.Tensor:
+        """Return each sample's part of one batch's `relative_noise`. It can be differentiated.
+
+        The error of an output with no axis for the samples, such as a loss, is spread over them.
+        """
+        total = torch.zeros(samples)
+        for part in self.parts:
+            output, result = expected[part.output], given[part.output]
+            if result.shape != output.value.shape:  # Its size depends on the data.
+                return torch.full((samples,), math.inf)
+            error = result.float() - output.value.float()
+            if (entries := part.entries(output)) is not None:
+                error = error.where(entries, 0)
+            axis = self.signal.sample_axes.get(part.output)
+            if axis is None:
+                squares = error.square().sum() / samples
+            else:
+                squares = error.movedim(axis, 0).reshape(samples, -1).square().sum(1)
+            total = total + squares.cpu() * self.weight_of(part)
+        return total
 
     @property
     def relative_noise(self) -> float:

@@ -15,6 +15,7 @@ from torch.nn import Parameter
 from ..compat.fx import copy_graph
 from ..compat.names import Q_ANNOTATION_KEY, is_observer
 from ..compat.tensors import memory_of
+from ..graph.editing import as_parameter_like
 from ..graph.index import GraphIndex
 from ..graph.ops import attribute
 from ..sharing.annotations import Spec, redirected, unwrap
@@ -32,7 +33,7 @@ def by_name(nodes: Mapping[str, Node], site: Any) -> Any:
     return map_arg(site, lambda node: nodes.get(node.name, node))
 
 
-def _holds_nodes(spec: Spec) -> bool:
+def holds_nodes(spec: Spec) -> bool:
     """Whether a node or a graph is bound to the spec's observer, as with Qualcomm's for cat."""
     bound = unwrap(getattr(spec, "observer_or_fake_quant_ctr", None))[1]
     return any(isinstance(x, Node | Graph) for x in bound.values())
@@ -44,7 +45,7 @@ def copy_metadata(source: Graph, target: Graph, memo: Memo) -> None:
     memo |= {id(node): twins[node.name] for node in source.nodes} | {id(source): target}
 
     def own(spec: Spec) -> Spec:
-        if _holds_nodes(spec):
+        if holds_nodes(spec):
             return copy.deepcopy(spec, memo)
         return memo.setdefault(id(spec), redirected(spec, partial(by_name, twins)))
 
@@ -73,6 +74,7 @@ def adopt_annotations(model: GraphModule) -> None:
             node.meta[Q_ANNOTATION_KEY].input_qspec_map = own
 
 
+@torch.inference_mode(False)
 def copy_model(
     model: GraphModule,
     shares_weights: bool = False,
@@ -95,6 +97,8 @@ def copy_model(
             part = copy_model(part, shares_weights, copy_observer)
         elif is_observer(part):
             part = copy_observer(part, memo)
+        elif isinstance(part, torch.Tensor) and part.is_inference():  # It could not be written to.
+            part = as_parameter_like(part, part.detach().clone())
         elif shares_weights and isinstance(part, Parameter) and memory_of(part) not in written:
             part = Parameter(part.detach(), part.requires_grad)
         else:

@@ -76,10 +76,18 @@ class Rounder:
 
 
 class RowRounder(Rounder):
-    """Quantizes a dynamic input as XNNPACK's runtime does, with one scale for each row."""
+    """Quantizes a dynamic input as XNNPACK's runtime does, with one scale for each row.
+
+    A row spans the last `axes` axes: a linear's features, or the whole image of a conv.
+    """
+
+    def __init__(self, observer: torch.nn.Module, tensor: Node, group: int, axes: int) -> None:
+        super().__init__(observer, tensor, group)
+        self.axes = tuple(range(-axes, 0))
 
     def __call__(self, value: torch.Tensor) -> torch.Tensor:
-        low, high = value.detach().aminmax(dim=-1, keepdim=True)
+        low = value.detach().amin(self.axes, keepdim=True)
+        high = value.detach().amax(self.axes, keepdim=True)
         low, steps = low.clamp(max=0), levels_of(self.observer) - 1
         scale = ((high.clamp(min=0) - low) / steps).clamp(min=torch.finfo(value.dtype).tiny)
         zero = (-low / scale).round()

@@ -1,6 +1,6 @@
 """Measure what quantizing does to a model's outputs, and which groups do it.
 
-1. Run the float model and a really converted copy through the batches.       running/
+1. Run the float model and a really converted copy through the batches.       simulating/
 2. Compare their outputs. That gives the report's figures.                    judging/
 3. Rank the groups by simulation, counting each erased part as an output.     ranking/
 4. With `lower`, score the lowered model too, and find a layer that it harms. lowering/
@@ -18,16 +18,17 @@ from ..hosting.copies import converted_copy
 from ..judging.entries import Part
 from ..judging.scoring import Score
 from ..observing.copying import copy_model
+from ..observing.statistics import bits_of
 from .findings.losses import with_shares
 from .lowering import Lower, LoweringCheck
 from .ranking import NoiseRanking, noise_records, widest_site
-from .records import Contents, Finding, Group, show_decibels, show_range
-from .running.probing import Ranges, record_ranges
-from .running.replica import Replica
-from .running.simulation import Simulation
+from .records import Contents, Finding, Group, Noise, are_worth_fixing, show_decibels, show_range
+from .simulating.probing import Ranges, record_ranges
+from .simulating.replica import Replica
+from .simulating.simulation import Simulation
 
 _BY_ROW = (
-    "XNNPACK's runtime gives each row of a linear's dynamic input its own scale, with which the "
+    "XNNPACK's runtime gives each row or image of a dynamic input its own scale, with which the "
     "output has {}. In Python the converted model has one scale a tensor, and {}. The figures, "
     "the ranking and the advice here are {}."
 )
@@ -107,6 +108,12 @@ def noise_shares(replica: Replica) -> dict[int, float]:
     return {}
 
 
+def _has_narrow_activations(noise: list[Noise]) -> bool:
+    """Whether activations with at most 8 bits make noise that matters."""
+    narrow = [x for x in noise if not x.is_weight and bits_of(x.group.observer) <= 8]
+    return are_worth_fixing(entry.share for entry in narrow)
+
+
 def _fill_in(report: Contents, simulation: Simulation, converted: GraphModule) -> Score:
     """Give the report its figures, and return the converted model's score in Python.
 
@@ -135,6 +142,7 @@ def _fill_in(report: Contents, simulation: Simulation, converted: GraphModule) -
     layers = [name_of(x) for x in simulation.prepared.index.nodes if name_of(x) in WEIGHTED]
     mostly_linears = 2 * layers.count("linear") > len(layers)
     report.can_be_dynamic = simulation.backend.supports_dynamic and not rows and mostly_linears
+    report.can_be_wide = simulation.backend.has_16_bits and _has_narrow_activations(noise)
     report.was_uncalibrated = simulation.replica.was_uncalibrated
     report.losses = with_shares(report.losses or [], noise, parts)
     report.findings += findings

@@ -25,6 +25,11 @@ _LEAST_SHARE = 0.02  # of the noise. What causes less is not listed first.
 
 MORE_DATA, FIT_RANGES, FIT_WEIGHTS = "calibrate on more data", "fit_ranges", "fit_weights"
 FREE_STEPS = (MORE_DATA, FIT_RANGES, FIT_WEIGHTS)  # They change neither the graph nor its size.
+_TABLE = (
+    "Most of the file is a table in float, {}. To quantize it, put torchao's EmbeddingQuantizer "
+    "before yours in a ComposableQuantizer, lower with do_quant_fusion_and_const_prop=True, and "
+    "pass the ids as int64: int32 ids abort the runtime."
+)
 REASONS = {
     "explicit": "a shared spec ties them",
     "implicit": "one tensor, and their specs agree",
@@ -186,6 +191,7 @@ class Weights:
 
     by_dtype: dict[str, int]  # most first
     largest_in_float: dict[str, int]  # by attribute
+    table: str = ""  # the largest embedding in float, if those take most of the bytes
 
     def __str__(self) -> str:
         sizes, largest = (
@@ -214,6 +220,7 @@ class Contents:
     lowered: dict[str, float] | None = None
     lowered_agreement: dict[str, float] | None = None
     can_be_dynamic: bool = False  # Most layers are static linears, which this backend can change.
+    can_be_wide: bool = False  # Activations in 8 bits make noise, and this backend also offers 16.
 
     def _about_lowering(self) -> list[str]:
         """Return the sentences that lead the headline if the model was lowered."""
@@ -263,6 +270,11 @@ class Contents:
 
     @property
     def advice(self) -> str:
+        """Say what to try, against the noise and against the size."""
+        table = self.weights and self.weights.table
+        return " ".join(filter(None, [self._against_noise(), table and _TABLE.format(table)]))
+
+    def _against_noise(self) -> str:
         """Say what makes the noise, and what to try. The steps that cost nothing come first."""
         noise = [entry for entry in self.noise or () if entry.share and entry.next_step]
         if not noise:
@@ -277,6 +289,8 @@ class Contents:
         weights = share_of_weights(noise)
         if self.can_be_dynamic and are_worth_fixing([1 - weights]):
             advice.append("dynamic quantization (is_dynamic=True), at about the same size")
+        if self.can_be_wide:
+            advice.append("16-bit activations throughout, at the same size but more time")
         advice.append(next((step for step in steps if step not in free), "tune"))
         return (
             f"Weights make {weights:.0%} of the noise, and activations {max(1 - weights, 0):.0%}. "

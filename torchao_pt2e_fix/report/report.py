@@ -24,9 +24,9 @@ from .measuring import measure
 from .prepared_graph import PreparedGraph
 from .records import LOSSY_BITS, NO_GAIN, Chain, Contents, Group, Noise, show_decibels
 from .rendering import dot, page, serial, summary
-from .running.probing import Ranges, record_ranges
-from .running.replica import Replica
-from .running.simulation import Simulation
+from .simulating.probing import Ranges, record_ranges
+from .simulating.replica import Replica
+from .simulating.simulation import Simulation
 from .weights import weigh
 
 SiteLike = Node | str | Site | tuple[Node | str, Node | str]

@@ -4,6 +4,7 @@ checks.py       refuses a setup in which a result would mean nothing
 evaluating.py   one recipe: prepare, calibrate, convert and score
 replay.py       runs the quantizer once for all recipes
 scoring.py      calls the user's functions, and keeps some inputs of `score`
+calling.py      lets `score` call a lowered model as it calls the float one
 costs.py        counts bytes and multiply-adds, and so prices the remedies
 search.py       which recipes to try
 finals.py       lowers a few of them, and picks the winner
@@ -17,10 +18,10 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from ..calibrating.batches import Batches
 from ..compat.names import Quantizer
 from ..options import Options, check_options
 from ..problems import Problem
+from ..running.batches import Batches
 from . import checks
 from .costs import rank
 from .evaluating import Evaluator
@@ -94,6 +95,7 @@ def _run(search: TrialSearch, evaluator: Evaluator, finals: Finals) -> str:
         search.trial(ALL)
     is_spent = not is_done and _search_for_a_recipe(search, evaluator, finals)
     finals.compare_by_cost()
+    finals.judge_all_wide()
     if is_done and search.required:
         return "Lowering harmed these ops, and the rest meets the target as it is."
     if is_done:
@@ -146,9 +148,9 @@ def tune(
         score: Gets a model, without gradients, and returns a number. Higher is better.
         max_drop: How far the score may fall below the float model's, in its own unit.
         wide: The quantizer that the ops of a recipe get. Without it they stay in float.
-        lower: Turns a converted model into what ships, in a form that `score` can call. The plain
-            model and a few finalists are lowered, and then only those scores count. If lowering
-            harms a layer, it is found as by `explain`, and is part of every recipe.
+        lower: As for `explain`. `score` can call its result just as it calls the float model. The
+            plain model and a few finalists are lowered, and then only those scores count. If
+            lowering harms a layer, it is found as by `explain`, and is part of every recipe.
         cost: Gets a finalist that passes, lowered if there is `lower`, and returns a number, such
             as a latency. The lowest wins.
         max_trials: The most recipes to try.

@@ -8,8 +8,6 @@ from collections.abc import Iterable
 import torch
 from torch.fx import GraphModule, Node
 
-from ..calibrating.batches import Batches
-from ..calibrating.runs import StateRestorer, random_state_restored
 from ..compat.flow import prepared_for_qat, require_graph_module
 from ..compat.tensors import tree_leaves
 from ..graph import ops
@@ -17,6 +15,8 @@ from ..graph.constants import independent_of_inputs
 from ..graph.index import GraphIndex
 from ..norms.modes import ops_in_train_mode
 from ..observing.statistics import are_alike
+from ..running.batches import Batches
+from ..running.state import StateRestorer, random_state_restored
 from ..sites import describe
 
 

@@ -21,7 +21,7 @@ from ..mixing import WIDENED
 from ..observing.statistics import bits_of
 from ..report.advising.remedies import RemedyOrder, order_remedies
 from ..report.measuring import noise_shares
-from ..report.running.replica import Replica
+from ..report.simulating.replica import Replica
 from .records import Cost
 
 # Moving one entry of a tensor takes a CPU or an NPU about as long as so many int8 multiply-adds.

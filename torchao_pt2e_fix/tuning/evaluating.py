@@ -13,7 +13,6 @@ from torch.fx import GraphModule, Node
 
 from ..api import convert_pt2e, prepare_pt2e
 from ..calibrating import calibrate
-from ..calibrating.batches import Arguments
 from ..compat.flow import forget_converted_models
 from ..compat.names import Quantizer, is_observer
 from ..compat.observers import cache_qparams
@@ -26,7 +25,8 @@ from ..observing.copying import copy_model
 from ..observing.records import recorded_options
 from ..options import Options
 from ..report.advising.remedies import Recipe
-from ..report.running.replica import Replica
+from ..report.simulating.replica import Replica
+from ..running.batches import Arguments
 from .checks import check_something_is_quantized, why_never_quantized
 from .costs import Layer, cost_of, layers_of
 from .records import ALL, Cost, Trial
@@ -87,8 +87,8 @@ class Evaluator:
         in_float = [node for node, layer in layers.items() if not layer.is_narrow]
         if hidden := [node for node in in_float if node.graph is not prepared.graph]:
             self.remark = why_never_quantized(prepared, hidden)
+        inputs = self.scorer.sample.calls or self.batches
         with torch.inference_mode(False):
-            inputs = self.scorer.sample.calls or self.batches
             # It holds nodes of the model that it gets, which would keep the converted one alive.
             self.replica = Replica(copy_model(prepared, shares_weights=True), inputs, once=False)
         if self.fit_weights:
@@ -96,7 +96,7 @@ class Evaluator:
             weights = fitted_weights(self.replica.prepared.model, self.fitted)
             for weight, integers in weights.items():
                 dequantized = partial(weight.grid.dequantized, integers)
-                self.replica.fitted |= dict.fromkeys(weight.calls, dequantized)
+                self.replica.quantizing.fitted |= dict.fromkeys(weight.calls, dequantized)
 
     def try_fitted_ranges(self) -> str:
         """Fit the plain model's ranges, keep them if `score` rises, and say what happened."""

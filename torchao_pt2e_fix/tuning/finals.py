@@ -4,6 +4,7 @@ The search runs in Python, whose score can be better or worse than the lowered m
 finalist that fails once lowered corrects the target that the search aims at.
 """
 
+import contextlib
 import dataclasses
 import math
 from collections import defaultdict
@@ -12,11 +13,12 @@ from typing import Any, NamedTuple
 
 from torch.fx import GraphModule
 
-from ..calibrating.runs import StateRestorer
 from ..graph.index import GraphIndex
 from ..observing.copying import copy_model
 from ..report.lowering import LoweringCheck
-from ..report.running.simulation import Simulation
+from ..report.simulating.simulation import Simulation
+from ..running.state import StateRestorer
+from .calling import LikeTheFloatModel
 from .evaluating import Evaluator, describe_model
 from .records import ALL, Trial
 from .scoring import CallbackError, call, number_from
@@ -29,6 +31,11 @@ class Finalist(NamedTuple):
     trial: Trial
     model: GraphModule
     lowered: Any
+
+
+def _distance(first: float, second: float) -> float:
+    distance = abs(first - second)
+    return math.inf if math.isnan(distance) else distance
 
 
 class Finals:
@@ -47,6 +54,7 @@ class Finals:
         self.search, self.evaluator, self.scorer = search, evaluator, evaluator.scorer
         self.lower, self.cost = lower, cost
         self.judged: set[frozenset[str]] = set()
+        self.adapts: bool | None = None  # whether `score` calls a lowered model like the float one
         self.failures = 0  # of treated models, once lowered
         self.best: Finalist | None = None
         self.error: CallbackError | None = None  # the first that a finalist met
@@ -61,16 +69,55 @@ class Finals:
             return 1, -(trial.measured_cost or 0), -price
         return 0, -math.inf if math.isnan(trial.shipped_score) else trial.shipped_score, -price
 
-    def _measured(self, trial: Trial, model: GraphModule) -> Finalist:
-        lowered, what = None, describe_model(trial.recipe)
-        if self.lower:
-            lowered = call("lower", self.lower, model, what)
-            score = self.scorer(lowered, f"{what}, once lowered")
-            trial = dataclasses.replace(trial, lowered_score=score)
-        if self.cost and self.is_reached(trial):
+    def _lowered_score(self, trial: Trial, model: GraphModule, lowered: Any) -> float:
+        """Score a lowered model, called like the float one or as it is, whichever `score` expects.
+
+        The first finalist decides. A score that is written for the lowered model's own way of
+        calling fails on the other, or is then further from the score in Python.
+        """
+        what = f"{describe_model(trial.recipe)}, once lowered"
+        adapted = LikeTheFloatModel(lowered, model)
+        if self.adapts is not None:
+            return self.scorer(adapted if self.adapts else lowered, what)
+        scores: dict[bool, float] = {}
+        with contextlib.suppress(CallbackError):
+            scores[True] = self.scorer(adapted, what)
+        if adapted.has_adapted or not scores:
+            try:
+                scores[False] = self.scorer(self._afresh(trial, model, lowered), what)
+            except CallbackError:
+                if not scores:
+                    raise
+        self.adapts = min(sorted(scores), key=lambda key: _distance(scores[key], trial.score))
+        return scores[self.adapts]
+
+    def _afresh(self, trial: Trial, model: GraphModule, lowered: Any) -> Any:
+        """Lower a model with a state again, since one that was scored has moved on."""
+        if not self.lower or not StateRestorer(GraphIndex(model)).buffers:
+            return lowered
+        return call("lower", self.lower, copy_model(model, True), describe_model(trial.recipe))
+
+    def _measured_cost(self, trial: Trial, model: GraphModule, lowered: Any) -> float:
+        assert self.cost
+        what = describe_model(trial.recipe)
+        try:
             cost = number_from("cost", self.cost, lowered if self.lower else model, what)
-            if math.isnan(cost):
-                raise CallbackError(f"cost gave NaN for {what}.")
+        except CallbackError:
+            if not self.lower or not self.adapts:
+                raise
+            cost = number_from("cost", self.cost, LikeTheFloatModel(lowered, model), what)
+        if math.isnan(cost):
+            raise CallbackError(f"cost gave NaN for {what}.")
+        return cost
+
+    def _measured(self, trial: Trial, model: GraphModule) -> Finalist:
+        lowered = None
+        if self.lower:
+            lowered = call("lower", self.lower, model, describe_model(trial.recipe))
+            score = self._lowered_score(trial, model, lowered)
+            trial = dataclasses.replace(trial, lowered_score=score)
+        if self.cost and (trial.is_all_wide or self.is_reached(trial)):
+            cost = self._measured_cost(trial, model, lowered)
             trial = dataclasses.replace(trial, measured_cost=cost)
         return Finalist(trial, model, lowered)
 
@@ -89,7 +136,7 @@ class Finals:
         simulation = Simulation(self.evaluator.replica, defaultdict(dict))
         check = LoweringCheck(simulation, self._model_of(trial), self.lower)
         _, fault = check.run(simulation.score_model(copy_model(check.converted, True)))
-        if not fault or not fault.is_certain:
+        if not fault or not fault.entries:
             return []
         self.search.show(str(fault.finding))
         return fault.entries
@@ -106,7 +153,8 @@ class Finals:
             trial = dataclasses.replace(trial, error=str(error))
         else:
             trial = finalist.trial
-            if self.best is None or self._merit(trial) > self._merit(self.best.trial):
+            may_win = self.cost or not trial.is_all_wide
+            if may_win and (not self.best or self._merit(trial) > self._merit(self.best.trial)):
                 self.best = finalist
         self.search.trials[key] = trial
         if self.lower or self.cost:
@@ -145,18 +193,16 @@ class Finals:
         passing = [trial for trial in self.waiting() if self.search.is_success(trial)]
         for trial in passing[: _TO_COMPARE - 1]:
             self.judge(trial)
+
+    def judge_all_wide(self) -> None:
+        """Measure `wide` alone as the finalists are measured, since it takes no search at all."""
         all_wide = self.search.trials.get(frozenset(ALL))
-        if all_wide and not all_wide.error:
+        if all_wide and not all_wide.error and (self.lower or self.cost):
             self.judge(all_wide)
 
     def winner(self) -> Finalist:
         """Return the best finalist. A lowered model with a state is made afresh."""
         if self.best and (self.lower or self.is_reached(self.best.trial)):
-            trial, model, _ = self.best
-            if self.lower and StateRestorer(GraphIndex(model)).buffers:
-                # The one that was scored has gone on from state to state.
-                fresh = call("lower", self.lower, model, describe_model(trial.recipe))
-                return Finalist(trial, model, fresh)
-            return self.best
+            return self.best._replace(lowered=self._afresh(*self.best))
         assert self.search.best  # With nothing to lower, the search's own best needs no judging.
         return Finalist(*self.search.best, lowered=None)

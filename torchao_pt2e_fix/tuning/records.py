@@ -12,6 +12,7 @@ from ..report.records import show_bytes
 
 ALL: Recipe = ("*",)
 _SHOWN = 8  # entries of a recipe
+_NO_TIME = "No time was measured, and multiply-adds may say little of it. To compare, pass cost."
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,9 @@ class Trial:
     scoring_seconds: float  # of those, in the user's `score`
     error: str = ""  # why it could not be converted, or lowered
     lowered_score: float | None = None  # of a finalist
-    measured_cost: float | None = None  # by the user's `cost`, of a finalist that passes
+    measured_cost: float | None = (
+        None  # by the user's `cost`, of a finalist that passes or is all wide
+    )
 
     @property
     def is_all_wide(self) -> bool:
@@ -117,6 +120,7 @@ class Tuned:
             f"Cost: {measured}{self.cost}.",
             f"With no recipe: {plain.cost}.",
             *([f"With all of wide: {self.all_wide.outcome()}."] if self.all_wide else []),
+            *([_NO_TIME] if all(x.measured_cost is None for x in self.trials) else []),
             f"{len(self.trials)} trial{'s' * (len(self.trials) > 1)}. {self.reason}",
             "The recipe was chosen by this score, so check it on other data.",
         ]

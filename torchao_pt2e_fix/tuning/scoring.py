@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from ..calibrating.batches import Batches
-from ..calibrating.runs import StateRestorer
 from ..compat.tensors import tree_map_only
 from ..graph.index import GraphIndex
 from ..norms.modes import ops_in_train_mode
 from ..observing.copying import copy_model
+from ..running.batches import Batches
+from ..running.state import StateRestorer
 from ..sites import describe
 from .checks import SetupError, check_repeatable
 

@@ -4,7 +4,7 @@ import traceback
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import networkx as nx
 import torch
@@ -38,7 +38,7 @@ class WriteCount(NamedTuple):
     reads: int
     is_checked: bool
     reaches_an_output: bool  # of this call or of a later one
-    attribute: object  # kept alive, so that no other tensor gets its key
+    attribute: Any  # kept alive, so that no other tensor gets its key
 
 
 def _kind(storage: Storage) -> str:
@@ -185,6 +185,7 @@ def kinds_at_risk(model: GraphModule, quantizer: Quantizer) -> set[str]:
         warnings.simplefilter("ignore")  # The real run will say it all again.
         trial = copy_model(model)
         before = count_writes(trial, find_storages(trial))
+        values = [x.attribute.clone() if x.kind == BUFFER else None for x in before]
         try:
             trial = quantizer.transform_for_annotation(trial)
         except Exception as error:
@@ -192,4 +193,13 @@ def kinds_at_risk(model: GraphModule, quantizer: Quantizer) -> set[str]:
                 raise
             return {INPUT, BUFFER, INTERMEDIATE}
     losses = _losses(before, count_writes(trial, find_storages(trial)))
-    return {count.kind for count, sites in losses if sites}
+    kinds = {count.kind for count, sites in losses if sites}
+    # Folding constants may keep a write, and yet run it once.
+    for count, value in zip(before, values, strict=True):
+        if value is not None and not value.is_meta and not _are_equal(value, count.attribute):
+            kinds.add(BUFFER)
+    return kinds
+
+
+def _are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return bool((first == second).logical_or(first.isnan()).all())

@@ -16,7 +16,7 @@ from ...judging.scoring import decibels
 from ...observing.statistics import bits_of
 from ...sites import tensor_of
 from ..records import Noise, share_of_weights, show_bytes, show_count, show_decibels
-from ..running.simulation import Plan, Simulation
+from ..simulating.simulation import Plan, Simulation
 from .plans import Widening, plan_with
 from .remedies import Recipe, order_remedies
 from .search import Search, joined

@@ -18,7 +18,7 @@ from ...sharing.resolution import resolve
 from ...sites import EdgeOrNode, op_of, tensor_of
 from ..grid import Grid
 from ..prepared_graph import UNKNOWN_SPEC
-from ..running.simulation import Plan, Simulation
+from ..simulating.simulation import Plan, Simulation
 
 # Backends widen int8 to a symmetric int16, as Arm does, and uint8 to an affine uint16, as Qualcomm
 # does. That matters on new inputs, since the symmetric range has room to spare on one side.

@@ -22,6 +22,7 @@ from ...norms.fold_qat import UNFOLDABLE
 from ...norms.fused import find_unfoldable
 from ...norms.modes import ops_in_train_mode
 from ...observing.checks import find_doubtful_specs
+from ...observing.copying import holds_nodes
 from ...observing.derived_scales import derived_scale
 from ...observing.keep_float import KEPT_FLOAT
 from ...observing.notices import find_lack_of_annotations, find_notices, find_unannotated_references
@@ -32,7 +33,8 @@ from ...sharing.implicit import allows_sharing
 from ...sites import EdgeOrNode, Site, tensor_of
 from ..prepared_graph import PreparedGraph
 from ..records import Noise
-from ..running.probing import Ranges
+from ..simulating.probing import Ranges
+from ..weights import find_grown_constants
 from .ranges import find_masks, find_scales_at_eps
 
 
@@ -48,9 +50,13 @@ def _observer_class(spec: Spec) -> str | None:
 
 def _unlike_observers(prepared: PreparedGraph) -> Iterator[Problem]:
     grouping, written = prepared.grouping, prepared.resolution.written
+    # An observer that is given the graph ties scales on purpose, as Qualcomm's for cat does.
+    deliberate = {
+        group for site, group in grouping.group_of.items() if holds_nodes(written.get(site))
+    }
     for site, group in grouping.group_of.items():
         first, asked = (_observer_class(written.get(x)) for x in (grouping.owners[group], site))
-        if first and asked not in (None, first):
+        if first and asked not in (None, first) and group not in deliberate:
             message = (
                 f"This site asks for {asked}, but shares the {first} of an earlier site, "
                 "so the order of statements decides. Options(exact=True) keeps them apart."
@@ -187,5 +193,6 @@ def find_findings(
             *_undone_opt_outs(prepared),
             *_near_equal_specs(prepared),
             *_left_in_float(prepared),
+            *find_grown_constants(prepared.index),
         ]
     )

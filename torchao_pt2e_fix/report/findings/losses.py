@@ -10,7 +10,7 @@ from ..advising.isolation import suggest
 from ..grid import Grid, hull
 from ..links import Links
 from ..records import LOSSY_BITS, Finding, Group, Loss, Noise, are_worth_fixing
-from ..running.probing import RangeRecorder, Ranges
+from ..simulating.probing import RangeRecorder, Ranges
 
 
 def _against_fixed(grid: Grid, own: Range, fixed: Range) -> tuple[float, bool]:

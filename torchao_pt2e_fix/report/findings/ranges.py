@@ -16,7 +16,7 @@ from ...sites import tensor_of
 from ..grid import Grid
 from ..prepared_graph import PreparedGraph
 from ..records import Noise, are_worth_fixing
-from ..running.probing import Ranges
+from ..simulating.probing import Ranges
 
 _SMALL_EPS = 2**-24
 _MASK_BITS = _EPS_BITS = 2.0  # A mask, or an eps, that costs more bits than this is a finding.

@@ -7,12 +7,13 @@ as a fault if it has clearly more noise than Python has.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
+from ...compat.tensors import tree_leaves
 from ...graph import ops
 from ...judging.reference import outputs_by_path, returned_nodes
 from ...judging.scoring import Score
@@ -21,12 +22,13 @@ from ...observing.copying import copy_model
 from ...problems import Problem
 from ...sharing.patterns import OpIndex
 from ..records import show_decibels
-from ..running.simulation import Simulation
+from ..simulating.simulation import Simulation
 from .cuts import Culprit, Cuts, is_static
 
 Lower = Callable[[GraphModule], Any]
 
 _MOST_ENTRIES = 6  # to name in a message
+_CHANCE = 1e-4
 _MUST_ACCEPT = (
     "To find the layer, `lower` is called on models with the same inputs and one other tensor as "
     "their output, so it must not expect the model's own outputs."
@@ -38,7 +40,6 @@ class Fault(NamedTuple):
 
     finding: Problem
     entries: list[str]
-    is_certain: bool = False  # It is not if the fault may lie in `lower` itself.
 
 
 def _is_clearly_more(noise: float, allowed: float, signal: float, entries: int) -> bool:
@@ -49,6 +50,17 @@ def _is_clearly_more(noise: float, allowed: float, signal: float, entries: int) 
     """
     factor = 2 * math.exp(6 / math.sqrt(max(entries, 1)))
     return noise > factor * max(allowed, signal * torch.finfo(torch.float32).eps)
+
+
+def _are_clearly_more(wrong: int, allowed: int, entries: int) -> bool:
+    """Whether so many wrong entries are over twice the `allowed` ones, beyond what chance explains.
+
+    The count is taken to be binomial, at twice the rate that Laplace's rule gives for `allowed`.
+    """
+    rate = torch.tensor(min(2 * (allowed + 1) / (entries + 2), 1), dtype=torch.float64)
+    counts = torch.arange(wrong, entries + 1, dtype=torch.float64)
+    chance = torch.distributions.Binomial(entries, rate).log_prob(counts).exp().sum()
+    return wrong > 2 * allowed and bool(chance < _CHANCE)
 
 
 class _Unrounded(Interpreter):
@@ -108,10 +120,7 @@ class LoweringCheck:
         layers = (list(filter(ops.weights_of, culprit.ops)) or culprit.ops)[:_MOST_ENTRIES]
         entries = [OpIndex(self.converted).portable(node.name) for node in layers]
         message = f"{start} That starts at {layers[0].name}. Try Options(keep_float={entries})."
-        is_certain = kind == "lowering-differs" or culprit.any_was_good
-        if not is_certain:
-            message += f" No part of the model could be lowered. {_MUST_ACCEPT}"
-        return Fault(Problem.at(kind, message, *layers), entries, is_certain)
+        return Fault(Problem.at(kind, message, *layers), entries)
 
     def _find_difference(self, python: Score, lowered: Score) -> Fault | None:
         """Name the first layer at which the two part, if lowering has harmed an output."""
@@ -126,8 +135,7 @@ class LoweringCheck:
             )
         }
         for path, wrong in lowered.disagreements.items():
-            # Such a count has about its own root as its deviation.
-            if wrong > 2 * (math.sqrt(python.disagreements[path]) + 2) ** 2:
+            if _are_clearly_more(wrong, python.disagreements[path], python.entries[path]):
                 shares = python.agreement[path], lowered.agreement[path]
                 changes[path] = "{:.1%} of its entries right in Python to {:.1%}".format(*shares)
         if not changes:
@@ -148,6 +156,36 @@ class LoweringCheck:
             start = f"Lowering or running the model failed with {error!r:.300}."
         else:
             return lowered, self._find_difference(python, lowered)
+        return None, self._find_failure(start)
+
+    def _find_failure(self, start: str) -> Fault:
+        """Name a layer only if a part before it runs once lowered, and one with it does not."""
         output = self.converted.graph.output_node()
-        culprit = Cuts(self.converted).bisect(output, lambda part: self._differs(part) is None)
-        return None, self._fault("lowering-fails", start, culprit)
+        cuts = Cuts(self.converted)
+        culprit = cuts.bisect(output, lambda part: self._differs(part) is None, brackets=True)
+        if culprit.is_bracketed:
+            return self._fault("lowering-fails", start, culprit)
+        causes = " ".join(self._likely_causes()) or _MUST_ACCEPT
+        return Fault(
+            Problem("lowering-fails", f"{start} No layer was found to cause that. {causes}"), []
+        )
+
+    def _likely_causes(self) -> Iterator[str]:
+        """Yield what is unusual in the batches or the outputs, and so may have upset `lower`."""
+        shapes = set()
+        numbers: set[str] = set()
+        for batch in self.simulation.replica.batches:
+            values = tree_leaves(batch)
+            shapes.add(tuple(tuple(x.shape) for x in values if isinstance(x, torch.Tensor)))
+            numbers.update(type(x).__name__ for x in values if not isinstance(x, torch.Tensor))
+        if len(shapes) > 1:
+            first, second, *_ = sorted(shapes)
+            yield (
+                f"The batches have several shapes, such as {first} and {second}, and a file has "
+                "one unless `lower` exports with dynamic shapes. Drop or pad a short last batch."
+            )
+        if numbers:
+            yield f"The lowered model must take the inputs of type {', '.join(sorted(numbers))}."
+        returned = tree_leaves(self.converted.graph.output_node().args[0])
+        if not all(isinstance(x, Node) for x in returned):
+            yield "An output is None or a constant, which the lowered model must pass on."

@@ -16,13 +16,13 @@ from typing import NamedTuple
 
 from torch.fx import GraphModule, Node
 
-from ...calibrating.runs import progress
 from ...compat.fx import return_one_tensor
 from ...graph import ops
 from ...graph.constants import Constants
 from ...graph.editing import erase_unused, tidy
 from ...graph.index import GraphIndex
 from ...observing.copying import copy_model
+from ...running.passes import progress
 
 _MOST_UNTESTABLE = 3  # The search ends after so many cuts that could not be judged.
 
@@ -31,7 +31,7 @@ class Culprit(NamedTuple):
     """What the search found."""
 
     ops: list[Node]  # between the last good cuts and the first bad one; none if it gave up
-    any_was_good: bool  # If no cut was, the fault may lie in cutting and not in these ops.
+    is_bracketed: bool = False  # A cut before these ops was good, and one with them was bad.
 
 
 def is_static(node: Node) -> bool:
@@ -65,6 +65,8 @@ class Cuts:
             self.behind[node] = functools.reduce(operator.or_, sets, self.bit.get(node, 0))
         places = (x for x in reversed(index.nodes) if self.behind[x] and self._ends_a_kernel(x))
         self.places = {self.behind[x]: x for x in places}
+        inputs = [x for x in index.nodes if not self.behind[x] and x not in constants]
+        self.before_all = next(filter(self._ends_a_kernel, inputs), None)  # a quantized input
 
     @staticmethod
     def _computes(node: Node, index: GraphIndex) -> bool:
@@ -79,14 +81,18 @@ class Cuts:
             return not is_static(node.all_input_nodes[0])
         return ops.is_dequantize(node) and is_static(node)
 
-    def bisect(self, bad: Node, is_bad: Callable[[GraphModule], bool | None]) -> Culprit:
+    def bisect(
+        self, bad: Node, is_bad: Callable[[GraphModule], bool | None], brackets: bool = False
+    ) -> Culprit:
         """Find the first ops that go wrong, given a tensor that is `bad`.
 
-        `is_bad` gets a cut model, and returns None if it cannot judge it.
+        `is_bad` gets a cut model, and returns None if it cannot judge it. If the search
+        `brackets` the ops, it goes on until it has tried a cut on either side of them.
         """
         # Through a buffer, a tensor can depend on any op of an earlier call.
         suspects = sum(self.bit.values()) if self.has_writes else self.behind[bad]
-        places, any_was_good, untestable = dict(self.places), False, 0
+        places = dict(self.places)
+        verdicts: list[bool | None] = []
         expected = math.ceil(math.log2(len(places) + 1))
         with progress("Lowering parts of the model", expected, "part") as tick:
             while useful := [x for x in places if 0 < x & suspects < suspects]:
@@ -94,13 +100,19 @@ class Cuts:
                 # own ops stay suspect. If it is good, only the others do.
                 half = suspects.bit_count() / 2
                 part = min(useful, key=lambda x: abs((x & suspects).bit_count() - half))
-                verdict = is_bad(cut_at(self.model, places.pop(part)))
+                verdicts.append(is_bad(cut_at(self.model, places.pop(part))))
                 tick()
-                if verdict is not None:
-                    suspects &= part if verdict else ~part
-                    any_was_good |= not verdict
-                elif (untestable := untestable + 1) == _MOST_UNTESTABLE:
-                    return Culprit([], any_was_good)
-        if untestable and not any_was_good:
-            return Culprit([], any_was_good)
-        return Culprit([op for op in self.ops if self.bit[op] & suspects], any_was_good)
+                if verdicts[-1] is not None:
+                    suspects &= part if verdicts[-1] else ~part
+                elif verdicts.count(None) == _MOST_UNTESTABLE:
+                    return Culprit([])
+        if None in verdicts and False not in verdicts:
+            return Culprit([])
+        # For the first ops no cut has been good yet, and for the last ones none has been bad.
+        if brackets and False not in verdicts and self.before_all:
+            verdicts.append(is_bad(cut_at(self.model, self.before_all)))
+        holding_them = [x for x in places if x & suspects == suspects]
+        if brackets and True not in verdicts and holding_them:
+            verdicts.append(is_bad(cut_at(self.model, places[min(holding_them)])))
+        found = [op for op in self.ops if self.bit[op] & suspects]
+        return Culprit(found, True in verdicts and False in verdicts)

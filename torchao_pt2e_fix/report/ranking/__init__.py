@@ -16,7 +16,7 @@ from ...observing.rounding import has_one_static_range
 from ...observing.statistics import calibrated_range, range_of_grid
 from ...sites import Edge, Site
 from ..records import FIT_RANGES, FIT_WEIGHTS, MORE_DATA, Group, Noise
-from ..running.simulation import Simulation
+from ..simulating.simulation import Simulation
 from .first_order import BOTH, Estimates
 
 _CONFIRMED = 12  # So many groups are measured at first.

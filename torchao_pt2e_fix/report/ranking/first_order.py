@@ -14,14 +14,14 @@ from typing import Any
 import torch
 from torch.fx import Interpreter, Node
 
-from ...calibrating.batches import Arguments
-from ...compat.tensors import fake_mode, tree_leaves, tree_map_only
-from ...graph.ops import attribute
+from ...compat.tensors import tree_leaves
 from ...judging.scoring import Score
 from ...observing.rounding import is_roundable
-from ..running.replica import Gate, in_float
-from ..running.segments import SizeRecorder, plan_segments, run_in_segments
-from ..running.simulation import Simulation
+from ...running.batches import Arguments
+from ...running.derivatives import DifferentiableRun
+from ..simulating.replica import Gate, in_float
+from ..simulating.segments import SizeRecorder, plan_segments, run_in_segments
+from ..simulating.simulation import Simulation
 
 _PROJECTIONS = 8  # a batch
 _MANY_BATCHES = 4  # From so many on, each gets half the projections: their errors average out.
@@ -193,29 +193,17 @@ class Estimates:
             self.replica.tick()
         return bool(outputs)
 
-    def _has_derivative(self, batch: Arguments) -> bool:
-        """Whether the model can be differentiated, as a pass on fake tensors shows for free.
-
-        It cannot if an op has no derivative, or if a write or a loop is in the way.
-        """
-        with fake_mode() as fake, torch.enable_grad():
-            t = torch.zeros((), requires_grad=True)
-            model = self.replica.model
-            attributes = model.graph.find_nodes(op="get_attr")
-            values = {x: tree_map_only(torch.Tensor, fake, attribute(x)) for x in attributes}
-            tap = t, lambda: None, torch.empty(0)  # with no error to note
-            self.replica.mode = lambda _, x: _Tap.apply(x, *tap) if is_roundable(x) else x
-            try:
-                results = Interpreter(model).run(
-                    *tree_map_only(torch.Tensor, fake, batch), initial_env=values
-                )
-                sums = [x.sum() for x in tree_leaves(results) if getattr(x, "requires_grad", False)]
-                torch.autograd.grad(sums, t)
-            except RuntimeError:
-                return False
-            finally:
-                self.replica.mode = in_float
-        return True
+    def _means_no_gradient(self, error: RuntimeError, batch: Arguments) -> bool:
+        """Whether a write, a subgraph or an op with no derivative can have caused the error."""
+        index = self.replica.prepared.index
+        if isinstance(error, torch.OutOfMemoryError):
+            return False
+        if isinstance(error, NotImplementedError) or index.storages:
+            return True
+        zero = torch.zeros((), requires_grad=True)
+        probe = DifferentiableRun(index.model, lambda _, x: x + zero if is_roundable(x) else x)
+        self.replica.run(batch, in_float, gradients=True, runner=probe.run)
+        return probe.has_cut
 
     def _run_batches(self) -> bool:
         has_gradient, replica = True, self.replica
@@ -224,7 +212,7 @@ class Estimates:
             try:
                 has_gradient = has_gradient and self._add_slopes(batch)
             except RuntimeError as error:
-                if not isinstance(error, NotImplementedError) and self._has_derivative(batch):
+                if not self._means_no_gradient(error, batch):
                     raise  # It is something else, such as a lack of memory.
                 has_gradient = False
             if not has_gradient:

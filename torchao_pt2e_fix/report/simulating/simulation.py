@@ -8,9 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 import torch
-from torch.fx import Node
 
-from ...calibrating.batches import Arguments
 from ...compat.observers import cache_qparams
 from ...converting import adjust_scales
 from ...graph.ops import name_of
@@ -21,12 +19,14 @@ from ...judging.signal import Signal
 from ...observing.records import recorded_backend
 from ...observing.rounding import Rounder, RowRounder, is_roundable
 from ...observing.statistics import Range, inner
+from ...running.batches import Arguments
 from ...sites import EdgeOrNode, op_of, tensor_of
 from ..grid import hull
 from .probing import Ranges
 from .replica import Gate, Mode, Replica, in_float
 
 _MOST_BYTES = 2**27  # of float results to keep
+_AXES_OF_A_ROW = {"linear": 1, "conv1d": 2, "conv2d": 3, "conv_transpose2d": 3}
 Plan: TypeAlias = dict[EdgeOrNode, Rounder]  # the sites that are quantized, and how
 
 
@@ -56,7 +56,6 @@ class Simulation:
         self.is_by_row = self.backend.quantizes_by_row and bool(self.rows())
         if self.is_by_row:
             self.everything |= self.rows()
-        self._weights: dict[tuple[Rounder, Node], torch.Tensor] = {}
         self._float_runs: dict[int, dict[str, Expected]] = {}  # by batch
 
     def __deepcopy__(self, memo: dict[int, object]) -> Simulation:
@@ -66,14 +65,14 @@ class Simulation:
         return type(None), ()  # A pickled report has the results, but no model and no batches.
 
     def rows(self) -> Plan:
-        """Return the plan for the linears' dynamic inputs, with one scale for each row."""
-        by_row = functools.cache(lambda x: RowRounder(x.observer, x.tensor, x.group))
-        return {
-            site: by_row(rounder)
-            for site, rounder in self.everything.items()
-            if getattr(inner(rounder.observer), "is_dynamic", False)
-            if name_of(op_of(site)) == "linear"
-        }
+        """Return the plan for dynamic inputs, with one scale for each row or image."""
+        by_row = functools.cache(lambda x, axes: RowRounder(x.observer, x.tensor, x.group, axes))
+        plan: Plan = {}
+        for site, rounder in self.everything.items():
+            axes = _AXES_OF_A_ROW.get(name_of(op_of(site)))
+            if axes and getattr(inner(rounder.observer), "is_dynamic", False):
+                plan[site] = by_row(rounder, axes)
+        return plan
 
     def only(self, groups: Iterable[int]) -> Plan:
         """Return the plan that quantizes these groups, and no others."""
@@ -84,14 +83,11 @@ class Simulation:
         is_steady = gate.is_constant and gate.call not in self.replica.floors
         if not is_steady or self.everything.get(gate.sites[0]) is not rounder:
             return rounder(value)
-        if (rounder, gate.tensor) not in self._weights:
-            fitted = self.replica.fitted.get(gate.call)
-            self._weights[rounder, gate.tensor] = fitted().to(value) if fitted else rounder(value)
-        return self._weights[rounder, gate.tensor]
+        return self.replica.quantizing.weight(gate.call, rounder, value)
 
     def forget_weights(self) -> None:
         """Free the quantized weights and the float outputs that are cached for later passes."""
-        self._weights.clear()
+        self.replica.quantizing.forget_weights()
         self._float_runs.clear()
 
     def _mode(self, plan: Plan) -> Mode:

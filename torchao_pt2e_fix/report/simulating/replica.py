@@ -6,21 +6,16 @@ The user's model is never run. The two share only the parameters that are not wr
 from __future__ import annotations
 
 import copy
-import functools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 
 import torch
 from torch.fx import GraphModule, Node
 
-from ...calibrating.batches import Arguments, Batches
 from ...calibrating.floors import Floors
-from ...calibrating.runs import SavedBuffers, StateRestorer, progress, random_state_restored
 from ...compat.flow import prepared_for_qat
 from ...compat.fx import copy_graph
 from ...compat.names import is_observer
-from ...compat.observers import as_converted
-from ...compat.tensors import tree_map_only
 from ...converting.trained_scales import keep_trained_scales
 from ...graph.collector import collector_paused
 from ...graph.constants import Constants
@@ -29,6 +24,11 @@ from ...judging.reference import Outputs, outputs_by_path
 from ...norms.modes import set_eval_in_place
 from ...observing.copying import copy_model
 from ...observing.records import recorded_flags
+from ...running.batches import Arguments, Batches
+from ...running.passes import Passes
+from ...running.quantizing import Quantizing
+from ...running.run import with_observers_replaced
+from ...running.state import SavedBuffers
 from ...sharing.layout import Flag
 from ...sites import EdgeOrNode, tensor_of
 from ..prepared_graph import PreparedGraph
@@ -54,17 +54,6 @@ class Gate(torch.nn.Module):
         return self.replica.mode(self, value)
 
 
-class BodyGate(torch.nn.Module):
-    """Takes the place of an observer in a loop body. A pass quantizes at all of these or none."""
-
-    def __init__(self, replica: Replica, observer: torch.nn.Module) -> None:
-        super().__init__()
-        self.replica, self.ops = replica, functools.cache(lambda: as_converted(observer, None))
-
-    def forward(self, value: torch.Tensor) -> torch.Tensor:
-        return self.ops()(value).to(value.dtype) if self.replica.rounds_bodies else value
-
-
 Mode = Callable[[Gate, torch.Tensor], torch.Tensor]  # what the gates do in one pass
 
 
@@ -72,7 +61,7 @@ def in_float(gate: Gate, value: torch.Tensor) -> torch.Tensor:
     return value
 
 
-class Replica:
+class Replica(Passes):
     """A private copy of a prepared model, with the batches to run it on.
 
     `prepared` describes a snapshot, so it stays true when the user's model is converted. `model` is
@@ -81,7 +70,7 @@ class Replica:
 
     @collector_paused()
     def __init__(self, prepared: GraphModule, inputs: Iterable[object], once: bool) -> None:
-        self.batches = Batches(prepared, inputs, once)
+        batches = Batches(prepared, inputs, once)
         self.obstacle: str | None = None  # why the observers cannot be simulated
         originals: dict[int, torch.nn.Module] = {}
 
@@ -108,12 +97,10 @@ class Replica:
         self.gates: dict[Node, Gate] = {}  # by the node of `model` that calls each
         self.mode: Mode = in_float
         self.rounds_bodies = False
-        self.fitted: dict[Node, Callable[[], torch.Tensor]] = {}  # weights, by observers' calls
-        self.tick: Callable[[], object] = lambda: None
+        self.quantizing = Quantizing()
         self.model = self._with_gates()
-        self.restorer = StateRestorer(self.prepared.index)
+        super().__init__(self.prepared.index, batches)
         self.float_state = self.restorer.save()  # the float model's, before the running batch
-        self.number = 0  # of the batch that is running
 
     def _with_gates(self) -> GraphModule:
         """Copy the snapshot's graph, with one gate for each observer and set of like readers."""
@@ -125,8 +112,7 @@ class Replica:
             if node.op in ("get_attr", "call_module") and node not in prepared.index.observer_at
         }
         for name, part in parts.items():
-            if isinstance(part, GraphModule):
-                parts[name] = copy_model(part, True, lambda observer, _: BodyGate(self, observer))
+            parts[name] = with_observers_replaced(part, self._in_a_body)
         before: dict[Node, Node] = {new: old for old, new in nodes.items()}
         any_site = {(tensor_of(s), id(o)): s for s, o in prepared.observers.items()}
         for node, observer in reversed(prepared.index.observer_at.items()):
@@ -154,19 +140,17 @@ class Replica:
         graphs = graphs_of(self.prepared.model)
         return {part for graph in graphs for part in graph.children() if is_observer(part)}
 
-    def each_batch(self, title: str, passes: int) -> Iterator[Arguments]:
-        """Yield each batch, and advance the float model's buffers after it.
+    def each_batch(self, title: str, passes: int = 1) -> Generator[Arguments, None, None]:
+        """Yield each batch, and advance the float model's buffers after it."""
+        self.float_state = self.restorer.save()
+        for batch in super().each_batch(title, passes):
+            yield batch
+            if self.float_state:
+                self.run(batch, in_float, state=self.float_state)
 
-        In the end the buffers are as at first. `passes` is for the progress bar.
-        """
-        total = passes * self.batches.count or None
-        with self.restorer.buffers_restored(), progress(title, total, "pass") as tick:
-            self.float_state = self.restorer.save()
-            for number, batch in enumerate(self.batches, start=1):
-                self.number, self.tick = number, tick
-                yield batch
-                if self.float_state:
-                    self.run(batch, in_float, state=self.float_state)
+    def _in_a_body(self, call: Node, value: torch.Tensor) -> torch.Tensor:
+        """Stand for an observer in a loop body. A pass quantizes at all of these or at none."""
+        return self.quantizing.activation(call, value) if self.rounds_bodies else value
 
     def before_a_write(self) -> set[Node]:
         """Return the nodes of `model` after which a write to an earlier tensor is still to come."""
@@ -182,20 +166,6 @@ class Replica:
             if still_open:
                 nodes.add(node)
         return nodes
-
-    def call(
-        self, model: Callable[..., object], batch: Arguments, own_random: bool = False
-    ) -> object:
-        """Call a model on copies of the batch's tensors.
-
-        All passes over a batch draw the same random numbers, but for those with their own.
-        """
-        arguments = tree_map_only(torch.Tensor, torch.clone, batch)
-        with self.batches.failure_explained(batch, self.number):
-            with random_state_restored(seed=2 * self.number + own_random):
-                result = model(*arguments)
-        self.tick()
-        return result
 
     @torch.inference_mode(False)
     def run(

@@ -133,6 +133,13 @@ class Batches:
             raise ValueError(f"{self.name} gave no batches; a generator may be used up. {_REMEDY}")
         self.count, self.samples = count, samples
 
+    def refuse_nans(self) -> None:
+        for number, batch in enumerate(self, start=1):
+            if any(isinstance(x, torch.Tensor) and x.isnan().any() for x in tree_leaves(batch)):
+                raise ValueError(
+                    f"Batch {number} of {self.name} holds a NaN. Leave it out, or fix it."
+                )
+
     @contextlib.contextmanager
     def failure_explained(self, arguments: Arguments, number: int) -> Iterator[None]:
         """Name the batch in any error of the block. One that does not fit gives a `ValueError`."""

@@ -1,39 +1,17 @@
-"""Run a prepared model node by node, and undo what that does to its buffers and its inputs."""
+"""Undo what a pass does to a model's buffers, to its inputs and to the random generators."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TypeAlias
 
 import torch
-from torch.fx import GraphModule, Interpreter, Node
 
-from ..compat.names import is_observer
 from ..compat.tensors import tree_map_only
 from ..graph import ops
 from ..graph.index import GraphIndex
 from .batches import Arguments
 
-AtObserver = Callable[[Node, torch.Tensor], torch.Tensor]
 SavedBuffers: TypeAlias = list[torch.Tensor]  # copies of the buffers that a model writes to
-
-
-class Run(Interpreter):
-    """Runs a prepared model node by node, and calls `at_observer` in the place of each observer.
-
-    That holds in loop bodies too. By default the observers are skipped, so the pass is in float.
-    """
-
-    def __init__(self, model: GraphModule, at_observer: AtObserver = lambda _, x: x) -> None:
-        super().__init__(model)
-        self.at_observer, self.extra_traceback = at_observer, False
-
-    def run_node(self, node: Node) -> object:
-        if node.op == "call_module" and is_observer(self.fetch_attr(str(node.target))):
-            return self.at_observer(node, self.env[node.all_input_nodes[0]])
-        result = super().run_node(node)
-        if isinstance(result, GraphModule) and any(map(is_observer, result.modules())):
-            return lambda *operands: Run(result, self.at_observer).run(*operands)
-        return result
 
 
 @contextlib.contextmanager
@@ -89,15 +67,3 @@ class StateRestorer:
             undo.callback(torch.set_rng_state, torch.get_rng_state())
             yield self.own_inputs(arguments)
             undo.pop_all()
-
-
-@contextlib.contextmanager
-def progress(title: str, total: int | None, unit: str) -> Iterator[Callable[[], object]]:
-    """Show a progress bar, and give the function that advances it. It needs tqdm and a terminal."""
-    try:
-        from tqdm.auto import tqdm
-    except ImportError:
-        yield lambda: None
-    else:
-        with tqdm(desc=title, total=total, unit=unit, leave=False, disable=None) as bar:
-            yield bar.update

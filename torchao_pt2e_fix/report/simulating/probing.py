@@ -10,7 +10,6 @@ from ...calibrating import Calibration
 from ...calibrating.feeder import clamp_to_finite
 from ...calibrating.floors import FloorFinder
 from ...calibrating.masks import is_drowned_by_a_mask
-from ...calibrating.runs import random_state_restored
 from ...graph.constants import independent_of_inputs
 from ...observing.statistics import (
     Range,
@@ -20,6 +19,7 @@ from ...observing.statistics import (
     levels_of,
     non_finite_in,
 )
+from ...running.state import random_state_restored
 from .replica import Gate, Replica
 
 
@@ -62,7 +62,7 @@ def _calibrate_if_new(replica: Replica) -> None:
     replica.was_uncalibrated = True
     with random_state_restored(seed=0):
         try:
-            Calibration(replica.prepared.model).run(replica.batches)
+            Calibration(replica.prepared.model, replica.batches).run()
         except Exception as error:  # An observer of any class may fail. A finding tells.
             replica.obstacle = f"the observers cannot be calibrated: {error!r}"
 
