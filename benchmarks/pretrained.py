@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import random
 import re
+import subprocess
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,9 +18,12 @@ from huggingface_hub import hf_hub_download
 from matplotlib.cbook import get_sample_data
 from PIL import Image
 from safetensors.torch import load_file
+from scipy.io import wavfile
+from scipy.signal import resample_poly
 from sklearn.datasets import load_sample_images
 from torch import Tensor, nn
 
+from harness.judges.sides import snr
 from harness.models.encoders import MINILM, Batch, cosine_to, sentence_encoder
 from harness.models.small import Net
 
@@ -27,6 +33,8 @@ from .sentences import REVIEWS
 Model = Callable[..., Tensor]
 Score = Callable[[Model], float]
 PIXELS = 96
+WHISPER = "openai/whisper-tiny"
+_PROMPT = 4  # tokens that tell Whisper its task
 # From timm's names to those of the same network in transformers.
 _TIMM_NAMES = [
     (r"^conv1", "resnet.embedder.embedder.convolution"),
@@ -124,15 +132,87 @@ def sentiment_classifier() -> Subject:
     return Subject(net, batches[:4], batches[4:8], batches[8:], partial(_closeness_to, net))
 
 
+@torch.no_grad()
+def _for_crops(body: Any) -> None:
+    """Resize a vision transformer's table of positions once, and not in every call."""
+    embeddings = body.embeddings
+    patches = (PIXELS // body.config.patch_size) ** 2
+    tokens = torch.zeros(1, patches + 1, body.config.hidden_size)
+    table = embeddings.interpolate_pos_encoding(tokens, PIXELS, PIXELS)
+    embeddings.position_embeddings = nn.Parameter(table)
+    embeddings.image_size = embeddings.patch_embeddings.image_size = (PIXELS, PIXELS)
+
+
+def vit() -> Subject:
+    load = transformers.AutoModelForImageClassification.from_pretrained
+    _for_crops((body := load("google/vit-base-patch16-224")).vit)
+    net, batches = Net(lambda m, x: m.body(x).logits, body=body).eval(), _crops(0, 16)
+    return Subject(net, batches[:4], batches[4:8], batches[8:], partial(_closeness_to, net))
+
+
+@torch.no_grad()
+def _decibels_to(net: nn.Module, batches: Sequence[Batch]) -> Score:
+    expected = torch.cat([net(*batch) for batch in batches])
+    return lambda model: snr(expected, torch.cat([model(*batch) for batch in batches]))
+
+
+def dinov2_layers(layers: int = 4) -> Subject:
+    """It gives the class token."""
+    body = transformers.AutoModel.from_pretrained("facebook/dinov2-small", num_hidden_layers=layers)
+    _for_crops(body)
+    net, batches = Net(lambda m, x: m.body(x).pooler_output, body=body).eval(), _crops(0, 12)
+    return Subject(net, batches[:4], batches[4:8], batches[8:], partial(_decibels_to, net))
+
+
+def _spoken(text: str) -> Any:
+    """Return the text as espeak-ng reads it, at Whisper's 16 kHz."""
+    file = subprocess.check_output(["espeak-ng", "--stdout", text])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # A piped file does not know its own length.
+        rate, samples = wavfile.read(io.BytesIO(file))
+    return resample_poly(samples / 2**15, 16000, rate)
+
+
+def whisper_encoder() -> Subject:
+    """It needs the program espeak-ng."""
+    features: Any = transformers.AutoFeatureExtractor.from_pretrained(WHISPER)
+    body = transformers.AutoModel.from_pretrained(WHISPER).encoder
+    net, batches = Net(lambda m, x: m.body(x).last_hidden_state, body=body).eval(), []
+    for text in REVIEWS[:12]:
+        sound = features(_spoken(text), sampling_rate=16000, return_tensors="pt")
+        batches.append((sound.input_features,))
+    return Subject(net, batches[:4], [], batches[4:], partial(_decibels_to, net))
+
+
+@torch.no_grad()
+def matching_tokens(subject: Subject, encoder: Model) -> int:
+    """Count the tokens that Whisper's float decoder still predicts with this encoder's results."""
+    whisper = transformers.WhisperForConditionalGeneration.from_pretrained(WHISPER).eval()
+    settings = {"language": "en", "max_new_tokens": 32, "return_dict_in_generate": True}
+    count = 0
+    for (sound,) in subject.unseen:
+        tokens = whisper.generate(sound, **settings).sequences[:, :-1]
+        expected, given = (
+            whisper(encoder_outputs=(x(sound),), decoder_input_ids=tokens).logits.argmax(-1)
+            for x in (subject.net, encoder)
+        )
+        count += int((expected == given)[:, _PROMPT - 1 :].sum())
+    return count
+
+
 def _negated_perplexity(text: Sequence[Batch], model: Model) -> float:
     losses = [nn.functional.cross_entropy(model(x)[0, :-1], x[0, 1:]) for (x,) in text]
     return -float(torch.stack(losses).mean().exp())
 
 
-def language_model(name: str) -> Subject:
+def language_model(name: str, as_loaded: bool = False) -> Subject:
     text = [(passage,) for passage in passages(name, 40)]
     return Subject(
-        logits_of(name), text[:4], text[8:24], text[24:], lambda x: partial(_negated_perplexity, x)
+        logits_of(name, as_loaded),
+        text[:4],
+        text[8:24],
+        text[24:],
+        lambda x: partial(_negated_perplexity, x),
     )
 
 

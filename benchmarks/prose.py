@@ -24,13 +24,14 @@ def _with_linears(model: torch.nn.Module) -> torch.nn.Module:
     return model
 
 
-def language_model(name: str, **settings: str) -> torch.nn.Module:
+def language_model(name: str, as_loaded: bool = False, **settings: str) -> torch.nn.Module:
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **settings)
-    return _with_linears(model).eval()
+    return (model if as_loaded else _with_linears(model)).eval()
 
 
-def logits_of(name: str) -> torch.nn.Module:
-    return Net(lambda m, x: m.lm(x, use_cache=False).logits, lm=language_model(name)).eval()
+def logits_of(name: str, as_loaded: bool = False) -> torch.nn.Module:
+    model = language_model(name, as_loaded)
+    return Net(lambda m, x: m.lm(x, use_cache=False).logits, lm=model).eval()
 
 
 def passages(name: str, count: int) -> list[torch.Tensor]:

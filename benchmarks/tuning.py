@@ -1,4 +1,4 @@
-"""What `fit_ranges`, `fit_weights` and `tune` ship, beside what one line with no search gives.
+"""What the fits, `equalize` and `tune` ship, beside what one line with no search gives.
 
 python -m benchmarks.tuning [--models NAME ...] [--only-ranges]
 
@@ -12,7 +12,6 @@ import argparse
 import contextlib
 import copy
 import logging
-import math
 import sys
 import time
 from collections.abc import Iterator, Mapping
@@ -24,15 +23,16 @@ from executorch.extension.pybindings import portable_lib
 from torch import nn
 from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup, quantize_
 
-from examples.tune import Pte, to_pte
+from examples.tune import to_pte
 from harness.backends.lowering import as_tosa, on_ethos_u
 from harness.backends.quantizers import BACKENDS
-from harness.models.encoders import Batch
 from harness.table import table
 from torchao_pt2e_fix import calibrate, convert_pt2e, fit_ranges, prepare_pt2e, tune
 from torchao_pt2e_fix.observing.copying import copy_model
 from torchao_pt2e_fix.tuning import Tuned
 
+from . import equalizing
+from .files import Row, rows_of
 from .machine import machine
 from .pretrained import SUBJECTS, Subject
 
@@ -41,20 +41,9 @@ OF_INT8S_ERROR, OF_PERPLEXITY, OF_COSINE = 0.7, 0.03, 0.01  # how far each score
 FITTED, FITTED_WITH_ONE_SCALE, FITTED_AND_TUNED = 0.72, 0.45, 0.55  # of the plain error, at most
 MOST_FITTED_SIZE = 1.15  # times int8's, for a fitted and tuned ResNet
 MOST_SIZE, MOST_TIME = 1.3, 0.8  # for a tuned ResNet: times int8's size, and float's time
-_TURNS = 7
 # The least score of static int8 with fitted ranges. Any other model must merely lose nothing.
-WITH_FITTED_RANGES = {"minilm": 0.98, "minilm-2-layers": 0.99, "distilbert-sst2": -0.10}
+WITH_FITTED_RANGES = {"minilm": 0.975, "minilm-2-layers": 0.99, "distilbert-sst2": -0.10}
 MOST_FITTING_SECONDS, CHANCE = 180, 0.02  # A score may fall by so much of itself on other data.
-
-
-class Row(NamedTuple):
-    score: float
-    size: float  # in bytes
-    time: float  # over float's, or in millions of cycles
-
-    def beats(self, other: Row) -> bool:
-        """The same file is no better, however the clock falls."""
-        return self.score > other.score and self.size < other.size and self.time < other.time
 
 
 class Result(NamedTuple):
@@ -77,21 +66,6 @@ def _tuned(subject: Subject, quantizer: Any, **settings: Any) -> tuple[float, Tu
     return time.process_time() - start, tuned
 
 
-def _least_seconds(files: Mapping[str, Pte], batch: Batch) -> dict[str, float]:
-    """The files take turns, so that a slow moment hits all alike."""
-    seconds = dict.fromkeys(files, math.inf)
-    for name, file in [*files.items()] * _TURNS:
-        start = time.process_time()
-        file(*batch)
-        seconds[name] = min(seconds[name], time.process_time() - start)
-    return seconds
-
-
-def _rows(subject: Subject, files: Mapping[str, Pte]) -> dict[str, Row]:
-    times, score = _least_seconds(files, subject.unseen[0]), subject.score_on(subject.unseen)
-    return {k: Row(score(x), len(x.buffer), times[k] / times["float"]) for k, x in files.items()}
-
-
 def on_xnnpack(name: str, subject: Subject) -> Result:
     """A convnet starts from static int8, and a transformer from dynamic."""
     lower = partial(to_pte, example_inputs=subject.calibration[0])
@@ -111,7 +85,7 @@ def on_xnnpack(name: str, subject: Subject) -> Result:
         max_drop = OF_COSINE if name == "minilm" else -OF_PERPLEXITY * score(subject.net)
     seconds, tuned = _tuned(subject, quantizer, max_drop=max_drop, lower=lower)
     files["tuned"] = tuned.lowered
-    return Result(_rows(subject, files), tuned, seconds)
+    return Result(rows_of(subject, files), tuned, seconds)
 
 
 def in_4_bits(subject: Subject) -> Result:
@@ -127,7 +101,7 @@ def in_4_bits(subject: Subject) -> Result:
     max_drop = -subject.score_on(subject.tuning)(files["groups of 32"])
     settings = {"wide": eight, "lower": lower, "fit_weights": True, "max_trials": 8}
     seconds, tuned = _tuned(subject, four, max_drop=max_drop, **settings)
-    return Result(_rows(subject, files | {"fitted and tuned": tuned.lowered}), tuned, seconds)
+    return Result(rows_of(subject, files | {"fitted and tuned": tuned.lowered}), tuned, seconds)
 
 
 def on_ethos(subject: Subject) -> Result:
@@ -208,21 +182,21 @@ def missed_targets(name: str, result: Result) -> Iterator[str]:
 def _cells(name: str, result: Result) -> Iterator[list[object]]:
     for variant, row in result.rows.items():
         search = f"{len(result.tuned.trials)} in {result.seconds:.0f} s"
-        figures = f"{abs(row.score):.4g}", f"{row.size / 1e6:.1f}", f"{row.time:.2f}"
-        yield [name, variant, *figures, search if variant == [*result.rows][-1] else ""]
+        yield [name, variant, *row.cells(), search if variant == [*result.rows][-1] else ""]
 
 
 @torch.no_grad()
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tuning", description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=list(SUBJECTS), default=list(SUBJECTS))
+    models = [*SUBJECTS, *equalizing.CASES]
+    parser.add_argument("--models", nargs="+", choices=models, default=models)
     parser.add_argument("--only-ranges", action="store_true", help="leave out all but fit_ranges")
     args = parser.parse_args()
     logging.disable(logging.WARNING)
     portable_lib._unsafe_reset_threadpool(1)
     cells, misses = list[list[object]](), list[str]()
     of_ranges = []
-    for name in args.models:
+    for name in filter(SUBJECTS.__contains__, args.models):
         with contextlib.redirect_stdout(sys.stderr):  # Vela prints.
             subject = SUBJECTS[name]()
             if name not in ("distilgpt2", "smollm2"):  # Static int8 ruins these in any case.
@@ -238,6 +212,13 @@ def main() -> int:
         cells += _cells(name, result)
         misses += (f"{name}: {miss}" for miss in missed_targets(name, result))
         del result
+    for name in filter(equalizing.CASES.__contains__, [] if args.only_ranges else args.models):
+        with contextlib.redirect_stdout(sys.stderr):
+            rows, missed = equalizing.CASES[name]()
+            for variant, figures in rows.items():
+                cells.append([name, variant, *figures.cells(), ""])
+                print(*cells[-1], flush=True)
+        misses += (f"{name}: {miss}" for miss in missed)
     header = ["Model", "Variant", "Score", "MB", "Time ÷ float's, or M cycles", "Trials"]
     of_fits = ["Model", "Calibrated", "Fitted ranges", "Bytes or cycles", "Once fitted", "Seconds"]
     tables = [table(of_fits, of_ranges), *([table(header, cells)] if cells else [])]

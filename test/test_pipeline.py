@@ -99,7 +99,7 @@ LAYERS = [
     ["tuning"],
     ["report"],
     ["api"],
-    ["fitting"],
+    ["fitting", "equalizing"],
     ["hosting", "judging"],
     ["pipeline"],
     ["prepare", "guarding"],
@@ -155,5 +155,14 @@ def test_the_core_loads_alone():
     assert PACKAGE / "prepare.py" in files, result.stderr
     folders = {file.relative_to(PACKAGE).parts[0] for file in files}
     assert folders.isdisjoint(
-        {"report", "tuning", "calibrating", "fitting", "judging", "running", "migrating"}
+        {
+            "report",
+            "tuning",
+            "calibrating",
+            "fitting",
+            "equalizing",
+            "judging",
+            "running",
+            "migrating",
+        }
     )

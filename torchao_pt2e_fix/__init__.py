@@ -22,6 +22,7 @@ from .problems import AnnotationError, AnnotationWarning
 # These are loaded on first use, so that `install()`, prepare and convert need none of them.
 _MODULE_OF = {
     "calibrate": "calibrating",
+    "equalize": "equalizing",
     "fit_ranges": "fitting.ranges",
     "MixedQuantizer": "mixing",
     "explain": "report",
@@ -29,6 +30,7 @@ _MODULE_OF = {
 }
 if TYPE_CHECKING:
     from .calibrating import calibrate
+    from .equalizing import equalize
     from .fitting.ranges import fit_ranges
     from .mixing import MixedQuantizer
     from .report import explain
@@ -54,6 +56,7 @@ __all__ = [
     "Options",
     "calibrate",
     "convert_pt2e",
+    "equalize",
     "explain",
     "fit_ranges",
     "install",

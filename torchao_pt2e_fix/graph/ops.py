@@ -50,6 +50,11 @@ _UNMARKED_MAYBE_VIEWS = {
     *("type_as", "einsum", "broadcast_tensors", "meshgrid", "sum_to_size", "conj_physical"),
     *("atleast_1d", "atleast_2d", "atleast_3d", "cartesian_prod", "to_dense"),
 }
+# What to call in the place of a view, if its operand may have got other strides.
+RESHAPE_FOR_VIEW: dict[Any, Any] = {
+    torch.ops.aten.view.default: torch.ops.aten.reshape.default,
+    torch.ops.aten.view_as.default: torch.ops.aten.reshape_as.default,
+}
 GUARDS = "_guards_fn"  # the submodule with which export checks the shapes of the inputs
 _READS_NO_VALUES = {"sym_size", "sym_numel", "sym_stride", "_assert_tensor_metadata"}
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)

@@ -24,6 +24,7 @@ NO_GAIN = 0.5  # dB. A remedy that gives the output no more than this is not wor
 _LEAST_SHARE = 0.02  # of the noise. What causes less is not listed first.
 
 MORE_DATA, FIT_RANGES, FIT_WEIGHTS = "calibrate on more data", "fit_ranges", "fit_weights"
+EQUALIZE = "equalize"
 FREE_STEPS = (MORE_DATA, FIT_RANGES, FIT_WEIGHTS)  # They change neither the graph nor its size.
 _TABLE = (
     "Most of the file is a table in float, {}. To quantize it, put torchao's EmbeddingQuantizer "
@@ -285,7 +286,12 @@ class Contents:
         steps = sorted(shares, key=lambda step: -shares[step])
         steps = [step for step in steps if are_worth_fixing([shares[step]])] or steps[:1]
         free = [step for step in steps if step in FREE_STEPS]
-        advice = [f"{' and '.join(free)}, at the same size"] if free else []
+        advice = []
+        if EQUALIZE in steps:  # It goes first, since all the rest must be done again after it.
+            steps.remove(EQUALIZE)
+            advice.append("equalize, before prepare")
+        if free:
+            advice.append(f"{' and '.join(free)}, at the same size")
         weights = share_of_weights(noise)
         if self.can_be_dynamic and are_worth_fixing([1 - weights]):
             advice.append("dynamic quantization (is_dynamic=True), at about the same size")

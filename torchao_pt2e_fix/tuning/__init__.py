@@ -12,6 +12,7 @@ records.py      what the user gets back
 """
 
 import contextlib
+import math
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -19,6 +20,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from ..compat.names import Quantizer
+from ..equalizing import equalized
 from ..options import Options, check_options
 from ..problems import Problem
 from ..running.batches import Batches
@@ -109,6 +111,15 @@ def _run(search: TrialSearch, evaluator: Evaluator, finals: Finals) -> str:
     return _NO_RECIPE
 
 
+def _better_of(plain: Evaluator, of_equalized: Evaluator) -> tuple[Evaluator, str]:
+    """Return the evaluator whose model scores higher with no recipe, and say what happened."""
+    before, after = plain.plain_score(), of_equalized.plain_score()
+    is_better = after > before or math.isnan(before)
+    verdict = "is kept" if is_better else "is dropped"
+    remark = f"equalize takes the score from {before:.6g} to {after:.6g}, and {verdict}."
+    return of_equalized if is_better else plain, remark
+
+
 def _failures(trials: Iterable[Trial]) -> str:
     errors = [trial.error for trial in trials if trial.error]
     return f"{len(errors)} failed, the first because {errors[0].rstrip('.')}." if errors else ""
@@ -136,6 +147,7 @@ def tune(
     fit_weights: bool = False,
     widen_io: bool = False,
     fit_ranges: bool = False,
+    equalize: bool = False,
 ) -> Tuned:
     """Find the cheapest set of ops to keep in float or to widen, so that a score meets a target.
 
@@ -159,6 +171,7 @@ def tune(
         fit_weights: Whether to fit the weights' integers to `batches`, once, before the search.
         widen_io: Whether `wide` may change the types of the model's inputs and outputs.
         fit_ranges: Whether to try `fit_ranges` first. Its ranges are kept if `score` rises.
+        equalize: Whether to try `equalize` before that. Its model is kept if `score` rises.
 
     Returns:
         A `Tuned`, with the converted `model`, its `recipe`, and whether it `reached` the target. If
@@ -186,16 +199,23 @@ def tune(
     if cost is not None:
         checks.check_function("cost", cost, "a number")
     check_options(options)
-    for name, flag in (("fit_weights", fit_weights), ("fit_ranges", fit_ranges)):
+    flags = {"fit_weights": fit_weights, "fit_ranges": fit_ranges, "equalize": equalize}
+    for name, flag in flags.items():
         if not isinstance(flag, bool):
             raise TypeError(f"{name} is True or False here. tune fits to its own batches.")
     calibration = Batches(exported, batches, once=False, name="batches")
     show = _show if progress else lambda line: None
     scorer = Scorer(score, exported, max_drop, calibration)
     show(f"the float model scores {scorer.float_score:.6g}")
-    evaluator = Evaluator(
-        exported, quantizer, wide, options, list(calibration), scorer, fit_weights, widen_io
-    )
+    settings = quantizer, wide, options, list(calibration), scorer, fit_weights, widen_io
+    evaluator = Evaluator(exported, *settings)
+    about_equalizing = ""
+    if equalize:
+        model, summary = equalized(exported, calibration)
+        for line in summary.lines():
+            show(line)
+        evaluator, about_equalizing = _better_of(evaluator, Evaluator(model, *settings))
+        show(about_equalizing)
     if about_ranges := evaluator.try_fitted_ranges() if fit_ranges else "":
         show(about_ranges)
     search = TrialSearch(evaluator.evaluate, scorer.float_score - max_drop, max_trials, show)
@@ -209,7 +229,8 @@ def tune(
         Problem("tune-stopped", f"{reason} The result is the best of those.").warn(UserWarning)
         stopped_by = error
     trial, model, lowered = finals.winner()
-    remarks = [reason, _failures(search.trials.values()), evaluator.remark, about_ranges]
+    remarks = [reason, _failures(search.trials.values()), evaluator.remark]
+    remarks += [about_equalizing, about_ranges]
     return Tuned(
         model=model,
         reached=finals.is_reached(trial),
@@ -223,5 +244,6 @@ def tune(
         error=stopped_by,
         lowered=lowered,
         measured_cost=trial.measured_cost,
+        equalized=evaluator.exported is not exported,
         fitted_ranges=bool(evaluator.ranges),
     )

@@ -98,6 +98,14 @@ class Evaluator:
                 dequantized = partial(weight.grid.dequantized, integers)
                 self.replica.quantizing.fitted |= dict.fromkeys(weight.calls, dequantized)
 
+    def plain_score(self) -> float:
+        """Score the model with no recipe, before the search. It has fitted weights if so asked."""
+        prepared = calibrate(self._prepared(()), self.batches)
+        fitted = fit(prepared, self.batches) if self.fit_weights else {}
+        model = convert_fitted(prepared, fitted, convert_pt2e)
+        forget_converted_models()
+        return self.scorer(allow_eval(model), describe_model(()))
+
     def try_fitted_ranges(self) -> str:
         """Fit the plain model's ranges, keep them if `score` rises, and say what happened."""
         prepared = calibrate(self._prepared(()), self.batches)

@@ -103,6 +103,7 @@ class Tuned:
     lowered: Any = None  # what `lower` made of `model`
     measured_cost: float | None = None  # what the user's `cost` gave for it
     fitted_ranges: bool = False  # whether `model` has the ranges of `fit_ranges`
+    equalized: bool = False  # whether `model` and `recipe` are of `equalize(exported, batches)`
 
     @property
     def all_wide(self) -> Trial | None:

@@ -29,12 +29,6 @@ aten = torch.ops.aten
 # storage, that would make the graph grow quadratically.
 _MOST_VIEWS = 8
 
-# A view's new parent may have other strides than its old one.
-_RESHAPE_FOR_VIEW: dict[object, object] = {
-    aten.view.default: aten.reshape.default,
-    aten.view_as.default: aten.reshape_as.default,
-}
-
 
 def _needs_rewriting(storage: Storage) -> bool:
     return not storage.is_state and bool(storage.late_reads or is_copy_by_strides(storage))
@@ -119,7 +113,7 @@ class _AliasSet:
             return self._pieces(self._parent(view)).read(span)
         parent = self.read(old_parent)
         args, kwargs = map_arg((op.args, op.kwargs), lambda x: parent if x is old_parent else x)
-        return self.emit(_RESHAPE_FOR_VIEW.get(op.target, op.target), *args, **kwargs)
+        return self.emit(ops.RESHAPE_FOR_VIEW.get(op.target, op.target), *args, **kwargs)
 
     def start(self) -> None:
         if self.value is None:

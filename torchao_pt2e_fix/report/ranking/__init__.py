@@ -9,13 +9,14 @@ import math
 from typing import NamedTuple
 
 from ...compat.flow import prepared_for_qat
+from ...equalizing import tensors_it_would_change
 from ...graph import ops
 from ...judging.scoring import Score, decibels
 from ...observing.records import has_fitted_ranges
 from ...observing.rounding import has_one_static_range
 from ...observing.statistics import calibrated_range, range_of_grid
-from ...sites import Edge, Site
-from ..records import FIT_RANGES, FIT_WEIGHTS, MORE_DATA, Group, Noise
+from ...sites import Edge, Site, tensor_of
+from ..records import EQUALIZE, FIT_RANGES, FIT_WEIGHTS, MORE_DATA, Group, Noise
 from ..simulating.simulation import Simulation
 from .first_order import BOTH, Estimates
 
@@ -171,9 +172,21 @@ def _next_step(simulation: Simulation, group: int, layer: Edge | None, cause: st
     return "tune, keep_float or widen"
 
 
+def _groups_in_a_stream(simulation: Simulation) -> set[int]:
+    """Return the groups with a static range on a tensor that `equalize` would rotate."""
+    static = {}
+    for site, rounder in simulation.everything.items():
+        is_activation = tensor_of(site) not in simulation.replica.constants
+        if is_activation and has_one_static_range(rounder.observer):
+            static[site] = rounder.group
+    names = tensors_it_would_change(simulation.prepared.model) if static else set()
+    return {group for site, group in static.items() if tensor_of(site).name in names}
+
+
 def noise_records(ranking: NoiseRanking, groups: list[Group]) -> list[Noise]:
     """Turn the ranking into the report's records."""
     simulation, shares, entries = ranking.simulation, ranking.shares(), []
+    in_a_stream = _groups_in_a_stream(simulation)
     for index in ranking.order():
         layer, cause = _layer_with_this_weight(simulation, index), ranking.estimates.cause(index)
         entry = Noise(
@@ -184,7 +197,9 @@ def noise_records(ranking: NoiseRanking, groups: list[Group]) -> list[Noise]:
             measured=index in ranking.measured,
             site=Site.of(layer) if layer else widest_site(simulation, groups[index]),
             is_weight=bool(layer),
-            next_step=_next_step(simulation, index, layer, cause),
+            next_step=EQUALIZE
+            if index in in_a_stream
+            else _next_step(simulation, index, layer, cause),
             range=simulation.range_of(index, simulation.sites[index]),
         )
         entries.append(entry)

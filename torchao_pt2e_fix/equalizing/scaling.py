@@ -1,0 +1,95 @@
+"""Scale down the largest channels between two linears, where only a product lies between them.
+
+    down(up(x) * gate)    becomes    (down * s)((up / s)(x) * gate)
+
+The product is linear in `up(x)`, so nothing changes in float. But one scale now serves all channels
+of the two tensors better, and the weights take up the difference (SmoothQuant, Xiao et al., 2023).
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ..graph import ops
+from ..graph.index import GraphIndex
+from ..running.batches import Batches
+from ..running.passes import Passes
+from ..running.run import Run
+from .editor import Editor, is_precise, readers_of, shape_of
+from .joining import has_constant_weights
+
+
+class Pair(NamedTuple):
+    up: Node
+    product: Node
+    down: Node
+
+
+def _is_linear(editor: Editor, node: Node) -> bool:
+    if ops.name_of(node) != "linear" or not is_precise(node):
+        return False
+    return has_constant_weights(editor, node) and len(shape_of(ops.arguments(node)["weight"])) == 2
+
+
+def _only_reader(editor: Editor, tensor: Node) -> Node | None:
+    """Return the one op that reads the tensor, behind any dropouts."""
+    while tensor not in editor.storage_of and len(readers := readers_of(tensor)) == 1:
+        if ops.name_of(readers[0]) not in ops.DROPOUTS:
+            return readers[0]
+        tensor = readers[0]
+    return None
+
+
+def find_pairs(editor: Editor) -> list[Pair]:
+    pairs: dict[Node, Pair] = {}
+    for up in editor.model.graph.nodes:
+        product = _only_reader(editor, up) if _is_linear(editor, up) else None
+        if product is None or ops.name_of(product) != "mul" or product.args[0] is product.args[1]:
+            continue
+        down = _only_reader(editor, product)
+        if down and _is_linear(editor, down) and shape_of(up)[-1] == shape_of(product)[-1]:
+            pairs.setdefault(product, Pair(up, product, down))
+    return list(pairs.values())
+
+
+class _PeakRecorder(Run):
+    """A float pass that keeps the largest finite magnitude in each channel of some tensors."""
+
+    def __init__(self, editor: Editor, tensors: list[Node]) -> None:
+        super().__init__(editor.model)
+        self.peaks = {x: torch.zeros(shape_of(x)[-1], dtype=torch.float64) for x in tensors}
+
+    def run_node(self, node: Node) -> object:
+        result = super().run_node(node)
+        if node in self.peaks and isinstance(result, Tensor) and result.numel():
+            rows = result.nan_to_num(0, 0, 0).abs().reshape(-1, result.shape[-1])
+            self.peaks[node] = self.peaks[node].maximum(rows.amax(0).cpu())
+        return result
+
+
+def _scaled(factors: Tensor, value: Tensor) -> Tensor:
+    return value * factors.to(value.device)
+
+
+def scale_channels(editor: Editor, batches: Batches) -> int:
+    """Divide each channel by the root of its peak over the median peak, and count the pairs.
+
+    No channel is made larger.
+    """
+    if not (pairs := find_pairs(editor)):
+        return 0
+    recorder = _PeakRecorder(editor, [pair.product for pair in pairs])
+    passes = Passes(GraphIndex(editor.model), batches)
+    passes.run_each("Measuring the channels", functools.partial(passes.call, recorder.run))
+    for up, product, down in pairs:
+        peaks = recorder.peaks[product]
+        factors = (peaks / peaks.median()).sqrt().nan_to_num(1, 1).clamp(min=1)
+        editor.change(
+            up, "weight", (product, "up"), functools.partial(_scaled, 1 / factors[:, None])
+        )
+        editor.change(up, "bias", (product, "up"), functools.partial(_scaled, 1 / factors))
+        editor.change(down, "weight", (product, "down"), functools.partial(_scaled, factors))
+    return len(pairs)
