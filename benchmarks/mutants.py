@@ -70,10 +70,12 @@ REWRITES = [
         "isinstance(qspec, QuantizationSpec)",
     ),
     (
-        r"FixedQParamsQuantizationSpec\)\):",
-        "FixedQParamsQuantizationSpec, DerivedQuantizationSpec)):",
+        r"(can_serve = .*FixedQParamsQuantizationSpec)",
+        r"\1, DerivedQuantizationSpec",
     ),
     (r"( +)return qspec\n", r"\1return qspecs[key]\n"),
+    (r"\[_find_root_edge_or_node\(key, shared_with_map\) for", "[shared_with_map[key] for"),
+    (r"= _qspec_to_adopt\(key, qspecs\)", "= _qspec_to_adopt(key, qspecs); break"),
     (r"if isinstance\(key, tuple\) and qspec ==", "if qspec =="),
 ]
 SECONDS = 30  # of CPU time, several times what the tests need. An endless loop counts as caught.
@@ -161,7 +163,8 @@ def _test_the_package(folder: Path, path: Path, source: str) -> int:
 
 
 def _test_the_patch(source: str) -> int:
-    exec(source, vars(sys.modules["torchao.quantization.pt2e.prepare"]))
+    exec(source, patched := vars(sys.modules["torchao.quantization.pt2e.prepare"]))
+    vars(sys.modules["torchao.quantization.pt2e.quantize_pt2e"])["prepare"] = patched["prepare"]
     added = sys.modules["upstream.added_tests"].TestQuantizePT2E
     case = type("Tests", (added, unittest.TestCase), {})
     tests = unittest.defaultTestLoader.loadTestsFromTestCase(case)

@@ -49,6 +49,7 @@ _GUARDS = _MATRIX + "an_export_with_guards_is_prepared_and_keeps_them"
 CASES = {
     "choose_layout": _RECORD + "a_state_opens_in_a_release_with_other_rules",
     "set_guards_aside": _GUARDS,
+    "write_out_joined_norms": "backends/test_equalize.py::test_each_joined_op_lowers[ethos-u]",
     "protect_writes": _WRITES + "a_write_that_the_quantizers_passes_would_lose_is_rewritten_first",
     "fold_norms_into_convs": _NORMS + "norms_that_stock_folds_wrongly",
     "fold_norms_into_linears": _NORMS + "where_stock_is_right_every_stage_is_stocks",

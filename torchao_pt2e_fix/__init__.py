@@ -48,7 +48,7 @@ else:
         return sorted({*globals(), *_MODULE_OF})
 
 
-__version__ = "0.7.0"
+__version__ = "0.8.0"
 __all__ = [
     "AnnotationError",
     "AnnotationWarning",

@@ -126,6 +126,12 @@ def set_guards_aside(call: Call) -> None:
             call.guards = SetAside(call.model, guards)
 
 
+def write_out_joined_norms(call: Call) -> None:
+    """Undo `equalize`'s joining of RMS norms, if the backend would leave those to the CPU."""
+    if call.backend and call.backend.lacks_rms_norm:
+        norms.write_out_joined_norms(call.model)
+
+
 def protect_writes(call: Call) -> None:
     """Rewrite the in-place writes that the quantizer's passes, or dead code removal, would lose."""
     call.writes.protect(call.model, call.quantizer, call.options, call.flags)
@@ -243,7 +249,7 @@ def announce_prepared(call: Call) -> None:
 
 
 # These steps run before the quantizer sees the model.
-START = (choose_layout, set_guards_aside, protect_writes, FIND_SCOPES)
+START = (choose_layout, set_guards_aside, write_out_joined_norms, protect_writes, FIND_SCOPES)
 # These take the place of torchao's inner `prepare`, once the model is annotated.
 OBSERVE = (
     hide_layout,

@@ -1,4 +1,4 @@
-"""The first change to torchao's prepare.py. `transplant.py` applies it by name.
+"""The change "ordering" to torchao's prepare.py. `transplant.py` applies it by name.
 
 A function that torchao lacks goes in whole. Of one that it has, only the body is used: torchao's
 signature stays, and so does its docstring unless there is one here. A body that ends in `...`

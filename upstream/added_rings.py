@@ -1,6 +1,6 @@
-"""The second change to torchao's prepare.py: an edge that shares with itself adopts a qspec.
+"""The change "rings" to torchao's prepare.py: an edge that shares with itself adopts a qspec.
 
-It does not need the first change. Its last function is applied to the qspecs as they are read.
+It does not need the others. Its last function is applied to the qspecs as they are read.
 """
 
 import warnings
@@ -18,15 +18,19 @@ from torchao.quantization.pt2e.quantizer import (
 def _qspec_to_adopt(
     edge: tuple[Node, Node], qspecs: dict[EdgeOrNode, QuantizationSpecBase]
 ) -> QuantizationSpecBase:
-    """The first qspec in graph order that is on the edge's operand or on its result"""
+    """The first static qspec in graph order on the edge's operand or on its result"""
     for key, qspec in qspecs.items():
         if (key[0] if isinstance(key, tuple) else key) in edge:
             seen = set()
             while isinstance(qspec, SharedQuantizationSpec) and qspec not in seen:
                 seen.add(qspec)
                 qspec = qspecs[qspec.edge_or_node]
-            if isinstance(qspec, (QuantizationSpec, FixedQParamsQuantizationSpec)):
-                warnings.warn(f"{edge} shares with itself, so it adopts from {key}")
+            can_serve = isinstance(qspec, (QuantizationSpec, FixedQParamsQuantizationSpec))
+            if can_serve and not qspec.is_dynamic:
+                warnings.warn(
+                    f"{edge} shares with itself, so it adopts the {qspec.dtype} qspec of {key}. "
+                    "To choose another, let the quantizer annotate a repeated operand once."
+                )
                 return qspec
     raise ValueError(f"{edge} shares with itself. Give it a qspec of its own.")
 

@@ -64,11 +64,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m upstream.pull_request", description=__doc__)
     parser.add_argument("checkout", type=Path)
     parser.add_argument("--ruff", help="the ruff to format with (default: this environment's)")
-    one = parser.add_mutually_exclusive_group()
-    one.add_argument("--change", choices=CHANGES, help="make only this one (default: all three)")
-    for flag, name in (("--without-rings", "ordering"), ("--only-rings", "rings")):
-        meaning = f"the same as --change {name}"
-        one.add_argument(flag, dest="change", action="store_const", const=name, help=meaning)
+    parser.add_argument("--change", choices=CHANGES, help="make only this one (default: all three)")
     args = parser.parse_args()
     changes = (args.change,) if args.change else CHANGES
     ruff = [args.ruff] if args.ruff else [sys.executable, "-m", "ruff"]

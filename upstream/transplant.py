@@ -11,7 +11,9 @@ REMOVED = ["_unwrap_shared_qspec"]
 TEST_CLASS = "TestQuantizePT2E"
 _RINGS, _READING = "_replace_self_references", "_get_edge_or_node_to_qspec"
 _INSERTING = "_insert_obs_or_fq"
-_FORGET_THE_COUNTER = '    model.meta.pop("_next_observer_number", None)\n'
+_DEVICE, _COUNTER = "model_device", "observer_numbers"
+_COUNTING_IMPORTS = "import itertools\nfrom collections.abc import Iterator\n"
+_DEVICE_TODO = re.compile(rf"^ *# TODO.*{_DEVICE}.*\n", re.M)  # The change does what it asks.
 # Each change in the order in which to submit them, with a function that it adds.
 _MARKS = {"ordering": "_get_ordering_map", "names": _INSERTING, "rings": _RINGS}
 CHANGES = tuple(_MARKS)
@@ -19,6 +21,7 @@ _GROUPING, _IMPLICIT = "_get_edge_or_node_to_group_id", "_union_input_edge_with"
 # These took the qspecs only to orient a union. They take the ordering map in their place.
 _REORIENTED = ("_union", "_update_shared_with")
 _NEW_IMPORTS = {  # of the tests. ruff sorts them in, and drops those that a change does not use.
+    "itertools": "import itertools\n",
     "mock": "from unittest import mock\n",
     "prepare": "from torchao.quantization.pt2e import prepare\n",
 }
@@ -164,22 +167,39 @@ def _with_rings(text: str) -> str:
     return prepare.edited()
 
 
+def _pass_the_counter(prepare: _Source) -> None:
+    """Make the counter where `prepare` finds the device, and pass it wherever that goes."""
+    for node in ast.walk(prepare.tree):
+        if isinstance(node, ast.arg) and node.arg == _DEVICE:
+            prepare.replace(node, f"{_COUNTER}: Iterator[int], {ast.unparse(node)}")
+        elif isinstance(node, ast.Assign) and ast.unparse(node.targets) == _DEVICE:
+            prepare.replace_lines(
+                node.lineno, node.lineno - 1, f"    {_COUNTER} = itertools.count()\n"
+            )
+        elif isinstance(node, ast.Call) and node.args:
+            last = ast.unparse(node.args[-1])
+            if last == _DEVICE:
+                prepare.replace(node.args[-1], f"{_COUNTER}, {_DEVICE}")
+            elif ast.unparse(node.func) == _INSERTING:
+                prepare.replace(node.args[-1], f"{last}, {_COUNTER}, {_DEVICE}")
+
+
 def _with_names(text: str) -> str:
     prepare, code = _Source(text, "prepare.py"), _Source.ours("added_names.py")
-    prepare.require({_INSERTING, *code.imported()})
+    prepare.require({_INSERTING, *code.imported()} - {"Iterator"})
+    if f"{_DEVICE} =" not in ast.unparse(prepare.defined()["prepare"]):
+        raise Refusal(f"Unknown layout: prepare finds no {_DEVICE}. Try v0.18.0.")
     imports = (x for x in prepare.tree.body if isinstance(x, ast.ImportFrom))
     statement = next(x for x in imports if _INSERTING in (alias.name for alias in x.names))
     statement.names = [alias for alias in statement.names if alias.name != _INSERTING]
     rest = f"{ast.unparse(statement)}\n" if statement.names else ""
-    prepare.replace_lines(statement.lineno, statement.end_lineno, rest)
+    prepare.replace_lines(statement.lineno, statement.end_lineno, _COUNTING_IMPORTS + rest)
     functions = prepare.defined().values()
     first = next(x.lineno for x in functions if any(_calls(x, _INSERTING)))
     ours = code.defined()[_INSERTING]
-    if not (last := next(_calls(prepare.defined()["prepare"], "GraphModule"), None)):
-        raise Refusal("Unknown layout: prepare makes no GraphModule. Try v0.18.0.")
-    prepare.replace_lines(last.lineno, last.lineno - 1, _FORGET_THE_COUNTER)
     prepare.replace_lines(first, first - 1, f"{code.lines(ours.lineno, ours.end_lineno)}\n\n")
-    return prepare.edited()
+    _pass_the_counter(prepare)
+    return _DEVICE_TODO.sub("", prepare.edited())
 
 
 def new_prepare(text: str, changes: Collection[str] = CHANGES) -> str:

@@ -68,6 +68,7 @@ class Oracle:
                 (rank, at, rings.index(ring))
                 for at, donor in enumerate(self.sites)
                 if specs.get(donor) and not isinstance(specs[donor], Derived)
+                if not getattr(specs[donor], "is_dynamic", False)
                 for ring in rings
                 for site in ring
                 for rank, fits in enumerate(

@@ -10,9 +10,10 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from torchao.quantization.pt2e import quantize_pt2e
 
 from harness.judges.fingerprint import describe
-from harness.judges.sides import our_prepare, pipeline, stock_prepare, warning_kinds
+from harness.judges.sides import our_prepare, stock_prepare, warning_kinds
 from harness.models.graphs import INT8
 from harness.models.random_graphs import random_graph
 from harness.processes import ROOT, commit_all, copy_torchao, python
@@ -36,7 +37,7 @@ import warnings
 import torch
 from torch.testing._internal.common_quantization import TestHelperModules
 from torchao.quantization.pt2e import observer
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e, prepare_qat_pt2e
 from torchao.quantization.pt2e.quantizer import DerivedQuantizationSpec
 from torchao.quantization.pt2e.quantizer import FixedQParamsQuantizationSpec
 from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, QuantizationSpec
@@ -89,10 +90,10 @@ def test_the_changes_can_be_made_one_after_the_other(checkout):
         assert result.stdout.count("**Test plan.**") == 1
         assert ("adopt" in (checkout / PREPARE).read_text()) == (change == "rings")
         commit_all(checkout)
-    assert "12 passed" in run_its_tests(checkout)
+    assert "19 passed" in run_its_tests(checkout)
 
 
-@pytest.mark.parametrize(("flag", "tests"), [("--only-rings", 2), ("--change=names", 1)])
+@pytest.mark.parametrize(("flag", "tests"), [("--change=rings", 4), ("--change=names", 2)])
 def test_the_later_changes_stand_alone(checkout, flag, tests):
     result = python("-m", "upstream.pull_request", checkout, flag)
     assert "**Ordering" not in result.stdout, result.stderr
@@ -121,12 +122,18 @@ MUTANTS = [
     ("qspec, made, is_qat", "qspec, made, False"),
     ("qspec, made, is_qat", "qspec, {}, is_qat"),
     ("return {key: made[key] for key in edge_or_node_to_qspec}", "return made"),
-    ("(QuantizationSpec, FixedQParamsQuantizationSpec)):", "QuantizationSpec):"),
-    ("(QuantizationSpec, FixedQParamsQuantizationSpec)):", "QuantizationSpecBase):"),
+    ("(QuantizationSpec, FixedQParamsQuantizationSpec))\n", "QuantizationSpec)\n"),
+    ("(QuantizationSpec, FixedQParamsQuantizationSpec))\n", "QuantizationSpecBase)\n"),
     ("if (key[0] if isinstance(key, tuple) else key) in edge:", "if True:"),
     ("qspec = qspecs[qspec.edge_or_node]", "pass"),
-    ('model.meta.get("_next_observer_number", 0)', "0"),
-    ("while hasattr(model, name :=", "while not (name :="),
+    ("while (parent :=", "if (parent :="),
+    ("[_find_root_edge_or_node(key, shared_with_map) for", "[shared_with_map[key] for"),
+    ("arg_to_user_edge,\n" + " " * 24 + "resolved", "arg_to_user_edge, edge_or_node_to_qspec"),
+    (" and not qspec.is_dynamic", ""),
+    ("= _qspec_to_adopt(key, qspecs)", "= _qspec_to_adopt(key, qspecs); break"),
+    ("number in observer_numbers", "number in itertools.count()"),
+    (" if not hasattr(model, name)", ""),
+    ("obs_or_fq.to(model_device)", "pass"),
 ]
 
 
@@ -135,7 +142,7 @@ def fails_its_tests(source, monkeypatch):
     module = types.ModuleType("changed_prepare")
     exec(source, vars(module))
     monkeypatch.setattr(added_tests, "prepare", module)
-    monkeypatch.setattr(added_tests, "prepare_pt2e", pipeline(module.prepare))
+    monkeypatch.setattr(quantize_pt2e, "prepare", module.prepare)
     case = type("Case", (added_tests.TestQuantizePT2E, unittest.TestCase), {})
     result = unittest.TestResult()
     result.failfast = True
@@ -154,7 +161,7 @@ def test_the_pull_request(checkout):
     result = python("-m", "upstream.pull_request", checkout)
     assert "> **Resolving.**" in result.stdout, result.stderr
     assert result.stdout.count("**Test plan.**") == 3
-    assert int(git(checkout, "diff", "--numstat", PREPARE).split()[0]) <= 135
+    assert int(git(checkout, "diff", "--numstat", PREPARE).split()[0]) <= 155
     text = (checkout / PREPARE).read_text()
     assert "_unwrap_shared_qspec" not in text
     assert "resolved_qspecs.get(edge_or_node)" in text
@@ -170,8 +177,9 @@ def test_the_pull_request(checkout):
     assert "11 failed, 1 passed" in run_its_tests(checkout)  # One pins what torchao gets right.
 
 
-def test_the_descriptions_example_fails_as_pasted_and_the_first_change_mends_it(checkout):
-    description = python("-m", "upstream.pull_request", checkout, "--without-rings").stdout
+@pytest.mark.parametrize("change", ["ordering", "rings"])
+def test_the_descriptions_example_fails_as_pasted_and_its_change_mends_it(checkout, change):
+    description = python("-m", "upstream.pull_request", checkout, "--change", change).stdout
     quoted = description.split("> ```python\n")[1].split("> ```")[0]
     example = "".join(line[2:] + "\n" for line in quoted.splitlines())
     with pytest.raises(RecursionError):

@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 import torch
+from torchao.quantization.pt2e import PlaceholderObserver
 from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e as stock_prepare_pt2e
 from torchao.quantization.pt2e.quantizer import QuantizationSpecBase
 
@@ -19,6 +20,7 @@ from harness.models.graphs import (
     annotate_all,
     annotate_sharing,
     aten,
+    built_by,
     derived,
 )
 from harness.models.small import Net
@@ -111,6 +113,21 @@ def test_what_a_ring_adopts(on_tensor, on_output, expected):
     assert observers[x, add].dtype == expected
     assert observers[x, add] is not observers.get(add)
     assert kinds == ["ring"]
+
+
+@pytest.mark.parametrize(("layout", "is_dynamic"), [(None, False), ("0.7", True)])
+def test_a_ring_beside_a_dynamic_layer_stays_static(layout, is_dynamic):
+    b = Builder()
+    x = b.input()
+    dynamic = dataclasses.replace(built_by(PlaceholderObserver), is_dynamic=True)
+    layer = annotate(b.call(aten.relu.default, x), {x: dynamic})
+    cat = b.call(aten.cat.default, [x, x])
+    annotate(cat, {x: Shared((x, cat))}, INT8)
+    as_it_is = ByFunction(lambda nodes: None)
+    with pytest.warns(AnnotationWarning, match="ring"):
+        model = prepare_pt2e(b.finish(layer, cat), as_it_is, options=Options(layout=layout))
+    assert model.get_submodule(cat.args[0][0].target).is_dynamic == is_dynamic
+    assert model.get_submodule(layer.args[0].target).is_dynamic
 
 
 @pytest.mark.parametrize("spec_comes_first", [False, True])

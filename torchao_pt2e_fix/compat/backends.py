@@ -30,6 +30,7 @@ class Backend(NamedTuple):
     fails_on_guards: bool = False  # Its passes raise on the node that checks the inputs' shapes.
     needs_integer_bias: bool = False  # It leaves a conv with a float bias out of its delegate.
     needs_channels_last: bool = False  # It leaves any other conv in float.
+    lacks_rms_norm: bool = False  # It delegates such a norm only if that is written out.
     supports_qat: bool = True
     supports_dynamic: bool = False
     has_16_bits: bool = False  # It has a config for 16-bit activations.
@@ -43,6 +44,7 @@ ARM = Backend(
     only_from_zero=True,
     fails_on_guards=True,
     needs_integer_bias=True,
+    lacks_rms_norm=True,
     has_16_bits=True,
 )
 CORTEX_M = Backend(

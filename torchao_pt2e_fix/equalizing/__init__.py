@@ -29,7 +29,7 @@ from ..running.batches import Batches
 from ..running.passes import Passes, progress
 from .editor import Editor
 from .joining import join_ops
-from .rotating import rotate
+from .rotating import ROTATED, rotate
 from .scaling import scale_channels
 from .streams import Stream, is_norm, stream_at
 from .summary import Summary
@@ -86,6 +86,8 @@ def equalized(exported: GraphModule, batches: Batches | None) -> tuple[GraphModu
     model = copy_model(exported, shares_weights=True)
     size = _bytes_of(model)
     editor = Editor(model)
+    for fetch in model.graph.find_nodes(op="get_attr"):
+        editor.erase_if_unused(fetch)  # Export leaves one name of a tied weight unread.
     summary = Summary(join_ops(editor))
     with progress("Rotating", None, "layer") as tick:
         for norm, stream in _streams(editor):
@@ -148,8 +150,7 @@ def equalize(exported: GraphModule, batches: Iterable[object] | None = None) -> 
 def tensors_it_would_change(prepared: GraphModule) -> set[str]:
     """Name the tensors of a prepared model that lie in a stream which `equalize` would rotate.
 
-    Those inside the ops that it would join count too. A stream whose norms have no gain has
-    probably been rotated already.
+    Those inside the ops that it would join count too.
     """
     if not any(ops.name_of(x) in ("layer_norm", "rms_norm", "rsqrt") for x in prepared.graph.nodes):
         return set()
@@ -162,7 +163,7 @@ def tensors_it_would_change(prepared: GraphModule) -> set[str]:
     join_ops(editor)
     names = set()
     for _, stream in _streams(editor):
-        if not stream.obstacle and any(ops.arguments(x)["weight"] for x in stream.norms):
+        if not stream.obstacle and not any(ROTATED in norm.meta for norm in stream.norms):
             names |= {tensor.name for tensor in (*stream.axes, *stream.normed)}
     joined = before - {node.name for node in model.graph.nodes}
     return names | joined if names else names

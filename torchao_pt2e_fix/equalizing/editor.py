@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
-from torch.fx.node import Argument
 
 from ..compat.fx import is_erased
-from ..compat.tensors import is_fake, run_on_fakes, set_value
+from ..compat.tensors import is_fake
 from ..graph import ops
 from ..graph.constants import Constants, is_pure
-from ..graph.editing import Attributes, add_op_as_stock
+from ..graph.editing import Attributes, add_op_like
 from ..graph.storages import find_storages
 
 aten = torch.ops.aten
@@ -71,7 +70,7 @@ class Editor:
         for view, reshape in ops.RESHAPE_FOR_VIEW.items():
             for node in self.model.graph.find_nodes(op="call_function", target=view):
                 with node.graph.inserting_before(node):
-                    self.replace(node, self.add(node, reshape, *node.args))
+                    self.replace(node, add_op_like(node, reshape, *node.args))
 
     def is_constant(self, node: Node | None) -> bool:
         return node in self._constants
@@ -98,13 +97,6 @@ class Editor:
     def is_written_later(self, node: Node) -> bool:
         storage = self.storage_of.get(node)
         return storage is not None and (storage.matters or node < storage.writes[-1][1])
-
-    def add(self, origin: Node, target: Any, *args: Argument, **kwargs: Argument) -> Node:
-        """Add a call where the graph is inserting, with the module path and line of `origin`."""
-        node = add_op_as_stock(origin, target.overloadpacket.__name__, target, args, None)
-        node.kwargs = kwargs
-        set_value(node, run_on_fakes(node))
-        return node
 
     def _fetch(self, name: str, before: Node) -> Node:
         with before.graph.inserting_before(before):

@@ -18,6 +18,8 @@ from torch.fx import Node
 
 from ..compat.fx import is_erased
 from ..graph import ops
+from ..graph.editing import add_op_like
+from ..norms.joined import JOINED
 from .editor import Editor, dtype_of, is_precise, readers_of, shape_of
 
 aten = torch.ops.aten
@@ -92,7 +94,9 @@ def _join_gelu(editor: Editor, tanh: Node) -> bool:
         found = _polynomial(editor, result, {x: {(1, 0): 1}, tanh: {(0, 1): 1}})
         if _equals(found, _GELU) and dtype_of(result) == dtype_of(x):
             with result.graph.inserting_before(result):
-                editor.replace(result, editor.add(result, aten.gelu.default, x, approximate="tanh"))
+                editor.replace(
+                    result, add_op_like(result, aten.gelu.default, x, approximate="tanh")
+                )
             return True
     return False
 
@@ -154,6 +158,19 @@ def _vector_times(editor: Editor, tensor: Node) -> tuple[Node, Node] | None:
     return (vector, product) if fits and vector is not tensor else None
 
 
+def _replace_with_rms_norm(editor: Editor, result: Node, x: Node, eps: float) -> None:
+    like = x.meta["val"]
+    if scaled := _vector_times(editor, result):
+        gain, result = scaled
+    else:  # Samsung's quantizer fails on a norm with no gain.
+        ones = torch.ones(like.shape[-1], dtype=like.dtype, device=like.device)
+        gain = editor.store("norm_weight", ones, before=result)
+    with result.graph.inserting_before(result):
+        norm = add_op_like(result, aten.rms_norm.default, x, [like.shape[-1]], gain, eps)
+    norm.meta[JOINED] = True
+    editor.replace(result, norm)
+
+
 def _join_rms_norm(editor: Editor, root: Node) -> bool:
     if not (found := _mean_square_of(editor, root)):
         return False
@@ -167,12 +184,7 @@ def _join_rms_norm(editor: Editor, root: Node) -> bool:
         else:
             is_norm = _calls(result, "div") and operands == [x, root] and not result.kwargs
         if is_norm:
-            gain = None
-            if scaled := _vector_times(editor, result):
-                gain, result = scaled
-            with result.graph.inserting_before(result):
-                norm = editor.add(result, aten.rms_norm.default, x, [shape_of(x)[-1]], gain, eps)
-            editor.replace(result, norm)
+            _replace_with_rms_norm(editor, result, x, eps)
             return True
     return False
 
@@ -185,7 +197,7 @@ def _join_addmm(editor: Editor, addmm: Node) -> bool:
         return False
     transposed = editor.changed(weight, addmm, "transposed", lambda value: value.T)
     with addmm.graph.inserting_before(addmm):
-        editor.replace(addmm, editor.add(addmm, aten.linear.default, x, transposed, bias))
+        editor.replace(addmm, add_op_like(addmm, aten.linear.default, x, transposed, bias))
     return True
 
 

@@ -18,11 +18,14 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..graph import ops
+from ..graph.editing import add_op_like
 from .commuting import Channels
 from .editor import Editor
 from .streams import Sinks, Stream, changes_layout
 
 aten = torch.ops.aten
+
+ROTATED = "torchao_pt2e_fix_rotated"  # in the metadata of a norm whose stream is rotated
 
 
 def _hartley(size: int) -> Tensor:
@@ -71,8 +74,11 @@ class _Rotator:
         for norm, sinks in stream.norms.items():
             given = ops.arguments(norm)
             self._read(sinks, given["weight"], given.get("bias"))
-            for name in given.keys() & {"weight", "bias"}:
-                self.editor.set_argument(norm, name, None)
+            # The gain stays as ones, since Samsung's quantizer fails on a norm that has none.
+            self.editor.change(norm, "weight", "ones", torch.ones_like)
+            if given.get("bias") is not None:
+                self.editor.set_argument(norm, "bias", None)
+            norm.meta[ROTATED] = True
         self._write()
         if has_new_layout:
             self.editor.let_views_copy()
@@ -140,10 +146,10 @@ class _Rotator:
         with tensor.graph.inserting_before(first):
             result = tensor
             if axis != -1:
-                result = editor.add(origin, aten.transpose.int, result, axis, -1)
-            result = editor.add(origin, aten.linear.default, result, *constants)
+                result = add_op_like(origin, aten.transpose.int, result, axis, -1)
+            result = add_op_like(origin, aten.linear.default, result, *constants)
             if axis != -1:
-                result = editor.add(origin, aten.transpose.int, result, axis, -1)
+                result = add_op_like(origin, aten.transpose.int, result, axis, -1)
         for reader in readers:
             reader.replace_input_with(tensor, result)
 

@@ -22,7 +22,8 @@ class Summary:
         if stream.obstacle:
             self.left[stream.obstacle].append(describe(norm))
             return
-        sentence = f"Rotated a stream of {stream.width} channels with {len(stream.norms)} norms"
+        norms = "one norm" if len(stream.norms) == 1 else f"{len(stream.norms)} norms"
+        sentence = f"Rotated a stream of {stream.width} channels with {norms}"
         if borders := stream.borders:
             names = ", ".join(tensor.name for tensor, _ in borders)
             sentence += f". A linear at {names} adds {added_work(stream):.1%} to its layers' work"
@@ -36,9 +37,10 @@ class Summary:
         lines += self.rotated
         if self.scaled:
             lines.append(f"Scaled the channels between {self.scaled} pairs of linears.")
-        lines.append(
-            f"The weights grow by {self.added_bytes:,} bytes." if lines else "Nothing changed."
-        )
+        if lines:
+            lines.append(f"The weights' size changes by {self.added_bytes:+,} bytes.")
+        else:
+            lines.append("Nothing changed.")
         for obstacle, places in self.left.items():
             more = f" and {len(places) - 1} more" if places[1:] else ""
             lines.append(f"Left the stream at {places[0]}{more}, because {obstacle}.")

@@ -46,6 +46,14 @@ def add_op_as_stock(
     return node
 
 
+def add_op_like(origin: Node, target: Any, *args: Argument, **kwargs: Argument) -> Node:
+    """Add a call where the graph is inserting, with the module path and line of `origin`."""
+    node = add_op_as_stock(origin, target.overloadpacket.__name__, target, args, None)
+    node.kwargs = kwargs
+    set_value(node, run_on_fakes(node))
+    return node
+
+
 def with_ancestors(nodes: Iterable[Node]) -> set[Node]:
     """`nodes`, and all that they are computed from."""
     found = set(nodes)

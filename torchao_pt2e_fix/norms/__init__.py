@@ -14,4 +14,5 @@ right the result is stock's, down to the names, but every norm keeps its own eps
 from .fold_qat import fold_fused_norms  # noqa: F401
 from .folding import fold_norms  # noqa: F401
 from .fuse_qat import fuse_norms  # noqa: F401
+from .joined import write_out_joined_norms  # noqa: F401
 from .modes import set_dropout_modes, set_norm_modes  # noqa: F401

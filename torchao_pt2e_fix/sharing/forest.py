@@ -1,7 +1,8 @@
 """The ordering map, the root search and the union.
 
-Every pointer in the forest goes to a lower ordinal, so it has no cycle, and a tree's root is its
-first site whatever the order of the unions. A search costs O(log n), amortized.
+Every pointer in the forest goes to a lower ordinal, so a tree's root is its first site whatever
+the order of the unions. That changes no group: it is `resolution.py` that ends stock's recursion.
+A search costs O(log n), amortized.
 
 >>> import torch
 >>> x, clone, eq, _ = torch.fx.symbolic_trace(lambda x: x.clone() == x).graph.nodes
@@ -56,8 +57,7 @@ def union(
     early, late = find_root(a, shared_with_map), find_root(b, shared_with_map)
     if early is late:
         return False
-    # Stock chooses the direction by which site asked, and so can close a cycle. An ordinal that
-    # always falls along the pointers cannot.
+    # Either direction gives the same groups. This one makes the root the group's earliest site.
     if ordering[early] > ordering[late]:
         early, late = late, early
     shared_with_map[late] = early

@@ -35,6 +35,7 @@ class Flag(str, enum.Enum):
     SETTLED_BUFFERS = "settled-buffers"  # Counters are set aside, and constraints applied.
     ADJUSTED_SCALES = "adjusted-scales"  # Convert may use another scale than the observer's.
     FOLDED_BIASES = "folded-biases"  # Convert quantizes the bias that QAT's folding makes.
+    STATIC_RINGS = "static-rings"  # A ring adopts no dynamic spec.
 
 
 Flags: TypeAlias = frozenset[Flag]

@@ -85,11 +85,20 @@ class _Adoption:
 
     It is the first of: the spec of the earliest other site on one of their tensors, the output
     spec of one of their ops, the fallback, and the graph's usual spec for activations. It is never
-    a derived spec. With none of these, the ring stays in float.
+    a derived or a dynamic spec, which suit only the op that they were made for. With none of these,
+    the ring stays in float.
     """
 
-    def __init__(self, resolution: Resolution, rings: dict[EdgeOrNode, list[EdgeOrNode]]) -> None:
-        self.resolution, self.members, self.rings = resolution, rings, list(rings)
+    def __init__(
+        self,
+        resolution: Resolution,
+        rings: dict[EdgeOrNode, list[EdgeOrNode]],
+        adopts_dynamic: bool,
+    ) -> None:
+        self.resolution = resolution
+        self.members = rings
+        self.rings = list(rings)
+        self.adopts_dynamic = adopts_dynamic
         self.site_at = list(resolution.ordering)
         self.rings_on: dict[Node, set[int]] = defaultdict(set)
         self.rings_at: dict[EdgeOrNode, set[int]] = defaultdict(set)
@@ -114,6 +123,8 @@ class _Adoption:
         """Offer the site's spec to the rings on its tensor, and to those at its op."""
         spec, ordinal = self.resolution.specs[site], self.resolution.ordering[site]
         if spec is None or isinstance(spec, SharedQuantizationSpec | DerivedQuantizationSpec):
+            return
+        if getattr(spec, "is_dynamic", False) and not self.adopts_dynamic:
             return
         tensor = tensor_of(site)
         if tensor not in self.earliest or ordinal < self.earliest[tensor]:
@@ -158,10 +169,11 @@ class _Adoption:
         return max(specs, key=lambda spec: counts[fields_key(spec)], default=None)
 
 
-def resolve(written: SpecBySite, fallback: Spec = None) -> Resolution:
+def resolve(written: SpecBySite, fallback: Spec = None, adopts_dynamic: bool = False) -> Resolution:
     """Replace each shared spec by the spec that it leads to.
 
-    `fallback` is for a ring that has no spec nearby to adopt.
+    `fallback` is for a ring that has no spec nearby to adopt. `adopts_dynamic` gives the rule of
+    the layouts before 0.8.
     """
     shared = {
         site: spec.edge_or_node
@@ -177,5 +189,5 @@ def resolve(written: SpecBySite, fallback: Spec = None) -> Resolution:
         else:
             resolution.specs[site] = written[end]
     if rings:
-        _Adoption(resolution, rings).run(fallback)
+        _Adoption(resolution, rings, adopts_dynamic).run(fallback)
     return resolution

@@ -3,6 +3,8 @@
 Expected: the loading model gives the saved one's outputs, or the load fails.
 Actual:   "All keys matched successfully", and the outputs differ.
 At fault: `convert_pt2e`, which writes per-tensor scales into the graph and not into the state.
+
+torchao may see this as a request for a feature, since `torch.export.save` does keep the scales.
 """
 
 import torch

@@ -1,8 +1,10 @@
-"""A write to a slice is lost if the slice or its tensor is quantized.
+"""A write to a slice is lost if the quantizer annotates the result of the slice op.
 
 Expected: the first two columns of the output are 1.
 Actual:   the write lands on a dequantized copy, and the output keeps the linear's values.
 At fault: `prepare`, in pt2e/prepare.py, which puts observers between a tensor and a write to it.
+
+The quantizer here is a toy. This does not show which shipped quantizers annotate a slice so.
 """
 
 import torch
