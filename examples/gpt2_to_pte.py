@@ -23,7 +23,7 @@ SEEN = [
     "The train to the coast leaves at nine, and it stops twice before it reaches the harbour.",
     "In 1998, two students wrote a program that could sort a million names in a second.",
 ]
-PROMPT = "The best way to learn a language is"
+PROMPT = "Once upon a time, there was a"
 
 
 def with_cache(model: transformers.PreTrainedModel) -> torch.nn.Module:

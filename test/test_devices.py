@@ -1,5 +1,7 @@
 """Each feature once on each device. Without a GPU, only the CPU's half runs."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -17,14 +19,19 @@ from harness.models.graphs import (
     built_by,
     every_op,
 )
+from harness.models.random_streams import WIDTH, Block, WrittenOutNorm, with_random_norms
 from harness.models.small import Net
 from torchao_pt2e_fix import (
     AnnotationError,
     MixedQuantizer,
     Options,
     calibrate,
+    convert_pt2e,
+    equalize,
     explain,
+    fit_ranges,
     prepare_pt2e,
+    tune,
 )
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -120,6 +127,35 @@ def test_dropout_is_no_noise_and_the_report_draws_none_of_the_users_numbers(x):
     torch.manual_seed(1)
     assert explain(model, inputs=[x]).sqnr > 30
     assert torch.equal(torch.rand_like(x), expected)
+
+
+def test_equalize(x):
+    x = torch.randn(8, WIDTH, device=x.device)
+    parts = {"first": Block(nn.LayerNorm(WIDTH)), "second": Block(WrittenOutNorm(WIDTH))}
+    net = with_random_norms(Net(lambda m, x: (h := x + m.first(x)) + m.second(h), **parts))
+    model = equalize(export(net.to(x.device), x), [x.cpu()])
+    assert not torch.equal(model.second.down.weight, net.second.down.weight)
+    assert snr(net(x), model(x)) > 90
+
+
+def test_both_fits_and_tune(x):
+    net = convnet(x).eval()
+    model = calibrate(prepare_pt2e(export(net, x), convs()), [x * 30])
+    before = snr(net(x), OURS.convert(copy.deepcopy(model))(x))
+    fitted = convert_pt2e(fit_ranges(model, [x]), fit_weights=[x])
+    assert snr(net(x), fitted(x)) > before + 6
+    settings = {"score": lambda m: -float((m(x) - net(x)).norm()), "max_drop": 10}
+    assert tune(export(net, x), convs(), [x], progress=False, **settings).reached
+
+
+def test_a_state_from_the_cpu_loads(x):
+    def converted(net, x):
+        return OURS.convert(calibrate(prepare_pt2e(export(net, x), convs()), [x]))
+
+    net = convnet(x).eval()
+    saved, model = converted(copy.deepcopy(net).cpu(), x.cpu()), converted(net, x / 100)
+    model.load_state_dict(saved.state_dict())
+    assert snr(saved(x.cpu()), model(x).cpu()) > 40
 
 
 @pytest.fixture(params=["meta", pytest.param("cuda", marks=needs_gpu)])

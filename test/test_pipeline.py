@@ -166,3 +166,12 @@ def test_the_core_loads_alone():
             "migrating",
         }
     )
+
+
+def test_the_log_names_the_steps_that_changed_the_graph(caplog):
+    x = torch.randn(2, 4, 4, 4)
+    net = torch.nn.Sequential(torch.nn.Conv2d(4, 4, 1), torch.nn.BatchNorm2d(4)).eval()
+    with caplog.at_level("DEBUG", logger="torchao_pt2e_fix"):
+        fix.prepare_pt2e(export(net, x), every_op(INT8))
+    messages = [text for name, _, text in caplog.record_tuples if name == "torchao_pt2e_fix"]
+    assert [text.split()[0] for text in messages] == ["fold_norms_into_convs", "insert_observers"]

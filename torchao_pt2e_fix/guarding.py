@@ -47,7 +47,8 @@ def _keep_settings(old: Node, new: str, user: Node) -> None:
 def _move_eps_into_variance(fused: Fused, attributes: Attributes) -> None:
     """Add the norm's extra eps to its variance, since stock's fold assumes the default eps."""
     settings = ops.arguments(fused.norm)
-    variance, eps = settings["running_var"], settings["eps"]
+    variance = settings["running_var"]
+    eps = settings["eps"]
     if eps != STOCK_EPS and variance.op == "get_attr":
         shifted = attribute(variance) + (eps - STOCK_EPS)
         own = attributes.add(f"{variance.target}_shifted", shifted, fused.padded_variance)
@@ -120,7 +121,7 @@ def guard_against_stocks_convert(model: GraphModule, has_writes: bool) -> None:
             "torchao's convert_pt2e would run this write while it converts. Use "
             "torchao_pt2e_fix.convert_pt2e, or call torchao_pt2e_fix.install()."
         )
-        Problem.at("stock-convert", message, *(x.writes[0][1] for x in storages)).warn()
+        Problem.at("stock-convert", message, *(x.first_write for x in storages)).warn()
 
 
 def drop_guard_against_stocks_convert(model: GraphModule) -> None:

@@ -44,7 +44,8 @@ Metadata: TypeAlias = dict[Node, dict[str, object]]
 def with_their_tensors(ops: set[Node], edges: Iterable[Edge]) -> set[Node]:
     """Extend the widened ops to the tensors that only they read, and to the output."""
     # An input has the width of its readers, and the model's output that of what it returns.
-    readers, returned = defaultdict(set), defaultdict(set)
+    readers = defaultdict(set)
+    returned = defaultdict(set)
     for tensor, user in edges:
         if not tensor.all_input_nodes and tensor.op != "call_function":
             readers[tensor].add(user)
@@ -106,7 +107,9 @@ class MixedQuantizer(Quantizer):
 
     def __init__(self, narrow: Quantizer, wide: Quantizer, *, widen: Sequence[str]) -> None:
         super().__init__()
-        self.narrow, self.wide, self.widen = narrow, wide, as_patterns("widen", widen)
+        self.narrow = narrow
+        self.wide = wide
+        self.widen = as_patterns("widen", widen)
         self._bodies = weakref.WeakSet[torch.nn.Module]()  # of the last model, which has matched
         self._is_body = False
         self._layout: Layout | None = None
@@ -118,7 +121,8 @@ class MixedQuantizer(Quantizer):
         return self.narrow.transform_for_annotation(model)
 
     def annotate(self, model: GraphModule) -> GraphModule:
-        names, patterns = OpIndex(model), [x for x in self.widen if x != NARROW_IO]
+        names = OpIndex(model)
+        patterns = [x for x in self.widen if x != NARROW_IO]
         if not self._is_body:
             names.require("widen", patterns)
             self._bodies = weakref.WeakSet(x for x in model.modules() if x is not model)

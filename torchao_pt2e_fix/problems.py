@@ -100,8 +100,10 @@ def warn_of(problems: Iterable[Problem]) -> None:
 
 def _caller_level() -> int:
     """The `stacklevel` of the first frame outside this package, torch and torchao."""
-    frame, level = inspect.currentframe(), 0
+    frame = inspect.currentframe()
+    level = 0
     inside = (__package__, "torch", "torchao", "contextlib")
     while frame and frame.f_globals.get("__name__", "").split(".")[0] in inside:
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level = level + 1
     return level

@@ -31,7 +31,8 @@ class _CallCounter(Watcher):
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    undo, counter = ExitStack(), _CallCounter()
+    undo = ExitStack()
+    counter = _CallCounter()
     config.add_cleanup(undo.close)
     if not is_installed():
         install()

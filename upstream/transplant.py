@@ -172,7 +172,7 @@ def _pass_the_counter(prepare: _Source) -> None:
     for node in ast.walk(prepare.tree):
         if isinstance(node, ast.arg) and node.arg == _DEVICE:
             prepare.replace(node, f"{_COUNTER}: Iterator[int], {ast.unparse(node)}")
-        elif isinstance(node, ast.Assign) and ast.unparse(node.targets) == _DEVICE:
+        elif isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == _DEVICE:
             prepare.replace_lines(
                 node.lineno, node.lineno - 1, f"    {_COUNTER} = itertools.count()\n"
             )

@@ -64,6 +64,18 @@ def test_a_huge_channel_no_longer_sets_the_scale(norm):
     assert decibels(net, equalize(export(net, x)), x) > decibels(net, export(net, x), x) + 6
 
 
+def test_batches_flatten_a_token_with_several_huge_channels():
+    net, x = pre_norm()
+    net.embed.bias[:8] = 150
+    peaks = []
+    for batches in (None, [x]):
+        embed = equalize(export(net, x), batches).embed
+        peaks.append(nn.functional.linear(x, embed.weight, embed.bias).abs().max())
+    flat = net.embed.bias.norm() / WIDTH**0.5
+    assert peaks[0] > 2 * flat
+    assert peaks[1] < 1.15 * flat
+
+
 def test_batches_scale_a_huge_channel_between_two_linears():
     net, x = Block(nn.Identity(), 8), torch.randn(64, 8)
     net.up.weight[0] *= 200

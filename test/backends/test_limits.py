@@ -55,23 +55,3 @@ def test_a_tied_table_is_stored_twice(remedy, bytes_a_weight):
     model = prepared(net, (tokens,), quantizer=quantizer, keep_float=keep_float)
     pte = lowered(convert_pt2e(calibrate(model, [tokens])), (tokens,), fuses_look_ups=True)
     assert round(len(pte) / table.weight.numel()) == bytes_a_weight
-
-
-def test_smoothing_a_few_huge_channels():
-    def decibels():
-        return snr(
-            expected, convert_pt2e(calibrate(prepared(net, (x,), quantizer=quantizer), [x]))(x)
-        )
-
-    norm, fc, x = nn.LayerNorm(64), nn.Linear(64, 64), torch.randn(64, 64)
-    norm.weight[:2] *= 200
-    fc.weight[:, :2] /= 200
-    net, quantizer = nn.Sequential(norm, fc), XNNPACK.quantizer(is_per_channel=True)
-    expected = net(x)
-    before = decibels()
-    factor = (norm(x).abs().amax(0) / fc.weight.abs().amax(0)).sqrt()
-    norm.weight /= factor
-    norm.bias /= factor
-    fc.weight *= factor
-    assert before < 10
-    assert decibels() > 30

@@ -111,7 +111,7 @@ def test_dynamic_shapes_and_guards_survive():
     model = equalize(exported)
     assert_same(net, model, (torch.randn(2, 7, WIDTH),))
     for each in (exported, model):
-        with pytest.raises((AssertionError, RuntimeError), match="20"):
+        with pytest.raises((AssertionError, RuntimeError), match=r"<= 20\b"):
             each(torch.randn(2, 21, WIDTH))
 
 
@@ -168,3 +168,11 @@ def test_the_rotation_is_orthogonal_and_keeps_the_ones(width):
     matrix = rotating.rotation(width)
     torch.testing.assert_close(matrix @ matrix.T, torch.eye(width).double())
     torch.testing.assert_close(matrix.sum(0), torch.ones(width).double())
+
+
+@pytest.mark.parametrize("row", [[0, 0, 0], [5, 5, 5], [1, -1, 1, -1], [9, 0, 0, 0, 7], [0, 1]])
+def test_flattening_any_row_keeps_that(row):
+    row = torch.tensor(row).double()
+    matrix = rotating.flattening(rotating.rotation(len(row)), row)
+    torch.testing.assert_close(matrix @ matrix.T, torch.eye(len(row)).double())
+    torch.testing.assert_close(matrix.sum(0), torch.ones(len(row)).double())

@@ -40,10 +40,16 @@ def test_the_minilm_example(output_of, tmp_path):
     assert float(re.search(r"([\d.]+) at worst", output)[1]) > 0.995
 
 
+def test_the_gpt2_example(output_of, tmp_path):
+    output = output_of("gpt2_to_pte.py", tmp_path / "gpt2.pte")
+    assert (tmp_path / "gpt2.pte").stat().st_size < 250e6
+    assert int(re.search(r"(\d+)% of its tokens", output)[1]) >= 85
+
+
 def test_the_example_that_tunes(output_of):
     output = output_of("tune.py")
     assert "Reached: " in output
-    assert "On other digits: 9" in output
+    assert float(re.search(r"On other digits: ([\d.]+)%", output)[1]) > 90
 
 
 @pytest.mark.parametrize("backend", ["ethos_u", "cortex_m", "cadence"])

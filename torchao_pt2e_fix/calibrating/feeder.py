@@ -87,11 +87,11 @@ class ObserverFeeder:
         calls = Counter(self.observers.values())
         # An observer of another class may change its neighbours, as Qualcomm's for cat does.
         are_plain = all(map(behaves_as_torchaos, calls))
-        self.once = {
-            node
-            for node in self.constant
-            if _observing_once_is_enough(x := self.observers[node], are_plain and calls[x] == 1)
-        }
+        self.once: set[Node] = set()
+        for node in self.constant:
+            observer = self.observers[node]
+            if _observing_once_is_enough(observer, are_plain and calls[observer] == 1):
+                self.once.add(node)
         self.results: dict[Node, torch.Tensor] = {}  # of the calls that run only once
         self.known_finite: set[Node] = set()
         self.lowest: dict[Node, float] = {}  # that each call has got, since its first floor

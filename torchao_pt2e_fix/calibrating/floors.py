@@ -52,15 +52,20 @@ def lowest_needed(
     tried = least_depth
     while True:
         # If the data decide how deep it must be, it gets one more step, to spare for other data.
-        depth = tried * (1 if tried == least_depth else _DEEPER) + rounding_margin((low, high))
-        # There are four cases. Nothing lies below the floor, so none is needed. Or some entries lie
-        # too near to be a mask, and are kept. Or the floor is sound. Or it must go deeper.
-        if not max(least, limit) < low - depth:
-            return None, (min(low, least) if least > -math.inf else low, high)
-        if (near := lowest_not_apart(value, (low, high), 2 * depth)) < low:
-            low, tried = near, least_depth
+        with_spare = tried if tried == least_depth else tried * _DEEPER
+        depth = with_spare + rounding_margin((low, high))
+        floor = low - depth
+        has_entries_below = max(least, limit) < floor
+        if not has_entries_below:  # No floor is needed, and all finite entries are kept.
+            if least > -math.inf:
+                low = min(low, least)
+            return None, (low, high)
+        lowest_near = lowest_not_apart(value, (low, high), 2 * depth)
+        if lowest_near < low:  # Those entries lie too near to be a mask. Keep them, and restart.
+            low = lowest_near
+            tried = least_depth
         elif is_sound(low - tried):
-            return low - depth, (low, high)
+            return floor, (low, high)
         else:
             tried *= _DEEPER
 
@@ -69,7 +74,9 @@ class _ClippingTest:
     """One softmax on one batch, and what clipping would do to it."""
 
     def __init__(self, region: Region, operands: Operands) -> None:
-        self.region, self.operands, self.axis = region, operands, region.softmax.axis
+        self.region = region
+        self.operands = operands
+        self.axis = region.softmax.axis
         self.given = operands[region.softmax.readers[0]]
         self.operand: torch.Tensor = self.given[region.softmax.operand]
 
@@ -106,14 +113,16 @@ class _ClippingTest:
         changed: dict[Node, torch.Tensor] = {}
         for step in self.region.steps:
             given = self.operands[step]
-            if step not in floors and changed.keys().isdisjoint(given):
+            is_affected = step in floors or not changed.keys().isdisjoint(given)
+            if not is_affected:
                 continue
             values = {x: changed.get(x, value) for x, value in given.items()}
-            if step in self.region.gains:
+            if step in self.region.gains:  # It calls an observer.
                 (value,) = values.values()
                 changed[step] = value.clamp(min=floors[step]) if step in floors else value
             else:
-                values |= {x: values[x].clone() for x in ops.written_operands(step)}
+                for written in ops.written_operands(step):  # The next test needs it unchanged.
+                    values[written] = values[written].clone()
                 changed[step] = run_op(step, values)
         return changed.get(self.region.softmax.operand, self.operand)
 
@@ -142,17 +151,22 @@ class _ClippingTest:
         low, high = map(float, self._scores.nan_to_num(0, 0, 0).aminmax())
         step = (max(high, 0) - min(low, 0)) / levels
         best, second = rows.topk(2).values.unbind(-1)
-        return step > self.depth and bool(((best < high - step) & (best - second < step)).all())
+        lies_below_the_top = best < high - step
+        has_two_best_in_a_step = best - second < step
+        return step > self.depth and bool((lies_below_the_top & has_two_best_in_a_step).all())
 
 
 class FloorFinder:
     """Finds the floors for each batch. It remembers what each observer had to keep before."""
 
     def __init__(self, index: GraphIndex, restorer: StateRestorer) -> None:
-        self.index, self.restorer = index, restorer
+        self.index = index
+        self.restorer = restorer
         self.regions = {x.softmax.readers[0]: x for x in find_regions(index)}
         self.candidates = {node for region in self.regions.values() for node in region.gains}
-        self.last_region = {x: at for at, r in self.regions.items() for x in (*r.steps, at)}
+        self.last_region: dict[Node, Node] = {}  # the last softmax that needs each op's operands
+        for softmax, region in self.regions.items():
+            self.last_region |= dict.fromkeys([*region.steps, softmax], softmax)
         self.written = {x for storage in index.storages for x in storage.tensors}
         self.kept: dict[Node, Range] = dict.fromkeys(self.candidates, (0.0, 0.0))
 
@@ -179,8 +193,10 @@ class FloorFinder:
             depth = test.depth / gain
             floor, self.kept[node] = lowest_needed(value, self.kept[node], depth, margin, is_sound)
             if floor is not None:
-                floors[node], finest = floor, max(finest, levels)
-        return floors if len(floors) < 2 or test.is_sound(floors, finest) else {}
+                floors[node] = floor
+                finest = max(finest, levels)
+        are_sound_together = len(floors) < 2 or test.is_sound(floors, finest)
+        return floors if are_sound_together else {}
 
 
 class _FloorPass(Run):
@@ -196,18 +212,23 @@ class _FloorPass(Run):
         is_written = self.finder.index.tensor(node) in self.finder.written
         return self.env[node].clone() if is_written else self.env[node]
 
+    def _decide_at(self, softmax: Node, region: Region) -> None:
+        test = _ClippingTest(region, self.operands)
+        floors = self.finder.decide(test) if test.operand.numel() else {}
+        for call in region.gains:
+            # A softmax that allows no floor gives -inf, which no later one can raise.
+            floor = floors.get(call, -math.inf)
+            self.floors[call] = min(floor, self.floors.get(call, math.inf))
+        if test.operand.is_floating_point() and not is_finite(test.operand):
+            # A row of nothing but -inf would give the later layers a NaN.
+            self.env[region.softmax.operand] = test.clipped(floors)
+        for step in (*region.steps, softmax):
+            if self.finder.last_region[step] is softmax:
+                del self.operands[step]
+
     def run_node(self, node: Node) -> object:
         if node in self.finder.last_region:
             self.operands[node] = {x: self._value_before_writes(x) for x in node.all_input_nodes}
         if region := self.finder.regions.get(node):
-            test = _ClippingTest(region, self.operands)
-            floors = self.finder.decide(test) if test.operand.numel() else {}
-            for x in region.gains:
-                self.floors[x] = min(self.floors.get(x, math.inf), floors.get(x, -math.inf))
-            if test.operand.is_floating_point() and not is_finite(test.operand):
-                # A row of nothing but -inf would give the later layers a NaN.
-                self.env[region.softmax.operand] = test.clipped(floors)
-            for step in (*region.steps, node):
-                if self.finder.last_region[step] is node:
-                    del self.operands[step]
+            self._decide_at(node, region)
         return super().run_node(node)

@@ -57,6 +57,7 @@ def lowest_unmasked(value: torch.Tensor) -> float:
 
 def is_drowned_by_a_mask(value: torch.Tensor, levels: int) -> bool:
     """Whether a mask widens the range so much that all other entries are quantized to zero."""
-    least, kept = value.min(), value[value >= lowest_unmasked(value.float())]
+    least = value.min()
+    kept = value[value >= lowest_unmasked(value.float())]
     is_repeated = (value == least).sum() > 1
     return bool(is_repeated and kept.min() < kept.max() and kept.abs().max() * levels < -least)

@@ -33,7 +33,9 @@ class _NonFiniteTracer(Run):
         clamps: bool,
     ) -> None:
         super().__init__(index.model, self._at_observer)
-        self.observers, self.floors, self.clamps = observers, floors, clamps
+        self.observers = observers
+        self.floors = floors
+        self.clamps = clamps
         self.non_finite: set[Node] = set()
         # For each call of an observer that gets such a tensor.
         self.is_tolerated: dict[Node, bool] = {}

@@ -44,7 +44,8 @@ class Region:
 
 class _RegionFinder:
     def __init__(self, index: GraphIndex, softmaxes: list[Softmax]) -> None:
-        self.index, self.constants = index, Constants(index.model, index.storages)
+        self.index = index
+        self.constants = Constants(index.model, index.storages)
         lasting_writes = {op for x in index.storages if x.matters for _, op in x.writes}
         taken_by = defaultdict(set)
         for softmax in softmaxes:

@@ -40,7 +40,8 @@ class Softmax(NamedTuple):
         if not self.is_attention:
             return 0
         given: Any = map_arg(ops.arguments(self.result), operands.__getitem__)
-        query, key = given["query"].float(), given["key"].float()
+        query = given["query"].float()
+        key = given["key"].float()
         if given.get("enable_gqa"):
             key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
         return query @ key.mT * (given["scale"] or query.shape[-1] ** -0.5)
@@ -114,7 +115,8 @@ class _Matcher:
         total, result = found
         if (axis := _only_axis(total)) is None:
             return None
-        readers, shifted = [exp] if plain else [exp, result], self._operand(exp)
+        readers = [exp] if plain else [exp, result]
+        shifted = self._operand(exp)
         has_no_others = self._only_readers(shifted, *map(ops.name_of, readers))
         if has_no_others and (peak := self._peak_of(shifted)):
             readers = [peak, shifted]

@@ -74,7 +74,8 @@ BACKENDS = {x.quantizer: x for x in (ARM, CORTEX_M, CADENCE, XNNPACK, X86, QUALC
 def backend_of(quantizer: object) -> Backend | None:
     """Find the backend of a quantizer, or of one that it holds, as a `MixedQuantizer` does."""
     # They are told apart by identity, because any two of Cadence's compare equal.
-    found, seen = [quantizer], {id(quantizer)}
+    found = [quantizer]
+    seen = {id(quantizer)}
     for each in found:
         for kind in type(each).mro():
             if kind.__name__ in BACKENDS:

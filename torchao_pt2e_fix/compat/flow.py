@@ -158,11 +158,12 @@ def prepares_bodies_of(loop: str) -> bool:
 def loop_bodies(model: GraphModule) -> list[str]:
     """The names of the subgraphs that the installed `prepare_pt2e` goes on to prepare."""
     position = {op: at for op, at in (("scan", 0), ("while_loop", 1)) if prepares_bodies_of(op)}
-    return [
-        str(node.args[position[name]].target)
-        for node in model.graph.nodes
-        if (name := higher_order_name(node)) in position
-    ]
+    bodies = []
+    for node in model.graph.nodes:
+        name = higher_order_name(node)
+        if name in position:
+            bodies.append(str(node.args[position[name]].target))
+    return bodies
 
 
 def mark_prepared(model: GraphModule, scopes: dict[str, tuple[str, type]], is_qat: bool) -> None:

@@ -6,7 +6,8 @@ from importlib import metadata
 
 import torch
 
-OLDEST, NEWEST = (0, 13), (0, 18)
+OLDEST = (0, 13)
+NEWEST = (0, 18)
 # The torchao that goes with each torch.
 _TORCHAO_FOR = {
     (2, 8): "0.13.0",

@@ -11,8 +11,10 @@ from torch.fx.passes.shape_prop import _extract_tensor_metadata
 from torch.utils import _pytree
 
 Op: TypeAlias = torch._ops.OpOverload
-tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
-tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+tree_leaves = _pytree.tree_leaves
+tree_map_only = _pytree.tree_map_only
+tree_flatten = _pytree.tree_flatten
+tree_unflatten = _pytree.tree_unflatten
 
 
 def leaves_by_path(tree: object) -> dict[str, object]:

@@ -135,7 +135,8 @@ class _NoiseModel:
         self.layers = {reader for _, reader in own if reader}
         self.other_readers = Counter(x for x, reader in own if not reader)
         observers = {x for each in self.layers for x in (each.input, each.weight)}
-        self.steps, self.peaks = ({x: read(x) for x in observers} for read in (_step, _peak))
+        self.steps = {x: _step(x) for x in observers}
+        self.peaks = {x: _peak(x) for x in observers}
         # The mean square of each layer's sum by channel, and that of its whole result.
         self.sums = {
             x: x.terms() * (_peak(x.input) * _peak(x.weight) / 3) ** 2 for x in self.layers
@@ -197,7 +198,8 @@ def _raised(observer: Module, factor: Tensor) -> tuple[Tensor, Tensor]:
 def _make_room(layer: _Layer, model: _NoiseModel, widest: Bounds) -> None:
     # `excess` is how far each overflowing bias lies beyond its share of the range. The product of
     # the two scales must grow by `1 + excess / allowed`.
-    size, allowed = layer.clamped_bias().abs(), layer.most() * _ROOM
+    size = layer.clamped_bias().abs()
+    allowed = layer.most() * _ROOM
     excess = (size - allowed).clamp(min=0).where(layer.overflows() & size.isfinite(), 0)
     best = min(_ways_to_split(layer, 1 + excess / allowed, widest), key=model.noise, default={})
     # Take the cheapest split only if it adds less noise than cutting off the excess would.
@@ -212,16 +214,19 @@ def _find_layers(model: GraphModule) -> list[_Layer]:
     if not any(isinstance(x, pt2e.DerivedObserverOrFakeQuantize) for x in model.children()):
         return []
     index = GraphIndex(model)
-    changing = [s for s in index.storages if any(op.target != BATCH_NORM for _, op in s.writes)]
-    constants, layers = Constants(model, changing), []
+    changing = [x for x in index.storages if not x.is_written_only_by(BATCH_NORM)]
+    constants = Constants(model, changing)
+    layers = []
     fused = {x.conv: x for x in find_fused(model)}
     for call, observer in index.observer_at.items():
         node = next((x for x in call.users if ops.arguments(x).get("bias") is call), None)
         if node is None or not isinstance(observer, pt2e.DerivedObserverOrFakeQuantize):
             continue
-        result, bias = node, None
+        result = node
+        bias = None
         if node in fused and (found := fused[node]).bias is not None:
-            fold, result = Fold(Pair(node, found.norm), found.weight, found.bias), found.norm
+            fold = Fold(Pair(node, found.norm), found.weight, found.bias)
+            result = found.norm
             if all(x in constants for x in (fold.weight, fold.bias, *fold.pair.norm_tensors)):
                 bias = fold.compute(constants)[1]
         elif index.tensor(call) in constants:
@@ -236,9 +241,11 @@ def make_room_for_biases(model: GraphModule, may_raise_scales: bool) -> list[Pro
     layers = _find_layers(model)
     if not (overflowing := [layer for layer in layers if layer.overflows().any()]):
         return []
-    index, problems = layers[0].index, []
+    index = layers[0].index
+    problems = []
     plain = {layer.node: layer for layer in layers if layer.has_plain_scales}
-    readers, widest = defaultdict[Module, list[_Layer | None]](list), widest_ranges(index)
+    readers = defaultdict[Module, list[_Layer | None]](list)
+    widest = widest_ranges(index)
     for call, observer in index.observer_at.items():
         readers[observer] += map(plain.get, filter(ops.reads_values, call.users))
     for layer in overflowing:

@@ -35,7 +35,8 @@ def widest_ranges(index: GraphIndex) -> dict[torch.nn.Module, Bounds]:
     """For each observer behind a fused clip, return the bounds that its range must stay within."""
     widest: dict[torch.nn.Module, Bounds] = {}
     for clip, observer in _fused_clips(index):
-        (low, high), (least, most) = clip_bounds(clip) or ANY, widest.get(observer, ANY)
+        (low, high) = clip_bounds(clip) or ANY
+        (least, most) = widest.get(observer, ANY)
         widest[observer] = max(low, least), min(high, most)
     return widest
 

@@ -44,7 +44,9 @@ def _bias_observer(of_input: torch.nn.Module, of_weight: torch.nn.Module) -> tor
 
 def _add_bias(fused: Fused, observer: torch.nn.Module, attributes: Attributes) -> None:
     """Add the nodes that `fuse_qat.py` would have made for a bias of zeros."""
-    conv, norm, graph = fused.conv, fused.norm, fused.conv.graph
+    conv = fused.conv
+    norm = fused.norm
+    graph = fused.conv.graph
     variance = ops.attribute(fused.padded_variance.all_input_nodes[0])
     value = torch.nn.Parameter(torch.zeros_like(variance))
     bias = attributes.add(f"{conv.name}_folded_bias", value, before=conv)
@@ -63,7 +65,8 @@ def observe_folded_biases(model: GraphModule) -> None:
     """Give an observed bias to each fused conv that has none, if its operands are quantized."""
     if not (without_bias := [fused for fused in find_fused(model) if fused.bias is None]):
         return
-    observer_at, attributes = GraphIndex(model).observer_at, Attributes(model)
+    observer_at = GraphIndex(model).observer_at
+    attributes = Attributes(model)
     for fused in without_bias:
         sources = [observer_at.get(operand) for operand in fused.conv.all_input_nodes]
         static = [x for x in sources if x is not None and not inner(x).is_dynamic]

@@ -86,7 +86,8 @@ def keep_trained_scales(model: GraphModule) -> list[Problem]:
     """Keep each fake quantize's trained scale, and return the tensors for which that fails."""
     if not any(isinstance(module, pt2e.FakeQuantize) for module in model.children()):
         return []
-    index, problems = GraphIndex(model), []
+    index = GraphIndex(model)
+    problems = []
     first_calls = {module: node for node, module in reversed(index.observer_at.items())}
     for module, node in first_calls.items():
         if _has_trained_scale(module) and not _keep_trained_scale(module):

@@ -5,6 +5,7 @@
     commuting.py      which ops a stream runs through
     rotating.py       folds a rotation into the stream's layers
     scaling.py     3. with batches, scales the channels between two linears
+    measuring.py      what the batches show to steps 2 and 3
     editor.py      how all three change constants and ops
 
 Only what is known to be exact is rewritten. Everything else is a border, or is left.
@@ -29,8 +30,9 @@ from ..running.batches import Batches
 from ..running.passes import Passes, progress
 from .editor import Editor
 from .joining import join_ops
+from .measuring import measure
 from .rotating import ROTATED, rotate
-from .scaling import scale_channels
+from .scaling import find_pairs, scale_channels
 from .streams import Stream, is_norm, stream_at
 from .summary import Summary
 
@@ -89,13 +91,20 @@ def equalized(exported: GraphModule, batches: Batches | None) -> tuple[GraphModu
     for fetch in model.graph.find_nodes(op="get_attr"):
         editor.erase_if_unused(fetch)  # Export leaves one name of a tied weight unread.
     summary = Summary(join_ops(editor))
+    longest_rows = {}  # of each norm's input
+    if batches:
+        inputs = {x: x.all_input_nodes[0] for x in model.graph.nodes if is_norm(editor, x)}
+        pairs = find_pairs(editor)
+        extremes = measure(model, [*inputs.values(), *(x.product for x in pairs)], batches)
+        longest_rows = {norm: extremes.longest_rows[x] for norm, x in inputs.items()}
+        scale_channels(editor, pairs, extremes.peaks)
+        summary.scaled = len(pairs)
     with progress("Rotating", None, "layer") as tick:
         for norm, stream in _streams(editor):
             summary.note(stream, norm)
             if not stream.obstacle:
-                rotate(editor, stream, tick)
-    if batches:
-        summary.scaled = scale_channels(editor, batches)
+                rows = [longest_rows[x] for x in stream.norms if x in longest_rows]
+                rotate(editor, stream, max(rows, key=torch.norm, default=None), tick)
     delete_unread_tensors(model)
     _unshare(model, exported)
     model.recompile()
@@ -117,9 +126,9 @@ def equalize(exported: GraphModule, batches: Iterable[object] | None = None) -> 
 
     Args:
         exported: What `prepare_pt2e` takes. It is left unchanged.
-        batches: Batches as `calibrate` takes them. With them it also scales the channels between
-            two linears, and checks the outputs. Without them, two exports of a model get the same
-            weights.
+        batches: Batches as `calibrate` takes them. With them it also flattens each stream's largest
+            token, scales the channels between two linears, and checks the outputs. Without them,
+            two exports of a model get the same weights.
 
     Returns:
         A float model with the same inputs and outputs, for `prepare_pt2e`.

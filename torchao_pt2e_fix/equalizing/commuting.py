@@ -60,7 +60,8 @@ def _beside_dim(node: Node, rank: int, axis: int) -> int | None:
 
 def _axis_of_operand(node: Node, axis: int) -> int | None:
     """For an op of one tensor, return the axis of that which became `axis`."""
-    name, given = ops.name_of(node), ops.arguments(node)
+    name = ops.name_of(node)
+    given = ops.arguments(node)
     shape = shape_of(node.all_input_nodes[0])
     rank = len(shape)
     is_idle_dropout = name in ops.DROPOUTS and (not given["train"] or given["p"] == 0)
@@ -83,7 +84,8 @@ def _is_alike_for_all_channels(operand: object, axis: int) -> bool:
 
 
 def _candidates(node: Node, axis: int) -> list[Channels]:
-    name, given = ops.plain_name(node), ops.arguments(node)
+    name = ops.plain_name(node)
+    given = ops.arguments(node)
     if name in ("add", "sub", "mul", "div") and not given.get("rounding_mode"):
         # What is alike for all channels needs no change: the rotation keeps the vector of ones.
         operands = node.args[:2]

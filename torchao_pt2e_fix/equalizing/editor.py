@@ -96,7 +96,7 @@ class Editor:
 
     def is_written_later(self, node: Node) -> bool:
         storage = self.storage_of.get(node)
-        return storage is not None and (storage.matters or node < storage.writes[-1][1])
+        return storage is not None and (storage.matters or node < storage.last_write)
 
     def _fetch(self, name: str, before: Node) -> Node:
         with before.graph.inserting_before(before):

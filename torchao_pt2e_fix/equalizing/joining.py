@@ -51,7 +51,8 @@ def _polynomial(
         return variables.get(value)  # type: ignore[call-overload]
     name = ops.name_of(value)
     is_arithmetic = name in ("add", "mul", "pow") and not value.kwargs and len(value.args) == 2
-    if not depth or not is_arithmetic or editor.is_written_later(value) and depth < _LONGEST:
+    is_overwritten_inside = depth < _LONGEST and editor.is_written_later(value)
+    if not depth or not is_arithmetic or is_overwritten_inside:
         return None
     first, second = (_polynomial(editor, x, variables, depth - 1) for x in value.args)
     if first is None or second is None:
@@ -133,7 +134,8 @@ def _mean_square_of(editor: Editor, root: Node) -> tuple[Node, float] | None:
     mean, eps = padded.args if editor.number(padded.args[0]) is None else padded.args[::-1]
     if not isinstance(mean, Node) or not _calls(mean, "mean") or editor.number(eps) is None:
         return None
-    given, square = ops.arguments(mean), mean.all_input_nodes[0]
+    given = ops.arguments(mean)
+    square = mean.all_input_nodes[0]
     is_by_row = given.get("dim") in ([-1], [len(shape_of(square)) - 1]) and given.get("keepdim")
     x = _squared(editor, square)
     if not is_by_row or not isinstance(x, Node) or dtype_of(mean) != dtype_of(x):
@@ -191,7 +193,9 @@ def _join_rms_norm(editor: Editor, root: Node) -> bool:
 
 def _join_addmm(editor: Editor, addmm: Node) -> bool:
     given = ops.arguments(addmm)
-    bias, x, weight = given["self"], given["mat1"], given["mat2"]
+    bias = given["self"]
+    x = given["mat1"]
+    weight = given["mat2"]
     is_plain = given["alpha"] == given["beta"] == 1 and shape_of(bias) == shape_of(weight)[1:]
     if not is_plain or not editor.is_constant(weight) or x is weight:
         return False
@@ -205,9 +209,8 @@ def has_constant_weights(editor: Editor, layer: Node) -> bool:
     """Whether a layer's weight and bias are the same in every call, and its input is not one."""
     given = ops.arguments(layer)
     constants = given["weight"], given.get("bias")
-    return all(map(editor.is_constant, constants)) and given.get("input") not in filter(
-        None, constants
-    )
+    reads_its_own_weight = given.get("input") in filter(None, constants)
+    return all(map(editor.is_constant, constants)) and not reads_its_own_weight
 
 
 def _fold_layer_scale(editor: Editor, linear: Node) -> bool:

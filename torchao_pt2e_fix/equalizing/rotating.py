@@ -50,6 +50,23 @@ def rotation(width: int) -> Tensor:
     return matrix - 2 * (matrix @ normal).outer(normal)
 
 
+def flattening(matrix: Tensor, row: Tensor) -> Tensor:
+    """Add a reflection to the rotation, so that it gives all channels of `row` one magnitude.
+
+    A token with several huge channels sets the range. After the plain rotation their sum is still
+    the peak, whereas no row of that length has a lower peak than a flat one. The reflection is at
+    right angles to the vector of ones, and so keeps that.
+    """
+    rotated = (row - row.mean()) @ matrix
+    flat = (rotated > rotated.median()).double()
+    flat = torch.nn.functional.normalize(flat - flat.mean(), dim=0) * rotated.norm()
+    difference = rotated - flat
+    if difference.norm() <= 1e-6 * row.norm():  # What is left of it is rounding.
+        return matrix
+    normal = difference / difference.norm()
+    return matrix - 2 * (matrix @ normal).outer(normal)
+
+
 def _times(matrix: Tensor, axis: int, value: Tensor) -> Tensor:
     return (value.movedim(axis, -1) @ matrix.to(value.device)).movedim(-1, axis)
 
@@ -57,15 +74,21 @@ def _times(matrix: Tensor, axis: int, value: Tensor) -> Tensor:
 class _Rotator:
     """Folds the rotation into one stream's sources and sinks."""
 
-    def __init__(self, editor: Editor, stream: Stream, tick: Callable[[], object]) -> None:
+    def __init__(
+        self, editor: Editor, stream: Stream, row: Tensor | None, tick: Callable[[], object]
+    ) -> None:
         self.editor = editor
         self.stream = stream
         self.tick = tick
         self.matrix = rotation(stream.width)
+        self.identity = None  # of the matrix. Streams with the same one may share weights.
+        if row is not None:
+            self.matrix = flattening(self.matrix, row)
+            self.identity = next(iter(stream.norms))
         self.on_writing = self.matrix
         if stream.can_be_centred:
             self.on_writing = self.matrix - self.matrix.mean(0)
-        self.key = "written", stream.can_be_centred
+        self.key = "written", self.identity, stream.can_be_centred
 
     def run(self) -> None:
         stream = self.stream
@@ -84,7 +107,8 @@ class _Rotator:
             self.editor.let_views_copy()
 
     def _write(self) -> None:
-        editor, stream = self.editor, self.stream
+        editor = self.editor
+        stream = self.stream
 
         def along(axis: int) -> Callable[[Tensor], Tensor]:
             return functools.partial(_times, self.on_writing, axis)
@@ -111,7 +135,7 @@ class _Rotator:
         for layer in sinks.layers:
             if offset is not None:
                 self._add_to_bias(layer, offset, editor.identity(shift))
-            key = "read", editor.identity(gain)
+            key = "read", self.identity, editor.identity(gain)
             editor.change(layer, "weight", key, functools.partial(_times, matrix, -1))
             self.tick()
         for channels, readers in sinks.borders.items():
@@ -154,6 +178,9 @@ class _Rotator:
             reader.replace_input_with(tensor, result)
 
 
-def rotate(editor: Editor, stream: Stream, tick: Callable[[], object]) -> None:
-    """Rotate a stream that has no obstacle. `tick` is called once for each layer."""
-    _Rotator(editor, stream, tick).run()
+def rotate(editor: Editor, stream: Stream, row: Tensor | None, tick: Callable[[], object]) -> None:
+    """Rotate a stream that has no obstacle, and flatten `row` if there is one.
+
+    `tick` is called once for each layer.
+    """
+    _Rotator(editor, stream, row, tick).run()

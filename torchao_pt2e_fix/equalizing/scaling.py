@@ -7,17 +7,13 @@ of the two tensors better, and the weights take up the difference (SmoothQuant, 
 """
 
 import functools
+from collections.abc import Mapping
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from torch.fx import Node
 
 from ..graph import ops
-from ..graph.index import GraphIndex
-from ..running.batches import Batches
-from ..running.passes import Passes
-from ..running.run import Run
 from .editor import Editor, is_precise, readers_of, shape_of
 from .joining import has_constant_weights
 
@@ -55,41 +51,20 @@ def find_pairs(editor: Editor) -> list[Pair]:
     return list(pairs.values())
 
 
-class _PeakRecorder(Run):
-    """A float pass that keeps the largest finite magnitude in each channel of some tensors."""
-
-    def __init__(self, editor: Editor, tensors: list[Node]) -> None:
-        super().__init__(editor.model)
-        self.peaks = {x: torch.zeros(shape_of(x)[-1], dtype=torch.float64) for x in tensors}
-
-    def run_node(self, node: Node) -> object:
-        result = super().run_node(node)
-        if node in self.peaks and isinstance(result, Tensor) and result.numel():
-            rows = result.nan_to_num(0, 0, 0).abs().reshape(-1, result.shape[-1])
-            self.peaks[node] = self.peaks[node].maximum(rows.amax(0).cpu())
-        return result
-
-
 def _scaled(factors: Tensor, value: Tensor) -> Tensor:
     return value * factors.to(value.device)
 
 
-def scale_channels(editor: Editor, batches: Batches) -> int:
-    """Divide each channel by the root of its peak over the median peak, and count the pairs.
+def scale_channels(editor: Editor, pairs: list[Pair], peaks_of: Mapping[Node, Tensor]) -> None:
+    """Divide each channel by the root of its peak over the median peak.
 
     No channel is made larger.
     """
-    if not (pairs := find_pairs(editor)):
-        return 0
-    recorder = _PeakRecorder(editor, [pair.product for pair in pairs])
-    passes = Passes(GraphIndex(editor.model), batches)
-    passes.run_each("Measuring the channels", functools.partial(passes.call, recorder.run))
     for up, product, down in pairs:
-        peaks = recorder.peaks[product]
+        peaks = peaks_of[product]
         factors = (peaks / peaks.median()).sqrt().nan_to_num(1, 1).clamp(min=1)
         editor.change(
             up, "weight", (product, "up"), functools.partial(_scaled, 1 / factors[:, None])
         )
         editor.change(up, "bias", (product, "up"), functools.partial(_scaled, 1 / factors))
         editor.change(down, "weight", (product, "down"), functools.partial(_scaled, factors))
-    return len(pairs)

@@ -147,7 +147,8 @@ class _Search:
 
     def _is_the_better_entry(self, node: Node, axis: int) -> bool:
         """Whether it has its channels last, and is only a view of a border that has them not."""
-        tensor, old = node, axis
+        tensor = node
+        old = axis
         while len(found := carriers(tensor, old)) == 1:
             ((tensor, old),) = found
             if old == -1:
@@ -181,7 +182,8 @@ class _Search:
                 stream.norms[user] = self._sinks_behind(user)
             is_inside = is_a_norm or (tensor, axis) in self.passing.get(user, ())
             if tensor in stream.entries:  # Its other readers keep the tensor as it is.
-                stream.entries[tensor] += [user] if is_inside else []
+                if is_inside:
+                    stream.entries[tensor].append(user)
             elif not is_inside:
                 self._add_sink(stream.sinks, (tensor, axis), user)
 
@@ -211,7 +213,8 @@ class _Search:
         return sinks
 
     def _obstacle(self) -> str:
-        stream, storage_of = self.stream, self.editor.storage_of
+        stream = self.stream
+        storage_of = self.editor.storage_of
         tensors = [*stream.axes, *stream.normed]
         if not all(map(is_precise, tensors)):
             return "it is in half precision. Export model.float()"

@@ -54,7 +54,8 @@ def _round_in_turn(
     factor /= factor.diagonal(dim1=1, dim2=2)[:, None].clone()
     # From here on, a column of the weight is a row in memory.
     weight, scale, zero = (x.mT.index_select(1, order) for x in matrix[:3])
-    integers, errors = torch.empty_like(weight), torch.zeros_like(weight)
+    integers = torch.empty_like(weight)
+    errors = torch.zeros_like(weight)
     # Each batch of columns first takes up the errors of all finished columns, in one product.
     # Inside the batch, each column then passes its own error on to the rest.
     for end in range(len(order), 0, -_BATCH):

@@ -33,7 +33,8 @@ def input_of(layer: Node) -> Node:
 
 def _form(layer: Node, call: Node) -> tuple[int, bool] | None:
     """Return the layer's groups and whether its weight is transposed, if `call` is that weight."""
-    name, given = ops.name_of(layer), ops.arguments(layer)
+    name = ops.name_of(layer)
+    given = ops.arguments(layer)
     if name in _CONVS and given["weight"] is call and not given.get("transposed"):
         return given["groups"], False
     if name in _PRODUCTS and layer.args[_PRODUCTS[name] + 1] is call:
@@ -69,9 +70,8 @@ class Weight:
 
     def samples(self, layer: Node, x: Tensor) -> Tensor:
         """A layer's input, with a first axis for its samples even if it had none."""
-        return (
-            x[None] if x.ndim < (2 if ops.name_of(layer) in _PRODUCTS else self.value.ndim) else x
-        )
+        rank_of_a_batch = 2 if ops.name_of(layer) in _PRODUCTS else self.value.ndim
+        return x[None] if x.ndim < rank_of_a_batch else x
 
     def channels_second(self, layer: Node, x: Tensor) -> Tensor:
         """Return a layer's input as (samples, channels, positions)."""
@@ -84,7 +84,8 @@ class Weight:
         """What the matrix is multiplied with, as (groups, rows, columns): a conv's patches."""
         if ops.name_of(layer) in _PRODUCTS:
             return samples.reshape(1, -1, self.width)
-        given, kernel = ops.arguments(layer), self.value.shape[2:]
+        given = ops.arguments(layer)
+        kernel = self.value.shape[2:]
 
         def setting(name: str, axis: int) -> int:
             return given[name][axis % len(given[name])]
@@ -116,7 +117,8 @@ def _grid_of(call: Node, observer: torch.nn.Module, value: Tensor) -> WeightGrid
             f"The observer of {describe(call.all_input_nodes[0])} has seen no data, so there is "
             "no scale to fit to. Calibrate the model before you convert it."
         )
-    grid, rounded = weight_grid(observer, value), as_converted(observer, None)(value)
+    grid = weight_grid(observer, value)
+    rounded = as_converted(observer, None)(value)
     is_same = torch.allclose(grid.dequantized(grid.nearest(value)), rounded.float(), atol=0)
     return grid if is_same else None
 
@@ -144,7 +146,8 @@ def find_weights(index: GraphIndex) -> dict[str, Weight]:
 
     A weight is left out if another kind of op reads its integers too, as a tied embedding may.
     """
-    constants, found = Constants(index.model, index.storages), dict[str, Weight | None]()
+    constants = Constants(index.model, index.storages)
+    found = dict[str, Weight | None]()
     for call, observer in index.observer_at.items():
         tensor = call.all_input_nodes[0]
         value = constants.value(tensor) if tensor in constants else None
@@ -154,6 +157,7 @@ def find_weights(index: GraphIndex) -> dict[str, Weight]:
             and value.ndim > 1
             and (grid := _grid_of(call, observer, value))
         ):
-            key, weight = digest_of(grid.nearest(value)), _weight_at(call, value.detach(), grid)
+            key = digest_of(grid.nearest(value))
+            weight = _weight_at(call, value.detach(), grid)
             found[key] = _merged(found[key], weight) if key in found else weight
     return {key: weight for key, weight in found.items() if weight}

@@ -104,7 +104,8 @@ def find_ranges(index: GraphIndex) -> dict[torch.nn.Module, LearnedRange]:
     Observers that have seen the same values get the same range, as they do in calibration. Backends
     rely on that: Arm merges two ops that compute the same tensor, and keeps one of their scales.
     """
-    constants, observer_at = independent_of_inputs(index), index.observer_at
+    constants = independent_of_inputs(index)
+    observer_at = index.observer_at
     activations = dict.fromkeys(x for call, x in observer_at.items() if call not in constants)
     for call, observer in observer_at.items():
         if not behaves_as_torchaos(observer):  # Qualcomm's for cat sets its inputs' ranges too.
@@ -115,7 +116,8 @@ def find_ranges(index: GraphIndex) -> dict[torch.nn.Module, LearnedRange]:
     for observer in activations:
         if has_one_static_range(observer) and (seen := calibrated_range(observer)):
             alike[seen, range_of_grid(observer), limits_of(observer)].append(observer)
-    widest, ranges = widest_ranges(index), dict[torch.nn.Module, LearnedRange]()
+    widest = widest_ranges(index)
+    ranges = dict[torch.nn.Module, LearnedRange]()
     for observers in alike.values():
         lows, highs = zip(*(widest.get(x, ANY) for x in observers), strict=True)
         holds_a_mask = not masked.isdisjoint(observers)

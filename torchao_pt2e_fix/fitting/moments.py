@@ -48,25 +48,29 @@ class Moments:
     """
 
     def __init__(self, weight: Weight, held_out: Tensor) -> None:
-        self.weight, self.blocks, self.held_out = weight, _blocks(weight), held_out
+        self.weight = weight
+        self.blocks = _blocks(weight)
+        self.held_out = held_out
         shapes = [(weight.groups, x.stop - x.start, x.stop - x.start) for x in self.blocks]
         self.seen = [torch.zeros(x, device=weight.value.device) for x in shapes]
         self.unseen = list(map(torch.zeros_like, self.seen))
 
     @property
     def can_be_judged(self) -> bool:
-        return all(any(x.any() for x in sums) for sums in (self.seen, self.unseen))
+        return any(x.any() for x in self.seen) and any(x.any() for x in self.unseen)
 
     def add(self, layer: Node, x: Tensor) -> None:
         """Add the layer's next input. A row that holds an inf or a NaN is left out."""
         samples = self.weight.samples(layer, x)
         step = math.ceil(_ROWS * self.weight.width / math.prod(samples.shape[1:]))
         for some in samples.split(step):
-            pieces, self.held_out = self.held_out[: len(some)], self.held_out[len(some) :]
+            pieces = self.held_out[: len(some)]
+            self.held_out = self.held_out[len(some) :]
             rows = self.weight.rows(layer, some.float())
             positions = rows.shape[1] // len(some)
             is_unseen = pieces[:, torch.arange(positions) * _PIECES // positions].flatten()
-            is_unseen, is_finite = is_unseen.to(x.device), rows.sum((0, 2)).isfinite()
+            is_unseen = is_unseen.to(x.device)
+            is_finite = rows.sum((0, 2)).isfinite()
             for sums, chosen in ((self.seen, ~is_unseen), (self.unseen, is_unseen)):
                 own = rows[:, chosen & is_finite]
                 for block, total in zip(self.blocks, sums, strict=True):
@@ -74,7 +78,8 @@ class Moments:
 
     def fit(self) -> Tensor:
         """Return the weight's fitted integers."""
-        weight, grid = self.weight, self.weight.grid
+        weight = self.weight
+        grid = self.weight.grid
         parts = weight.value.float(), *grid.spread(weight.value.shape), grid.nearest(weight.value)
         matrix = Matrix(*map(weight.as_matrix, parts))
         integers = [
@@ -106,12 +111,14 @@ class _Pass(Run):
 def _turns(weights: list[Weight]) -> Iterator[list[Weight]]:
     """Split the weights into sets whose moments fit in memory together."""
     most = max(_FREE_BYTES, sum(weight.value.nbytes for weight in weights))
-    turn, held = list[Weight](), 0
+    turn = list[Weight]()
+    held = 0
     for weight in weights:
         size = sum(2 * 4 * weight.groups * (x.stop - x.start) ** 2 for x in _blocks(weight))
         if turn and held + size > most:
             yield turn
-            turn, held = [], 0
+            turn = []
+            held = 0
         turn.append(weight)
         held += size
     if turn:

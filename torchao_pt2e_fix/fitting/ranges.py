@@ -37,7 +37,8 @@ from ..running.passes import progress
 from .learned_ranges import LearnedRange, QuantizedRun, find_ranges
 from .samples import Samples, Turns
 
-_STEPS, _LEARNING_RATE = 200, 0.05  # of Adam, with a cosine decay
+_STEPS = 200
+_LEARNING_RATE = 0.05  # of Adam, with a cosine decay
 _LEAST_GAIN = 0.5  # dB
 _RUIN = 100  # dB. An infinite error counts as so much more than a finite one.
 _NOTHING_TO_FIT = (

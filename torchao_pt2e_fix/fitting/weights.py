@@ -56,7 +56,9 @@ def fit(prepared: GraphModule, given: Iterable[object]) -> Fitted:
     # Convert may raise a scale to make room for a bias, and the integers must suit that scale.
     adjust_scales(model := copy_model(prepared, shares_weights=True))
     index = GraphIndex(model)
-    weights, fitted, unjudged = find_weights(index), Fitted(), list[Node]()
+    weights = find_weights(index)
+    fitted = Fitted()
+    unjudged = list[Node]()
     with progress("Fitting the weights", len(weights), "weight") as tick:
         all_moments = sum_moments(index, batches, [*weights.values()])
         for key, moments in zip(weights, all_moments, strict=True):
@@ -86,7 +88,9 @@ def convert_fitted(
     prepared: GraphModule, fitted: Fitted, convert: Callable[[GraphModule], GraphModule]
 ) -> GraphModule:
     """Run `convert`, and put the fitted integers in the place of the nearest ones."""
-    weights, unfolded, computed = fitted_weights(prepared, fitted), {}, {}
+    weights = fitted_weights(prepared, fitted)
+    unfolded = {}
+    computed = {}
     for weight, integers in weights.items():
         for call in weight.calls:
             if nncf_bits(observer := ops.attribute(call)):  # It packs the integers by itself.
@@ -95,14 +99,16 @@ def convert_fitted(
                 computed[source.name] = Problem.at("not-fitted", _COMPUTED, *weight.layers)
             unfolded[str(call.all_input_nodes[0].target)] = weight
     converted = convert(prepared)
-    for name, tensor in converted.named_buffers(recurse=False) if fitted else ():
-        if name.startswith("_frozen_param") and tensor.ndim > 1 and not tensor.is_floating_point():
+    for name, tensor in converted.named_buffers(recurse=False):
+        is_an_integer_weight = tensor.ndim > 1 and not tensor.is_floating_point()
+        if fitted and name.startswith("_frozen_param") and is_an_integer_weight:
             tensor.copy_(fitted.get(digest_of(tensor), tensor))
     # Without `fold_quantize` the float weight stays. It gets values that round to the integers.
     attributes = converted.graph.find_nodes(op="get_attr")
     read_in_float = {x.target for x in attributes if not all(map(ops.is_quantize, x.users))}
     for name in unfolded.keys() & {str(x.target) for x in attributes} - read_in_float:
-        weight, old = unfolded[name], tensors_of(converted)[name]
+        weight = unfolded[name]
+        old = tensors_of(converted)[name]
         new = weight.grid.dequantized(weights[weight]).to(old.dtype)
         Attributes(converted).set(name, as_parameter_like(old, new))
     for problem in merged(computed[x.name] for x in converted.graph.nodes if x.name in computed):

@@ -22,7 +22,8 @@ from .index import GraphIndex
 
 Bounds: TypeAlias = tuple[float, float]
 
-ANY, _NOT_NEGATIVE = (-math.inf, math.inf), (0, math.inf)
+ANY = (-math.inf, math.inf)
+_NOT_NEGATIVE = (0, math.inf)
 _FIXED_CLIPS = {"relu": _NOT_NEGATIVE, "relu6": (0, 6), "hardsigmoid": (0, 1)}
 _FIXED: dict[str, Bounds] = {"sigmoid": (0, 1), "softmax": (0, 1), "tanh": (-1, 1)}
 _FIXED |= dict.fromkeys(("exp", "abs", "sqrt"), _NOT_NEGATIVE)
@@ -41,7 +42,8 @@ _OPERANDS = ("self", "input", "other", "tensors", "value", "alpha")  # by their 
 
 def clip_bounds(node: Node) -> Bounds | None:
     """Return the bounds of a relu, a clamp or the like, if they are plain numbers."""
-    name, given = ops.plain_name(node), ops.arguments(node)
+    name = ops.plain_name(node)
+    given = ops.arguments(node)
     if name not in ("hardtanh", "clamp"):
         return _FIXED_CLIPS.get(name)
     if len(node.all_input_nodes) > 1:
@@ -59,7 +61,8 @@ def _hull_of_operands(node: Node, known: Mapping[Node, Bounds]) -> Bounds:
 
 def bounds_of(node: Node, known: Mapping[Node, Bounds]) -> Bounds:
     """Return the interval of an op's result, given those of its operands."""
-    name, given = ops.plain_name(node), ops.arguments(node)
+    name = ops.plain_name(node)
+    given = ops.arguments(node)
     if ops.only_rearranges(node) or name in ops.DROPOUTS and not given["train"]:
         return known[node.all_input_nodes[0]]
     if name in ("hardtanh", "clamp", "relu", "relu6") and (clip := clip_bounds(node)):

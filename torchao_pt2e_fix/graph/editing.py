@@ -137,7 +137,8 @@ class SetAside:
     """
 
     def __init__(self, model: GraphModule, nodes: Iterable[Node]) -> None:
-        nodes, self.graph = sorted(nodes), Graph()
+        nodes = sorted(nodes)
+        self.graph = Graph()
         copies = {
             x: self.graph.placeholder(x.name) for x in model.graph.find_nodes(op="placeholder")
         }

@@ -30,7 +30,8 @@ class GraphIndex:
     """
 
     def __init__(self, model: GraphModule, cache: StorageCache | None = None) -> None:
-        self.model, self._cache = model, cache
+        self.model = model
+        self._cache = cache
         self.nodes: list[Node] = list(model.graph.nodes)
         self.observer_at: dict[Node, torch.nn.Module] = {}
         self.behind: dict[Node, Node] = {}  # for an observer's node, the tensor that it observes
@@ -64,12 +65,12 @@ class GraphIndex:
 
     def edges(self) -> dict[Edge, Node]:
         """Each edge between the model's own nodes, with the argument that carries it."""
-        return {
-            (self.tensor(argument), node): argument
-            for node in self.nodes
-            if node not in self.behind
-            for argument in node.all_input_nodes
-        }
+        edges = {}
+        for node in self.nodes:
+            if node not in self.behind:
+                for argument in node.all_input_nodes:
+                    edges[self.tensor(argument), node] = argument
+        return edges
 
     def carries_floats(self, node: Node) -> bool:
         """False for a condition, an index or a size."""

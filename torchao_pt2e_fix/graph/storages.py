@@ -37,6 +37,19 @@ class Storage:
         return self.tensors[0]
 
     @property
+    def first_write(self) -> Node:
+        _, op = self.writes[0]
+        return op
+
+    @property
+    def last_write(self) -> Node:
+        _, op = self.writes[-1]
+        return op
+
+    def is_written_only_by(self, target: object) -> bool:
+        return all(op.target == target for _, op in self.writes)
+
+    @property
     def is_state(self) -> bool:
         """Whether it outlives the call, as an input or a buffer does."""
         return self.base.op in ("placeholder", "get_attr")
@@ -93,7 +106,8 @@ class _Tracer:
     """Finds the written tensors, then their aliases, and then the order of the reads and writes."""
 
     def __init__(self, model: GraphModule, behind: Mapping[Node, Node]) -> None:
-        self.model, self.behind = model, behind
+        self.model = model
+        self.behind = behind
         self.nodes = [node for node in model.graph.nodes if node not in behind]
         self.storage_of: dict[Node, Storage] = {}
         self.edges: dict[Node, Edge | None] = {}
@@ -152,7 +166,8 @@ class _Tracer:
                     yield result
 
     def _collect_aliases(self, start: Node, storage: Storage) -> None:
-        self.storage_of[start], worklist = storage, [start]
+        self.storage_of[start] = storage
+        worklist = [start]
         while worklist:
             for tensor in self._neighbours(worklist.pop()):
                 if tensor not in self.storage_of:
@@ -172,7 +187,7 @@ class _Tracer:
             for tensor in map(self._tensor, node.all_input_nodes):
                 if (storage := self.storage_of.get(tensor)) and ops.reads_values(node):
                     if made_after[tensor] < len(storage.writes):
-                        storage.late_reads[tensor, node] = storage.writes[-1][1]
+                        storage.late_reads[tensor, node] = storage.last_write
                     if (tensor, node) not in making_views:
                         storage.reads.append((tensor, node))
             for tensor in written.get(node, ()):
@@ -189,7 +204,8 @@ def _through_block(block: ops.Block, op: Node, index: int | None) -> Edge | None
     results = ops.nodes_in(block.body.graph.output_node().args)
     if index is None or index >= len(results):
         return None
-    tracer, tensor = _Tracer(block.body, {}), results[index]
+    tracer = _Tracer(block.body, {})
+    tensor = results[index]
     while edge := tracer.view_edge(tensor):
         tensor = edge[0]
     return (block.operands[tensor], op) if tensor in block.operands else None
@@ -221,7 +237,8 @@ class StorageCache:
     def of(self, model: GraphModule) -> list[Storage]:
         graph = [part for node in model.graph.nodes for part in _snapshot_of(node)]
         if len(graph) != len(self._graph) or not all(map(operator.is_, graph, self._graph)):
-            self._graph, self._storages = graph, find_storages(model)
+            self._graph = graph
+            self._storages = find_storages(model)
         return self._storages
 
 

@@ -39,7 +39,9 @@ class _Installed:
     """
 
     def __init__(self, place: Place, ours: Function) -> None:
-        self.place, self.replaced, self.ours = place, _current(*place), ours
+        self.place = place
+        self.replaced = _current(*place)
+        self.ours = ours
         self.__name__ = place[1]
 
     def __call__(self, *args: object, **kwargs: object) -> object:
@@ -141,7 +143,8 @@ def run_flow(
 def _rebind(place: Place, old: object, new: object) -> None:
     """Replace a global, and also the copies that projects have imported from stock's `prepare`."""
     owner, name = place
-    for module in list(sys.modules.values()) if owner is torchaos_prepare else [owner]:
+    modules = list(sys.modules.values()) if owner is torchaos_prepare else [owner]
+    for module in modules:
         if isinstance(module, ModuleType):
             names = object.__getattribute__(module, "__dict__")  # A lazy module stays unloaded.
             if names.get(name) is old:

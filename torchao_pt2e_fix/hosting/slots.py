@@ -16,6 +16,7 @@ function, reads the quantizer there, and keeps the `Call` among its locals. The 
 private to one call and one thread, and is freed when the call ends.
 """
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
@@ -30,6 +31,7 @@ from ..graph.collector import collector_paused
 from ..pipeline import Call, Host, Step, StockStep
 from ..problems import Problem
 
+_LOGGER = logging.getLogger("torchao_pt2e_fix")
 _ENTRY_POINTS = (
     "prepare_pt2e",
     "prepare_qat_pt2e",
@@ -67,16 +69,34 @@ class Slot:
         **kwargs: object,
     ) -> object:
         """Run the steps, and return what torchao's function would have returned."""
-        call, result = _current_call(model, host), None
+        call = _current_call(model, host)
+        result = None
         call.model = model
         given = dict(zip(self.parameters, args, strict=False)) | kwargs
         vars(call).update({name: given[name] for name in self.parameters if name in given})
         for step in self.steps:
-            if not isinstance(step, StockStep):
+            before = _lines_to_log(call.model)
+            if isinstance(step, StockStep):
+                result = stock(call.model, *args, **kwargs)
+                if isinstance(result, GraphModule):
+                    call.model = result
+            else:
                 step(call)
-            elif isinstance(result := stock(call.model, *args, **kwargs), GraphModule):
-                call.model = result
+            _log_change(step, before, _lines_to_log(call.model))
         return call.model if result is None else result
+
+
+def _lines_to_log(model: GraphModule) -> list[str]:
+    """Return a line for each node, but only if the log takes them, since that is slow."""
+    if not _LOGGER.isEnabledFor(logging.DEBUG):
+        return []
+    return [str(node.format_node()) for node in model.graph.nodes]
+
+
+def _log_change(step: Step, before: list[str], after: list[str]) -> None:
+    if before != after:
+        name = step.name if isinstance(step, StockStep) else step.__name__
+        _LOGGER.debug("%s changed the graph, from %d to %d nodes", name, len(before), len(after))
 
 
 def _current_call(model: GraphModule, host: Host) -> Call:
@@ -90,8 +110,10 @@ def _current_call(model: GraphModule, host: Host) -> Call:
     return names[CALL]
 
 
-_FLOW, _MODES = torchaos_flow, torchaos_export_utils
-_FOLDS, _SETTINGS = "Batch norms can be folded wrongly", "eps, momentum and p can be reset"
+_FLOW = torchaos_flow
+_MODES = torchaos_export_utils
+_FOLDS = "Batch norms can be folded wrongly"
+_SETTINGS = "eps, momentum and p can be reset"
 _OBSERVING = ("node_name_to_scope", "is_qat", "obs_or_fq_callback")
 SLOTS = (
     Slot(_FLOW, "_get_node_name_to_scope", pipeline.START, "In-place writes can be lost"),

@@ -71,7 +71,8 @@ def expected_of(value: torch.Tensor, origins: torch.Tensor | None) -> Expected:
     if not value.is_floating_point():
         return Expected(value, None, None, None, None)
     finite = None if is_finite(value) else value.isfinite()
-    matters, sources = finite, [finite]
+    matters = finite
+    sources = [finite]
     if origins is not None:
         matters = both(finite, origins != FILLED)
         sources = [both(finite, origins == number) for number in sources_in(origins)]

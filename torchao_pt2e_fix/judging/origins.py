@@ -24,7 +24,8 @@ class OutputOps:
     """The end of a graph: its `steps` only move entries, which come from its `sources`."""
 
     def __init__(self, index: GraphIndex, constants: Constants) -> None:
-        self.index, self.constants = index, constants
+        self.index = index
+        self.constants = constants
         self.steps: set[Node] = set()
         self.fixed: set[Node] = set()  # the constants that the steps take
         self.sources: dict[Node, int] = {}  # with their numbers, from 1
@@ -47,7 +48,8 @@ class OutputOps:
     def _walk_back(self) -> None:
         """Walk back from the outputs, and sort the nodes into steps, sources and constants."""
         storage_of = {x: storage for storage in self.index.storages for x in storage.tensors}
-        worklist, seen = list(self.index.model.graph.output_node().all_input_nodes), set[Node]()
+        worklist = list(self.index.model.graph.output_node().all_input_nodes)
+        seen = set[Node]()
         while worklist:
             if (node := worklist.pop()) in seen or not self._is_float(node):
                 continue
@@ -100,7 +102,8 @@ class OriginTracer(Run):
         return run_op(node, {x: table.get(x, self.env[x]) for x in node.all_input_nodes})
 
     def run_node(self, node: Node) -> object:
-        result, output_ops = super().run_node(node), self.output_ops
+        result = super().run_node(node)
+        output_ops = self.output_ops
         if node in output_ops.steps or node in output_ops.sources or node in output_ops.fixed:
             if isinstance(result, torch.Tensor):
                 for at, table in enumerate(self.stand_ins):

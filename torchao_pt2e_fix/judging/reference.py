@@ -43,7 +43,8 @@ class Reference:
     """The float outputs of a prepared model, and which of their entries and axes count."""
 
     def __init__(self, index: GraphIndex) -> None:
-        self.index, self._nodes = index, returned_nodes(index.model)
+        self.index = index
+        self._nodes = returned_nodes(index.model)
         self.output_ops = OutputOps(index, Constants(index.model, index.storages))
 
     def expected(self, run: Callable[[Callable[..., object]], Outputs]) -> dict[str, Expected]:
@@ -69,7 +70,8 @@ class Reference:
         """
         if not (batch := next((x for x in batches if count_samples(x) > 1), None)):
             return {}
-        count, outputs = count_samples(batch), self._outputs(batch)
+        count = count_samples(batch)
+        outputs = self._outputs(batch)
 
         def rotate(x: torch.Tensor) -> torch.Tensor:
             return x.roll(1, 0) if x.shape[:1] == (count,) else x

@@ -37,10 +37,12 @@ class Score:
     """The errors of one model or plan in these `parts`, summed over the batches."""
 
     def __init__(self, signal: Signal, parts: Iterable[Part]) -> None:
-        self.signal, self.noise_together = signal, 0.0
+        self.signal = signal
+        self.noise_together = 0.0
         self.noise = dict.fromkeys(parts, 0.0)
         self.non_finite: set[str] = set()  # what the outputs hold where float's are finite
-        self._equal, self.entries = Counter[str](), Counter[str]()  # of the integer outputs
+        self.entries = Counter[str]()  # of the integer outputs
+        self._equal = Counter[str]()  # those among them that equal float's
 
     def add(self, expected: Mapping[str, Expected], given: Mapping[str, torch.Tensor]) -> None:
         """Add one batch's errors."""
@@ -52,7 +54,8 @@ class Score:
         for path in (path for path, error in errors.items() if error == math.inf):
             self.non_finite |= non_finite_in(given[path])
         for part in self.noise:
-            output, error = expected[part.output], errors[part.output]
+            output = expected[part.output]
+            error = errors[part.output]
             if (entries := part.entries(output)) is not output.finite:
                 error = squared_error(output.value, given[part.output], entries)
             if part.source is None:
@@ -116,7 +119,8 @@ class Score:
         """
         total = torch.zeros(samples)
         for part in self.parts:
-            output, result = expected[part.output], given[part.output]
+            output = expected[part.output]
+            result = given[part.output]
             if result.shape != output.value.shape:  # Its size depends on the data.
                 return torch.full((samples,), math.inf)
             error = result.float() - output.value.float()

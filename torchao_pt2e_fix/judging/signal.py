@@ -39,13 +39,15 @@ class _Spread:
     """The squared distances of rows from their mean, merged batch by batch as Chan et al. do."""
 
     def __init__(self) -> None:
-        self.squares, self.count = 0.0, 0
+        self.squares = 0.0
+        self.count = 0
         self.means: dict[torch.Size, tuple[torch.Tensor, torch.Tensor]] = {}  # with their counts
 
     def add(self, rows: torch.Tensor, entries: torch.Tensor | None) -> None:
         rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
         if entries is None:
-            count, mean = rows.new_tensor(len(rows)), rows.mean(0)
+            count = rows.new_tensor(len(rows))
+            mean = rows.mean(0)
         else:
             count = entries.sum(0).to(rows)
             mean = rows.where(entries, 0).sum(0) / count.clamp(min=1)
@@ -54,9 +56,11 @@ class _Spread:
         # Merge with the earlier batches. The distance between the two means adds to the squares.
         if mean.shape in self.means:
             old_mean, old_count = self.means[mean.shape]
-            step, weight = mean - old_mean, count / (old_count + count).clamp(min=1)
+            step = mean - old_mean
+            weight = count / (old_count + count).clamp(min=1)
             self.squares += squared_error(step * (old_count * weight).sqrt(), None, None)
-            mean, count = step.mul_(weight).add_(old_mean), old_count + count
+            mean = step.mul_(weight).add_(old_mean)
+            count = old_count + count
         self.means[mean.shape] = mean, count
 
     def variation(self) -> float:
@@ -73,8 +77,12 @@ class _Accumulator:
 
     def __init__(self, axis: int | None) -> None:
         self.axis = axis
-        self.across_inputs, self.across_rows, self.across_entries = _Spread(), _Spread(), _Spread()
-        self.squares, self.low, self.high = 0.0, math.inf, -math.inf
+        self.across_inputs = _Spread()
+        self.across_rows = _Spread()
+        self.across_entries = _Spread()
+        self.squares = 0.0
+        self.low = math.inf
+        self.high = -math.inf
 
     def _by_input(self, x: torch.Tensor) -> torch.Tensor:
         return x[None] if self.axis is None else x.movedim(self.axis, 0)
@@ -89,7 +97,8 @@ class _Accumulator:
             self.across_rows.add(value, entries)
         self.across_entries.add(own, None)
         self.squares += squared_error(own, None, None)
-        self.low, self.high = min(self.low, float(own.min())), max(self.high, float(own.max()))
+        self.low = min(self.low, float(own.min()))
+        self.high = max(self.high, float(own.max()))
 
     def signal(self) -> float:
         float_noise = self.squares * (4 * torch.finfo(torch.float32).eps) ** 2
@@ -112,7 +121,8 @@ class Signal:
 
     def add(self, outputs: Mapping[str, Expected]) -> None:
         for path, output in outputs.items():
-            value, finite = output.value, output.finite
+            value = output.value
+            finite = output.finite
             self.together += squared_error(value, None, finite)
             self.finite_entries += value.numel() if finite is None else int(finite.sum())
             for part in (Part(path), *(Part(path, x) for x in sources_in(output.origins))):

@@ -40,8 +40,11 @@ _KEEP_THE_SIGN = {"add", "mul", "div", "mean", "sum", "amax", "amin", "maximum",
 
 def _kernels_of_0_5(edges: Iterable[Edge], *annotations: SpecBySite) -> FusedKernels:
     """Find the fused kernels as release 0.5 did, for which any spec was a border."""
-    sites = [[site for site, spec in specs.items() if spec is not None] for specs in annotations]
-    return FusedKernels(edges, list(zip(annotations, sites, strict=True)))
+    with_borders = []
+    for specs in annotations:
+        borders = [site for site, spec in specs.items() if spec is not None]
+        with_borders.append((specs, borders))
+    return FusedKernels(edges, with_borders)
 
 
 def _keeps_the_sign(node: Node) -> bool:

@@ -22,15 +22,28 @@ from ..graph import ops
 from ..graph.index import GraphIndex
 from ..writes.views import is_whole
 
-_KEY, _KEY_OF_0_5 = "torchao_pt2e_fix_qparams", "torchao_pt2e_fix_scales"
+_KEY = "torchao_pt2e_fix_qparams"
+_KEY_OF_0_5 = "torchao_pt2e_fix_scales"
 _OTHER_GRAPH = (
     "This state was saved from another converted graph, so its scales do not fit. Nothing was "
     "loaded. Prepare and convert the same model, with the same quantizer and options{}."
 )
 
 State: TypeAlias = Mapping[str, Any]
-# By digest, for each op: its scale, its zero point, its observer's number, and `_follows_a_no_op`.
-Scales: TypeAlias = dict[str, list[list[Any]]]
+Scales: TypeAlias = dict[str, list[list[Any]]]  # by digest: the fields of each op's `_Saved`
+
+
+class _Saved(NamedTuple):
+    """What a state says of one op. Release 0.6 saved only the first two."""
+
+    scale: float
+    zero_point: int
+    observer_number: int | None = None
+    follows_a_no_op: bool = False
+
+    @property
+    def qparams(self) -> list[Any]:
+        return [self.scale, self.zero_point]
 
 
 def _digest(value: object) -> str:
@@ -41,9 +54,11 @@ def _ops_by_tensor(model: GraphModule) -> dict[str, list[Node]]:
     """Return the ops with per-tensor scales, by a digest of their tensor and its type."""
     found = defaultdict(list)
     for number, graph in enumerate(ops.graphs_of(model)):
-        index, digests = GraphIndex(graph), dict[Node, str]()
+        index = GraphIndex(graph)
+        digests = dict[Node, str]()
         for at, node in enumerate(index.nodes):
-            name, operands = ops.plain_name(node), node.all_input_nodes
+            name = ops.plain_name(node)
+            operands = node.all_input_nodes
             floats = [digests[x] for x in operands if index.carries_floats(x)]
             # A node's digest comes from its op and its float operands' digests. An op that changes
             # no value passes its operand's on.
@@ -79,40 +94,38 @@ def _follows_a_no_op(node: Node) -> bool:
 
 
 def _paired(
-    nodes: list[Node], entries: list[list[Any]], names: Mapping[str, str]
+    nodes: list[Node], entries: list[_Saved], names: Mapping[str, str]
 ) -> dict[Node, list[Any]] | None:
     """Pair one tensor's ops with its saved entries: observer by observer, or else op by op.
 
     Release 0.6 saved no observers' numbers, so there only their values tell them apart.
     """
     numbers = _observer_numbers(nodes, names)
-    by_observer = [list(x) for x in dict.fromkeys(tuple(entry[:3]) for entry in entries)]
+    by_observer = list(dict.fromkeys(entry._replace(follows_a_no_op=False) for entry in entries))
     # Two exports may call one observer a different number of times. So pair the observers if they
     # are equally many, and otherwise accept a single scale for all ops.
     if len(by_observer) == len(set(numbers)):
         entries = [by_observer[number] for number in numbers]
-    elif nodes and len({tuple(x[:2]) for x in entries}) == 1:
+    elif nodes and len({(x.scale, x.zero_point) for x in entries}) == 1:
         entries = entries[:1] * len(nodes)
     if len(nodes) != len(entries):
         return None
-    return {node: entry[:2] for node, entry in zip(nodes, entries, strict=True)}
+    return {node: entry.qparams for node, entry in zip(nodes, entries, strict=True)}
 
 
-def _without_no_ops(entries: list[list[Any]]) -> list[list[Any]]:
+def _without_no_ops(entries: list[_Saved]) -> list[_Saved]:
     """Return the first saved entry, and the later ones that do not follow a no-op view."""
-    kept = entries[:1]
-    for entry in entries[1:]:
-        follows_a_no_op = len(entry) > 3 and entry[3]  # Release 0.6 did not save that.
-        if not follows_a_no_op:
-            kept.append(entry)
-    return kept
+    later = [entry for entry in entries[1:] if not entry.follows_a_no_op]
+    return entries[:1] + later
 
 
 def _matched(model: GraphModule, names: Mapping[str, str], saved: Scales) -> dict[Node, list[Any]]:
     """Find each op's saved scale and zero point, or raise if the state is of another graph."""
-    own, matched = _ops_by_tensor(model), dict[Node, list[Any]]()
+    own = _ops_by_tensor(model)
+    matched = dict[Node, list[Any]]()
     for key in own.keys() | saved.keys():
-        nodes, entries = own.get(key, []), saved.get(key, [])
+        nodes = own.get(key, [])
+        entries = [_Saved(*fields) for fields in saved.get(key, [])]
         if (paired := _paired(nodes, entries, names)) is None:
             # Try without the ops behind no-op views. Each then repeats the scale before it.
             needed = [node for node in nodes if node is nodes[0] or not _follows_a_no_op(node)]

@@ -44,7 +44,8 @@ class BoundsChecker:
     """Tells whether a tensor stays within `bounds`. It tries each op at most once, on demand."""
 
     def __init__(self, index: GraphIndex, bounds: Bounds) -> None:
-        self.bounds, self.constants = bounds, Constants(index.model, index.storages)
+        self.bounds = bounds
+        self.constants = Constants(index.model, index.storages)
         self.changing = {
             x for storage in index.storages if storage.matters for x in storage.tensors
         }
@@ -69,7 +70,8 @@ class BoundsChecker:
         # The cases that need no other verdict come first: a clip, a known constant, an op that
         # cannot be run, one that fails even on bounded operands, and one that passes on any. Only
         # the rest depends on which operands stay within the bounds.
-        clip, operands = clip_bounds(node), node.all_input_nodes
+        clip = clip_bounds(node)
+        operands = node.all_input_nodes
         if clip and self.bounds[0] <= clip[0] and clip[1] <= self.bounds[1]:
             self.verdicts[node] = True
         elif node in self.known:
@@ -96,7 +98,8 @@ class BoundsChecker:
     @torch.no_grad()
     def _passes(self, node: Node, bounded: Container[Node]) -> bool:
         """Whether the op's results stay within the bounds, if the `bounded` operands do."""
-        given, operands = ops.arguments(node), node.all_input_nodes
+        given = ops.arguments(node)
+        operands = node.all_input_nodes
         indices = ops.nodes_in([given.get("index"), given.get("indices")])
         examples = tree_leaves([x.meta.get("val") for x in operands if x not in self.known])
         sizes = [size for x in examples for size in getattr(x, "shape", [x])]

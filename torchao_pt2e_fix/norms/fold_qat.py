@@ -20,7 +20,8 @@ from .modes import carry_settings
 from .pairs import BATCH_NORM, Pair, has_norms
 from .placement import Placement
 
-aten, quantized = torch.ops.aten, torch.ops.quantized_decomposed
+aten = torch.ops.aten
+quantized = torch.ops.quantized_decomposed
 
 _ROUND_TRIPS = {
     quantized.dequantize_per_channel.default: quantized.quantize_per_channel.default,
@@ -84,7 +85,8 @@ def _foldable(fused: Fused, constants: Constants) -> _Foldable | None:
 
 def _copy(old: Node, *first_args: Argument, suffix: str = "") -> Node:
     target: Any = old.target
-    args, name = (*first_args, *old.args[len(first_args) :]), target.overloadpacket.__name__
+    args = (*first_args, *old.args[len(first_args) :])
+    name = target.overloadpacket.__name__
     node = old.graph.create_node("call_function", target, args, old.kwargs, name=name + suffix)
     node.meta = old.meta
     return node
@@ -92,8 +94,11 @@ def _copy(old: Node, *first_args: Argument, suffix: str = "") -> Node:
 
 def _unfuse(found: _Foldable, placement: Placement) -> Fold:
     """Put a plain conv and norm in the place of the fused graph."""
-    fused, weight, bias = found.fused, found.fused.weight, found.fused.bias
-    old_conv, old_norm = fused.conv, fused.norm
+    fused = found.fused
+    weight = found.fused.weight
+    bias = found.fused.bias
+    old_conv = fused.conv
+    old_norm = fused.norm
     x = old_conv.all_input_nodes[0]
     # The conv must not move past a write to its input.
     stays = not placement.is_clear(old_conv, old_norm, [x])
@@ -129,7 +134,7 @@ def fold_fused_norms(model: GraphModule, is_qat: bool) -> list[Problem]:
     model.graph.eliminate_dead_code()
     storages = find_storages(model)
     # Folding freezes the statistics, so the norms' own updates of them do not count.
-    changing = [s for s in storages if any(x.target != BATCH_NORM for _, x in s.writes)]
+    changing = [x for x in storages if not x.is_written_only_by(BATCH_NORM)]
     constants = Constants(model, changing)
     found = list(filter(None, (_foldable(fused, constants) for fused in find_fused(model))))
     # Turn each fused graph back into a plain conv and norm, and then fold those as for PTQ.

@@ -46,7 +46,8 @@ class Fold:
 
     def readers(self) -> tuple[Node, Node]:
         """The ops that take the float weight and the float bias."""
-        layer, seen = self.pair.layer, (self.pair.weight, self.pair.bias)
+        layer = self.pair.layer
+        seen = (self.pair.weight, self.pair.bias)
         weight, bias = (
             layer if given is None or given is raw else given.all_input_nodes[0]
             for given, raw in zip(seen, (self.weight, self.bias), strict=True)
@@ -58,7 +59,8 @@ class Fold:
 
         torch's own arithmetic computes them, so that they equal stock's bit for bit.
         """
-        pair, eps = self.pair, self.pair.settings["eps"]
+        pair = self.pair
+        eps = self.pair.settings["eps"]
         weight, bias = constants.value(self.weight), constants.value(self.bias)
         gain, shift, mean, variance = map(constants.value, pair.norm_tensors)
         gain = torch.ones_like(mean) if gain is None else gain
@@ -112,7 +114,8 @@ class _NormFolder:
                 bias_name = self._store(fold.bias, bias)
             self.names[fold.key] = weight_name, bias_name
         weight_name, bias_name = self.names[fold.key]
-        layer, (takes_weight, takes_bias) = fold.pair.layer, fold.readers()
+        layer = fold.pair.layer
+        (takes_weight, takes_bias) = fold.readers()
         self._point(takes_weight, 1 if takes_weight is layer else 0, fold.weight, weight_name)
         self._point(takes_bias, 2 if takes_bias is layer else 0, fold.bias, bias_name)
         # Assigning its arguments makes an op the last user of its inputs. The order is stock's.

@@ -45,7 +45,8 @@ _BEHIND_A_VIEW = (
 
 def _obstacle(pair: Pair, placement: Placement) -> str | None:
     """Return why this norm cannot be fused, or None if it can."""
-    layer, gain = pair.layer, pair.settings["weight"]
+    layer = pair.layer
+    gain = pair.settings["weight"]
     if pair.is_linear:
         return "torchao fuses only convs. Use a Conv1d of kernel size 1, or fold it before training"
     if layer.target not in FUSED_CONVS:
@@ -73,7 +74,9 @@ def _obstacle(pair: Pair, placement: Placement) -> str | None:
 
 class _Fuser:
     def __init__(self, model: GraphModule, placement: Placement) -> None:
-        self.model, self.placement, self.attributes = model, placement, Attributes(model)
+        self.model = model
+        self.placement = placement
+        self.attributes = Attributes(model)
         self.new_nodes: dict[Node, Node] = {}  # for each conv and norm
         self.new_inputs: dict[Edge, Node] = {}  # for a weight or bias, with its old conv
         self.new_tensors: dict[Node, Node] = {}  # the same, whichever conv it is
@@ -99,7 +102,8 @@ class _Fuser:
 
     def fuse(self, pair: Pair) -> Node:
         self._give_affine_tensors(pair)
-        conv, norm = pair.layer, pair.norm
+        conv = pair.layer
+        norm = pair.norm
         with conv.graph.inserting_before(self.placement.before(norm)):
             new_conv, new_norm = self._build(pair)
         self.placement.replace(norm, new_norm)
@@ -109,8 +113,12 @@ class _Fuser:
 
     def _build(self, pair: Pair) -> tuple[Node, Node]:
         """Add the fused graph's nodes, and return the new conv and the new norm."""
-        conv, norm, settings = pair.layer, pair.norm, pair.settings
-        x, weight, bias = conv.all_input_nodes[0], pair.weight, pair.bias
+        conv = pair.layer
+        norm = pair.norm
+        settings = pair.settings
+        x = conv.all_input_nodes[0]
+        weight = pair.weight
+        bias = pair.bias
         variance = settings["running_var"]
         rank = 3 if conv.target in (aten.conv1d.default, aten.conv_transpose1d.default) else 4
         by_channel = [1, -1] + [1] * (rank - 2)
@@ -170,7 +178,8 @@ class _Fuser:
         """Make the keys and the references of every annotation name the new nodes."""
         old_nodes = {new: old for old, new in self.new_nodes.items()}
         for node in filter(is_annotated, self.model.graph.nodes):
-            annotation, old = node.meta[Q_ANNOTATION_KEY], old_nodes.get(node, node)
+            annotation = node.meta[Q_ANNOTATION_KEY]
+            old = old_nodes.get(node, node)
             annotation.input_qspec_map = {
                 self.new_inputs.get((key, old)) or self.new_nodes.get(key, key): self._spec(spec)
                 for key, spec in annotation.input_qspec_map.items()
@@ -189,7 +198,8 @@ def fuse_norms(model: GraphModule) -> list[Problem]:
     pairs = find_pairs(model, {*CONVS, "linear"})
     inputs = {pair.norm: pair.layer.all_input_nodes + pair.norm.all_input_nodes for pair in pairs}
     placement = Placement(model, find_storages(model), inputs)
-    fusable, problems = [], []
+    fusable = []
+    problems = []
     for pair in pairs:
         if obstacle := _obstacle(pair, placement):
             del placement.moving[pair.norm]

@@ -42,7 +42,9 @@ def _match(norm: Node) -> Fused | None:
     """Walk back from the norm, and return the fused graph around it if there is one."""
     settings = ops.arguments(norm)
     # Match `conv / reshape(scale) + reshape(bias)` from the outside in. The bias is optional.
-    unscaled, shift, extra = settings["input"], None, []
+    unscaled = settings["input"]
+    shift = None
+    extra = []
     if _calls(unscaled, aten.add.Tensor) and _calls(unscaled.args[1], aten.reshape.default):
         extra = [unscaled.args[1], unscaled]
         unscaled, shift = unscaled.args

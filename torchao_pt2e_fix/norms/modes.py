@@ -91,7 +91,8 @@ def carry_settings(old: Node, new: Node, training: bool) -> None:
             )
             Problem.at("momentum", message, old).warn()
     if (args := tuple(given.values())) != new.args:
-        new.args, new.kwargs = args, {}
+        new.args = args
+        new.kwargs = {}
 
 
 def ops_in_train_mode(model: GraphModule) -> list[Node]:
@@ -149,7 +150,8 @@ def _set_modes(model: GraphModule, nodes: list[Node], training: bool) -> None:
             carry_settings(node, node, training)
     for node in replaced:
         with model.graph.inserting_before(placement.before(node)):
-            args, value = tuple(_in_mode(node, training).values()), node.meta.get("val")
+            args = tuple(_in_mode(node, training).values())
+            value = node.meta.get("val")
             new = add_op_as_stock(node, ops.name_of(node), node.target, args, value)
         carry_settings(node, new, training)
         placement.replace(node, new)

@@ -71,11 +71,8 @@ class Pair:
 
 def find_pairs(model: GraphModule, layers: set[str]) -> list[Pair]:
     """Find the batch norms that directly follow a layer with one of these names."""
-    return [
-        Pair(layer, node)
-        for node in model.graph.nodes
-        if node.target in _NORMS and ops.name_of(layer := node.args[0]) in layers
-    ]
+    norms = [node for node in model.graph.nodes if node.target in _NORMS]
+    return [Pair(norm.args[0], norm) for norm in norms if ops.name_of(norm.args[0]) in layers]
 
 
 def norms_behind_views(model: GraphModule) -> list[Node]:

@@ -63,8 +63,10 @@ class _SpecChecker:
     def __init__(
         self, grouping: Grouping, observers: Mapping[EdgeOrNode, Observer], index: GraphIndex
     ) -> None:
-        self.observers, self.index = observers, index
-        self.specs, self.distinct = grouping.resolution.specs, grouping.resolution.distinct_specs
+        self.observers = observers
+        self.index = index
+        self.specs = grouping.resolution.specs
+        self.distinct = grouping.resolution.distinct_specs
 
     def _in_effect(self, site: EdgeOrNode) -> Any:
         """The observer that will run at `site`, if there is one and we know how it behaves."""

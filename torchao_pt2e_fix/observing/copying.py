@@ -84,7 +84,9 @@ def copy_model(
 
     With `shares_weights`, the parameters that the model never writes to keep their memory.
     """
-    graph, memo, parts = copy_graph(model.graph, {}), Memo(), dict[str, object]()
+    graph = copy_graph(model.graph, {})
+    memo = Memo()
+    parts = dict[str, object]()
     copy_metadata(model.graph, graph, memo)
     bases = (storage.base for storage in GraphIndex(model).storages)
     written = {memory_of(attribute(x)) for x in bases if x.op == "get_attr"}

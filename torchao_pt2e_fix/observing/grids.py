@@ -41,7 +41,8 @@ class WeightGrid(NamedTuple):
 
 def weight_grid(observer: Any, weight: torch.Tensor) -> WeightGrid:
     """Return the grid that `observer` gives this weight: by tensor, by channel or by block."""
-    blocks, keeper = [1] * weight.ndim, inner(observer)
+    blocks = [1] * weight.ndim
+    keeper = inner(observer)
     if bits := nncf_bits(observer):
         integers, scale, zero = observer.calculate_qparams(weight.detach())
         limits = (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) if zero is None else (0, 2**bits - 1)
@@ -53,7 +54,8 @@ def weight_grid(observer: Any, weight: torch.Tensor) -> WeightGrid:
             x for at, x in enumerate(scale.shape) if at != split + 1 or scale.ndim == weight.ndim
         ]
     else:
-        (scale, zero), limits = qparams_of(observer), limits_of(observer)
+        (scale, zero) = qparams_of(observer)
+        limits = limits_of(observer)
         if block := getattr(keeper, "block_size", None):
             blocks = [size // length for size, length in zip(weight.shape, block, strict=True)]
         elif scale.numel() > 1:

@@ -32,7 +32,9 @@ class Inserter:
         self, index: GraphIndex, observers: ObserverBySite, device: torch.device | None
     ) -> None:
         self.model = model = index.model
-        self.index, self.observers, self.device = index, observers, device
+        self.index = index
+        self.observers = observers
+        self.device = device
         self.numbers: dict[str, Iterator[int]] = defaultdict(itertools.count)
         self.taken = set(dir(model))
         self.moved: set[int] = set()  # the observers that are on the device

@@ -27,7 +27,8 @@ def write_annotations(nodes: list[Node], specs: SpecBySite, kept_float: set[Node
             node.meta[KEPT_FLOAT] = True
             mark_as_float(node)
             continue
-        annotation.input_qspec_map, annotation.output_qspec = inputs[node], specs.get(node)
+        annotation.input_qspec_map = inputs[node]
+        annotation.output_qspec = specs.get(node)
         node.meta[Q_ANNOTATION_KEY] = annotation
 
 

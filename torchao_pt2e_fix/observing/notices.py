@@ -137,7 +137,8 @@ def _not_float(
     specs: SpecBySite, index: GraphIndex, observers: Mapping[EdgeOrNode, Observer]
 ) -> Iterator[EdgeOrNode]:
     """Yield one observed site for each integer or boolean tensor that has any."""
-    tensors, writes = set(index.not_float), index.writes
+    tensors = set(index.not_float)
+    writes = index.writes
     for site in specs:
         if not tensors:
             return
@@ -151,7 +152,8 @@ def find_notices(
     grouping: Grouping, observers: Mapping[EdgeOrNode, Observer], index: GraphIndex
 ) -> list[Problem]:
     """Return one problem for each kind in `MESSAGES` that this model has."""
-    resolution, specs = grouping.resolution, grouping.resolution.specs
+    resolution = grouping.resolution
+    specs = grouping.resolution.specs
     found: dict[str, list[EdgeOrNode]] = defaultdict(list)
     found["ring"] += resolution.donors
     found["derived-split"] += grouping.split_by_sources()

@@ -33,7 +33,8 @@ PER_CHANNEL = (
     torch.per_channel_symmetric,
     torch.per_channel_affine_float_qparams,
 )
-_MAP, _CREATE = "_get_obs_or_fq_map", "_create_obs_or_fq_from_qspec"
+_MAP = "_get_obs_or_fq_map"
+_CREATE = "_create_obs_or_fq_from_qspec"
 
 
 def _arguments(spec: QuantizationSpec | FixedQParamsQuantizationSpec) -> dict[str, object]:
@@ -73,7 +74,8 @@ def axis_is_ours_to_set(spec: QuantizationSpec) -> bool:
 
 def _create_plain(spec: QuantizationSpec) -> torch.nn.Module:
     """Make the observer of a `QuantizationSpec` as stock does, but with the spec's own axis."""
-    arguments, constructor = _arguments(spec), spec.observer_or_fake_quant_ctr
+    arguments = _arguments(spec)
+    constructor = spec.observer_or_fake_quant_ctr
     if isinstance(unwrap(constructor)[0], torch.nn.Module):
         raise TypeError(
             "observer_or_fake_quant_ctr is an instance, whose settings would be lost. Pass its "

@@ -46,7 +46,8 @@ class Planner:
 
     def checked_specs(self) -> SpecBySite:
         """Read the specs, and raise if they or the options' patterns are broken."""
-        specs, names = checked_specs(self.model), OpIndex(self.model)
+        specs = checked_specs(self.model)
+        names = OpIndex(self.model)
         if not makes_own_observers():
             check_classes(specs)
         for option in PATTERN_OPTIONS:
@@ -65,7 +66,8 @@ class Planner:
 
     def apply_options(self, resolution: Resolution) -> tuple[Resolution, Rule]:
         """Return the specs that are left once some ops are in float, and the rule for links."""
-        index, options = self.index, self.options
+        index = self.index
+        options = self.options
         resolution = self._without_float_ops(resolution)
         rule = Rule(OpIndex(self.model).ops(options.isolate), options.exact)
         rule = replace(rule, sides=self.layout.sides(index, resolution, rule, self.backend))

@@ -35,7 +35,9 @@ class Rounder:
     """
 
     def __init__(self, observer: torch.nn.Module, tensor: Node, group: int = 0) -> None:
-        self.observer, self.tensor, self.group = observer, tensor, group
+        self.observer = observer
+        self.tensor = tensor
+        self.group = group
         # For the usual observers, plain arithmetic gives the same bits several times faster.
         self.qparams = qparams_of(observer) if has_one_static_range(observer) else None
 
@@ -57,7 +59,8 @@ class Rounder:
 
     def clipping(self, value: torch.Tensor) -> torch.Tensor | None:
         """Return the part of the error that comes from values beyond the range, if any do."""
-        keeper, value = inner(self.observer), value.detach()
+        keeper = inner(self.observer)
+        value = value.detach()
         has_no_range = getattr(keeper, "is_dynamic", False) or nncf_bits(keeper)
         if has_no_range or bits_of(self.observer) > _EXACT_BITS or not value.numel():
             return None
@@ -88,7 +91,8 @@ class RowRounder(Rounder):
     def __call__(self, value: torch.Tensor) -> torch.Tensor:
         low = value.detach().amin(self.axes, keepdim=True)
         high = value.detach().amax(self.axes, keepdim=True)
-        low, steps = low.clamp(max=0), levels_of(self.observer) - 1
+        low = low.clamp(max=0)
+        steps = levels_of(self.observer) - 1
         scale = ((high.clamp(min=0) - low) / steps).clamp(min=torch.finfo(value.dtype).tiny)
         zero = (-low / scale).round()
         return rounded(value.detach(), scale, zero, (0, steps))

@@ -53,7 +53,8 @@ def qparams_of(observer: Any) -> tuple[torch.Tensor, torch.Tensor]:
 
 def range_of_grid(observer: torch.nn.Module) -> Range:
     """Return the least and the greatest value that the observer's integers can stand for."""
-    (scale, zero), (low, high) = qparams_of(observer), limits_of(observer)
+    (scale, zero) = qparams_of(observer)
+    (low, high) = limits_of(observer)
     return float(((low - zero.double()) * scale).min()), float(
         ((high - zero.double()) * scale).max()
     )

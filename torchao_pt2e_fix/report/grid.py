@@ -18,9 +18,11 @@ class Grid:
     """How an observer turns a range into quantization steps."""
 
     def __init__(self, module: torch.nn.Module) -> None:
-        observer, dtype = inner(module), dtype_of(module) or torch.float32
+        observer = inner(module)
+        dtype = dtype_of(module) or torch.float32
         low, high = limits_of(module)
-        self.bits, self.unsigned = math.log2(high - low + 1), low >= 0
+        self.bits = math.log2(high - low + 1)
+        self.unsigned = low >= 0
         # How much wider the group may be, in bits, before a tensor loses any.
         self.headroom = 0.0
         is_float = getattr(dtype, "is_floating_point", False)

@@ -21,10 +21,11 @@ class Links:
         named = {site: Site.of(site) for site in grouping.group_of}
         links = [Link(named[a], named[b], kind) for a, b, kind in grouping.links()]
         # The two sides of each set of implicit links. Pickled reports have it under this name.
-        self.crowds = [
-            ([named[site] for site in implicit.askers], [named[site] for site in implicit.offered])
-            for implicit in grouping.implicit_links()
-        ]
+        self.crowds: list[tuple[list[Site], list[Site]]] = []
+        for implicit in grouping.implicit_links():
+            askers = [named[site] for site in implicit.askers]
+            offered = [named[site] for site in implicit.offered]
+            self.crowds.append((askers, offered))
         self._adoptions = {frozenset(map(named.get, pair)) for pair in grouping.adoptions()}
         self._graph = nx.DiGraph()
         self._graph.add_nodes_from(named.values())
@@ -40,7 +41,9 @@ class Links:
             ):
                 self._graph.add_edges_from((site, hub) for site in before)
                 self._graph.add_edges_from((hub, site) for site in after)
-        members, starting, connected = defaultdict(list), defaultdict(list), nx.utils.UnionFind()
+        members = defaultdict(list)
+        starting = defaultdict(list)
+        connected = nx.utils.UnionFind()
         for site, group in grouping.group_of.items():
             members[group].append(named[site])
         for link in links:
@@ -73,7 +76,9 @@ class Links:
         """
         # This is a breadth-first search that opens each hub only once.
         came_by: dict[Site, Link | None] = dict.fromkeys(starts)
-        queue, wanted, opened = deque(came_by), set(ends), set()
+        queue = deque(came_by)
+        wanted = set(ends)
+        opened = set()
         while queue and queue[0] not in wanted:
             site = queue.popleft()
             for step, data in self._graph[site].items():  # Explicit links come first.
@@ -88,7 +93,8 @@ class Links:
                     if link.b not in came_by:
                         came_by[link.b] = link
                         queue.append(link.b)
-        chain, last = Chain(), came_by[queue[0]] if queue else None
+        chain = Chain()
+        last = came_by[queue[0]] if queue else None
         while last:
             chain.append(last)
             last = came_by[last.a]

@@ -56,8 +56,10 @@ def find_erased(score: Score) -> list[Part]:
 
 def _erased_finding(part: Part, ranking: NoiseRanking, groups: list[Group]) -> Finding:
     """Describe an erased part, and name the group that harms it most."""
-    signal, output_ops = ranking.simulation.signal, ranking.simulation.reference.output_ops
-    setter, ops = None, []
+    signal = ranking.simulation.signal
+    output_ops = ranking.simulation.reference.output_ops
+    setter = None
+    ops = []
     if ranking.alone:
         group = groups[min(ranking.alone, key=lambda x: ranking.alone[x].sqnr_of(part))]
         setter = widest_site(ranking.simulation, group)
@@ -120,7 +122,9 @@ def _fill_in(report: Contents, simulation: Simulation, converted: GraphModule) -
     Nothing is written before all passes have run, since any of them may fail.
     """
     shown = score = simulation.score_model(copy_model(converted, shares_weights=True))
-    noise, findings, parts = [], [], {}
+    noise = []
+    findings = []
+    parts = {}
     if rows := simulation.rows():
         plan = simulation.everything | rows
         by_row = simulation.scores([plan], simulation.signal.by_part, as_converted=True)[0]
@@ -132,13 +136,16 @@ def _fill_in(report: Contents, simulation: Simulation, converted: GraphModule) -
         simulation.erased = find_erased(shown)
         ranking = NoiseRanking(simulation, simulation.scores([simulation.everything])[0])
         ranking.confirm()
-        noise, parts = noise_records(ranking, report.groups), ranking.estimates.parts_of_groups()
+        noise = noise_records(ranking, report.groups)
+        parts = ranking.estimates.parts_of_groups()
         findings += [_erased_finding(part, ranking, report.groups) for part in simulation.erased]
     if score.non_finite:
         message = f"The converted model's output holds {' and '.join(sorted(score.non_finite))}."
         findings.append(Finding("non-finite", message))
-    report.outputs, report.agreement = shown.by_output, shown.agreement
-    report.sqnr, report.noise = score.sqnr, noise
+    report.outputs = shown.by_output
+    report.agreement = shown.agreement
+    report.sqnr = score.sqnr
+    report.noise = noise
     layers = [name_of(x) for x in simulation.prepared.index.nodes if name_of(x) in WEIGHTED]
     mostly_linears = 2 * layers.count("linear") > len(layers)
     report.can_be_dynamic = simulation.backend.supports_dynamic and not rows and mostly_linears
@@ -153,7 +160,8 @@ def _add_lowering(report: Contents, check: LoweringCheck, python: Score) -> None
     """Give the report the lowered model's figures. A finding about lowering goes first."""
     lowered, fault = check.run(python)
     if lowered:
-        report.lowered, report.lowered_agreement = lowered.by_output, lowered.agreement
+        report.lowered = lowered.by_output
+        report.lowered_agreement = lowered.agreement
     if fault:
         report.findings.insert(0, fault.finding)
 

@@ -40,7 +40,10 @@ def _annotations(model: GraphModule) -> SpecBySite:
 def _resolvable(written: SpecBySite) -> SpecBySite:
     """Replace the specs that name no known site. Stock accepts one if it never uses it."""
     specs = with_references_repaired(written)
-    broken = {id(x) for _, x in distinct(specs) if not all(y in specs for y in references(x))}
+    broken = set()
+    for _, spec in distinct(specs):
+        if any(site not in specs for site in references(spec)):
+            broken.add(id(spec))
     return {site: UNKNOWN_SPEC if id(spec) in broken else spec for site, spec in specs.items()}
 
 
@@ -53,9 +56,12 @@ class PreparedGraph:
     def __init__(
         self, model: GraphModule, originals: Mapping[int, torch.nn.Module] | None = None
     ) -> None:
-        self.model, self._originals = model, originals or {}
-        self.index, self.names = GraphIndex(model), OpIndex(model)
-        self.edges, self.options = self.index.edges(), recorded_options(model)
+        self.model = model
+        self._originals = originals or {}
+        self.index = GraphIndex(model)
+        self.names = OpIndex(model)
+        self.edges = self.index.edges()
+        self.options = recorded_options(model)
         self.annotations = _annotations(model)
         self.resolution = resolve(_resolvable(self.annotations), UNKNOWN_SPEC)
         self.index.writes = find_write_edges(self.index, self.options.writes, self.resolution.specs)

@@ -23,7 +23,9 @@ LOSSY_BITS = 2.0  # A tensor that loses more bits than this to its group is a fi
 NO_GAIN = 0.5  # dB. A remedy that gives the output no more than this is not worth a word.
 _LEAST_SHARE = 0.02  # of the noise. What causes less is not listed first.
 
-MORE_DATA, FIT_RANGES, FIT_WEIGHTS = "calibrate on more data", "fit_ranges", "fit_weights"
+MORE_DATA = "calibrate on more data"
+FIT_RANGES = "fit_ranges"
+FIT_WEIGHTS = "fit_weights"
 EQUALIZE = "equalize"
 FREE_STEPS = (MORE_DATA, FIT_RANGES, FIT_WEIGHTS)  # They change neither the graph nor its size.
 _TABLE = (
@@ -195,10 +197,11 @@ class Weights:
     table: str = ""  # the largest embedding in float, if those take most of the bytes
 
     def __str__(self) -> str:
-        sizes, largest = (
-            ", ".join(f"{name} {show_bytes(size)}" for name, size in table.items())
-            for table in (self.by_dtype, dict(list(self.largest_in_float.items())[:3]))
-        )
+        def listed(table: dict[str, int]) -> list[str]:
+            return [f"{name} {show_bytes(size)}" for name, size in table.items()]
+
+        sizes = ", ".join(listed(self.by_dtype))
+        largest = ", ".join(listed(self.largest_in_float)[:3])
         text = f"Weights: {sizes or 'none'}."
         return f"{text} Largest in float: {largest}." if largest else text
 
@@ -239,7 +242,8 @@ class Contents:
             return "Precision was not measured at the output."
         if self.sqnr is None:
             return "Precision was not measured. Give explain inputs that calibration has not seen."
-        count, sentences = show_count(self.samples, self.batches), self._about_lowering()
+        count = show_count(self.samples, self.batches)
+        sentences = self._about_lowering()
         outputs = {"": self.sqnr} if self.outputs is None else self.outputs
         if outputs:
             path = min(outputs, key=outputs.__getitem__)
@@ -272,8 +276,10 @@ class Contents:
     @property
     def advice(self) -> str:
         """Say what to try, against the noise and against the size."""
-        table = self.weights and self.weights.table
-        return " ".join(filter(None, [self._against_noise(), table and _TABLE.format(table)]))
+        advice = self._against_noise()
+        if self.weights and self.weights.table:
+            advice += " " + _TABLE.format(self.weights.table)
+        return advice.strip()
 
     def _against_noise(self) -> str:
         """Say what makes the noise, and what to try. The steps that cost nothing come first."""

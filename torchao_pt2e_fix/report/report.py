@@ -74,7 +74,8 @@ class Report(Contents):
         ranges: Ranges = {}
         if replica:
             ranges = record_ranges(replica, calibrate=noise and not replica.obstacle)
-            self.batches, self.samples = replica.batches.count, replica.batches.samples
+            self.batches = replica.batches.count
+            self.samples = replica.batches.samples
             self.losses = find_losses(self._links, ranges)
             if noise:
                 self._simulation = measure(self, replica, ranges, lower)

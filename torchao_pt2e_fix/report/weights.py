@@ -51,7 +51,8 @@ def _stored_for(attribute: Node, index: GraphIndex, folded: set[Node]) -> Iterat
     if attribute not in folded:
         yield as_it_is
         return
-    worklist, seen = [attribute], set[Node]()
+    worklist = [attribute]
+    seen = set[Node]()
     while worklist:
         tensor = worklist.pop()
         for user in tensor.users.keys() - seen:
@@ -86,7 +87,9 @@ def _all_stored(index: GraphIndex) -> list[_Stored]:
 
 def weigh(index: GraphIndex) -> Weights:
     """Count the bytes that the converted model's tensors will take."""
-    by_dtype, in_float, tables = Counter[str](), Counter[str](), Counter[str]()
+    by_dtype = Counter[str]()
+    in_float = Counter[str]()
+    tables = Counter[str]()
     for stored in _all_stored(index):
         by_dtype[stored.dtype] += stored.size
         if "float" in stored.dtype:

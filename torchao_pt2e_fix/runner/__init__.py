@@ -26,7 +26,8 @@ class _PatternLedger(Watcher):
     """
 
     def __init__(self, options: Options, ledger: str) -> None:
-        self.options, self.ledger = options, ledger
+        self.options = options
+        self.ledger = ledger
 
     def preparing(self, call: Call) -> None:
         if call.host.options is not self.options:  # The program chose its own.

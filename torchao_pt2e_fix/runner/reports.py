@@ -74,11 +74,13 @@ class Reporter(Watcher):
     """Writes a first report when a model is prepared, and a measured one before it is converted."""
 
     def __init__(self, path: Path, first_pid: int) -> None:
-        self.path, self.first_pid = path, first_pid
+        self.path = path
+        self.first_pid = first_pid
         self.paths: dict[int, list[str]] = {}  # by process, since a fork inherits this object
 
     def prepared(self, call: Call) -> None:
-        model, pid = call.model, os.getpid()
+        model = call.model
+        pid = os.getpid()
         paths = self.paths.setdefault(pid, [])
         stem = self.path.stem + ("" if pid == self.first_pid else f"-pid{pid}")
         paths.append(str(self.path.with_stem(f"{stem}-{len(paths) + 1}" if paths else stem)))

@@ -72,7 +72,8 @@ def _devices(model: GraphModule) -> dict[Node, torch.device]:
 
     If the user has spread the model over devices, we cannot tell, and move nothing.
     """
-    exported, devices = input_devices(model), tensor_devices(model).keys()
+    exported = input_devices(model)
+    devices = tensor_devices(model).keys()
     if len(devices) > 1:
         return {}
     if devices <= set(exported.values()):
@@ -131,7 +132,8 @@ class Batches:
             yield arguments
         if not count:
             raise ValueError(f"{self.name} gave no batches; a generator may be used up. {_REMEDY}")
-        self.count, self.samples = count, samples
+        self.count = count
+        self.samples = samples
 
     def refuse_nans(self) -> None:
         for number, batch in enumerate(self, start=1):
@@ -155,7 +157,8 @@ class Batches:
             raise
 
     def _with_keywords(self, args: Sequence[object], keywords: Mapping[str, object]) -> object:
-        rest, keywords = list(self.parameters)[len(args) :], {**self.constants, **keywords}
+        rest = list(self.parameters)[len(args) :]
+        keywords = {**self.constants, **keywords}
         if all(name in keywords for name in rest):
             arguments = [*args, *(keywords[name] for name in rest)]
             return arguments if _has_structure(arguments, self.examples) else None

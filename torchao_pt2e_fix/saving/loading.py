@@ -131,7 +131,8 @@ class _Planner:
 
     def _note_lone_layers(self) -> None:
         """Find the layers that only one side has. Unlike a mask, these make it another model."""
-        own, saved = self.matching.own, self.matching.saved
+        own = self.matching.own
+        saved = self.matching.saved
         for op in own.ops:
             if self.own[op].role is Role.LAYER and op not in self.matching.ops:
                 if self.matching.is_converted:

@@ -90,7 +90,8 @@ class Paths:
 
 def _were_renamed(own: Paths, saved: Paths) -> bool:
     """Whether the same ops now have other module paths, as in a model that was wrapped."""
-    kinds, layers = [], []
+    kinds = []
+    layers = []
     for graph in (own, saved):
         entries = [graph.entries[op] for op in graph.ops]
         kinds.append([kind_in(entry.address) for entry in entries])
@@ -108,7 +109,8 @@ def _like_ops(graph: Paths) -> dict[str, list[int]]:
 
 def match_ops(own: Paths, saved: Paths) -> dict[int, int]:
     """Return the saved twin of each op that has one."""
-    own_like, saved_like = _like_ops(own), _like_ops(saved)
+    own_like = _like_ops(own)
+    saved_like = _like_ops(saved)
     if own_like.keys() != saved_like.keys() and _were_renamed(own, saved):
         return dict(zip(own.ops, saved.ops, strict=True))
     twins: dict[int, int] = {}
@@ -167,7 +169,8 @@ class Matching:
         return "an output" if entry.role is Role.OUTPUT else f"the {name} of {entry.address}"
 
     def _match_operands(self, op: int, twin: int) -> None:
-        own, saved = self.own.into[op], self.saved.into[twin]
+        own = self.own.into[op]
+        saved = self.saved.into[twin]
         role = self.own.entries[op].role
         if role is Role.LAYER and own.keys() != saved.keys():
             name = min(own.keys() ^ saved.keys())
@@ -192,7 +195,8 @@ class Matching:
         """Raise unless an operand's two sources differ because only one graph has some op."""
         are_ops = own in self.own.into and saved in self.saved.into
         if are_ops and (own in self.ops) == (saved in self._twinned):
-            here, there = self.own.name(own), self.saved.name(saved)
+            here = self.own.name(own)
+            there = self.saved.name(saved)
             raise MismatchError(f"{place} comes from {here} here, and from {there} in the state")
 
     def _match_path(self, own: Path, saved: Path, place: str) -> None:
@@ -209,7 +213,8 @@ class Matching:
                     for call in own_run:
                         self._pair(call, saved_run[0], place)
                 return
-        here, there = len(own.observers), len(saved.observers)
+        here = len(own.observers)
+        there = len(saved.observers)
         raise MismatchError(f"{place} is {_quantized(here)} here, and {_quantized(there)} there")
 
     def _ways_to_pair(
@@ -226,7 +231,8 @@ class Matching:
             yield [own], [saved]
 
     def _pair(self, own: int, saved: int, place: str) -> None:
-        here, there = self.own.entries[own].kind, self.saved.entries[saved].kind
+        here = self.own.entries[own].kind
+        there = self.saved.entries[saved].kind
         if here != there:
             raise MismatchError(f"{place} has '{here}' here, and '{there}' in the state")
         self.twins[own].append(saved)
@@ -259,7 +265,8 @@ class Matching:
                 if len(own_left) == len(saved_left) == 1:
                     own_paired.update(own_left)
                     saved_paired.update(saved_left)
-                    (call,), (twin,) = own_left.values(), saved_left.values()
+                    (call,) = own_left.values()
+                    (twin,) = saved_left.values()
                     self._pair(call, twin, self.own.name(call))
 
 

@@ -124,7 +124,7 @@ def _is_float(node: Node) -> bool:
 
 def _tensor_arguments(node: Node) -> dict[str, Node]:
     """Return the op's operands by the names of its arguments, such as `tensors.1`."""
-    given: dict[Any, Any] = ops.arguments(node) or dict(enumerate(node.args))
+    given = ops.arguments(node) or {str(at): x for at, x in enumerate(node.args)}
     found = {}
     for name, value in given.items():
         for at, operand in enumerate(ops.nodes_in(value)):

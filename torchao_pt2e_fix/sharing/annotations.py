@@ -16,7 +16,7 @@ from ..compat.names import (
     SharedQuantizationSpec,
 )
 from ..problems import AnnotationError
-from ..sites import EdgeOrNode, describe, site_name, tensor_of
+from ..sites import EdgeOrNode, describe, op_of, site_name, tensor_of
 
 Spec: TypeAlias = QuantizationSpecBase | None
 SpecBySite: TypeAlias = dict[EdgeOrNode, Spec]
@@ -146,12 +146,13 @@ def check_sites(specs: SpecBySite) -> None:
 
 def unannotated_references(specs: SpecBySite) -> dict[EdgeOrNode, EdgeOrNode]:
     """Map each site whose shared spec names a real site with no annotation, to that site."""
-    return {
-        site: target
-        for site, spec in specs.items()
-        if isinstance(spec, SharedQuantizationSpec) and (target := spec.edge_or_node) not in specs
-        if isinstance(target, Node) or target[1] in target[0].users
-    }
+    found = {}
+    for site, spec in specs.items():
+        if isinstance(spec, SharedQuantizationSpec) and spec.edge_or_node not in specs:
+            target = spec.edge_or_node
+            if isinstance(target, Node) or op_of(target) in tensor_of(target).users:
+                found[site] = target
+    return found
 
 
 def with_references_repaired(specs: SpecBySite) -> SpecBySite:

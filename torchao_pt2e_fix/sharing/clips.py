@@ -35,10 +35,14 @@ def fused_clips(resolution: Resolution, backend: Backend) -> dict[Node, Bounds]:
 
     Such a clip has an observer after it, and none before it.
     """
-    specs, clips = resolution.specs, {}
-    for clip in specs if backend.deleted_clips else ():
+    if not backend.deleted_clips:
+        return {}
+    specs = resolution.specs
+    clips = {}
+    for clip in specs:
         if isinstance(clip, Node) and ops.plain_name(clip) in backend.deleted_clips and specs[clip]:
-            operand, bounds = clip.all_input_nodes[0], clip_bounds(clip)
+            operand = clip.all_input_nodes[0]
+            bounds = clip_bounds(clip)
             if bounds and backend.only_from_zero:
                 bounds = (0, math.inf) if bounds[0] == 0 else None
             is_fused = not specs.get(operand) and not specs.get((operand, clip))
@@ -59,7 +63,8 @@ def sites_around(
             on_one_tensor.append([site, target])
         else:
             tied.union(site, target)
-    members, links = defaultdict(list), defaultdict(list)
+    members = defaultdict(list)
+    links = defaultdict(list)
     for site in resolution.specs:
         members[tied[site]].append(site)
     for sites in on_one_tensor:

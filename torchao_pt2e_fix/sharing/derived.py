@@ -39,7 +39,9 @@ class _Closure:
     def __init__(
         self, resolution: Resolution, rule: Rule, parents: dict[EdgeOrNode, EdgeOrNode]
     ) -> None:
-        self.ordering, self.rule, self.parents = resolution.ordering, rule, parents
+        self.ordering = resolution.ordering
+        self.rule = rule
+        self.parents = parents
         self.labels: dict[EdgeOrNode, _Label] = defaultdict(_Label)  # by root
         self.links_by_sources: dict[_Labels, dict[int, ImplicitLinks]] = defaultdict(dict)
         self.worklist: dict[_Derived, None] = {}
@@ -53,7 +55,8 @@ class _Closure:
         while specs:
             for spec in specs:
                 self._link_by_sources(spec)
-            specs, self.worklist = list(self.worklist), {}
+            specs = list(self.worklist)
+            self.worklist = {}
 
     def _label(self, site: EdgeOrNode) -> _Label:
         return self.labels[find_root(site, self.parents)]

@@ -60,7 +60,8 @@ def without_ops(resolution: Resolution, ops: set[Node]) -> SpecBySite:
         def surviving(source: EdgeOrNode) -> EdgeOrNode:
             if source not in removed:
                 return source
-            others, edge = other_sites[tensor_of(source)], (tensor_of(source), op_of(site))
+            others = other_sites[tensor_of(source)]
+            edge = (tensor_of(source), op_of(site))
             return edge if edge in others else others[0]
 
         return redirected(resolution.specs[site], surviving)

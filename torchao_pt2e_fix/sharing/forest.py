@@ -43,7 +43,8 @@ def find_root(site: EdgeOrNode, shared_with_map: dict[EdgeOrNode, EdgeOrNode]) -
     parent = shared_with_map[site]
     while (grandparent := shared_with_map[parent]) is not parent:
         shared_with_map[site] = grandparent  # Later searches are shorter.
-        site, parent = parent, grandparent
+        site = parent
+        parent = grandparent
     return parent
 
 

@@ -45,7 +45,8 @@ class FusedKernels:
     def __init__(
         self, edges: Iterable[Edge], annotations: list[tuple[SpecBySite, list[EdgeOrNode]]]
     ) -> None:
-        edges, self._sets = sorted(edges, key=lambda edge: edge[1]), nx.utils.UnionFind()
+        edges = sorted(edges, key=lambda edge: edge[1])
+        self._sets = nx.utils.UnionFind()
         for specs, borders in annotations:
             for edge in _inner_edges(edges, specs, borders):
                 self._sets.union(*edge)

@@ -96,7 +96,8 @@ class Grouping:
 
     def links(self) -> Iterator[NodeLink]:
         """Each explicit link, and enough implicit ones to connect the sites that those join."""
-        seen, adoptions = set(), set(map(frozenset, self.adoptions()))
+        seen = set()
+        adoptions = set(map(frozenset, self.adoptions()))
         for site, target in self.resolution.shared.items():
             group = self.group_of.get(site)
             if site != target and group is not None and group == self.group_of.get(target):
@@ -121,7 +122,8 @@ class Grouping:
 
 def group_sites(resolution: Resolution, rule: Rule) -> Grouping:
     """Unite the linked sites, and return their groups."""
-    specs, ordering = resolution.specs, resolution.ordering
+    specs = resolution.specs
+    ordering = resolution.ordering
     parents = {site: site for site in specs}
 
     def join(implicit: ImplicitLinks) -> None:

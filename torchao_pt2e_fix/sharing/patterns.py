@@ -120,12 +120,11 @@ class OpIndex:
 
     def fitted(self, options: Options) -> tuple[Options, dict[tuple[str, str], str]]:
         """Return `options` without the patterns that match nothing here, and a message for each."""
-        unmatched = {
-            (option, pattern): message
-            for option in PATTERN_OPTIONS
-            for pattern in getattr(options, option)
-            if (message := self.why_unmatched(option, pattern))
-        }
+        unmatched = {}
+        for option in PATTERN_OPTIONS:
+            for pattern in getattr(options, option):
+                if message := self.why_unmatched(option, pattern):
+                    unmatched[option, pattern] = message
         isolate = [x for x in options.isolate if ("isolate", x) not in unmatched]
         keep_float = [x for x in options.keep_float if ("keep_float", x) not in unmatched]
         return dataclasses.replace(options, isolate=isolate, keep_float=keep_float), unmatched

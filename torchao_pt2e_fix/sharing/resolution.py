@@ -121,7 +121,8 @@ class _Adoption:
 
     def _offer(self, site: EdgeOrNode) -> None:
         """Offer the site's spec to the rings on its tensor, and to those at its op."""
-        spec, ordinal = self.resolution.specs[site], self.resolution.ordering[site]
+        spec = self.resolution.specs[site]
+        ordinal = self.resolution.ordering[site]
         if spec is None or isinstance(spec, SharedQuantizationSpec | DerivedQuantizationSpec):
             return
         if getattr(spec, "is_dynamic", False) and not self.adopts_dynamic:
@@ -137,7 +138,8 @@ class _Adoption:
     def _take_offers(self) -> None:
         while self.offers:
             offer = heapq.heappop(self.offers)
-            ring, donor = self.rings[offer.ring_number], self.site_at[offer.donor_ordinal]
+            ring = self.rings[offer.ring_number]
+            donor = self.site_at[offer.donor_ordinal]
             if ring not in self.resolution.donors:
                 self._adopt(ring, donor, self.resolution.specs[donor])
 

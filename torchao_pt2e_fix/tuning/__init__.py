@@ -50,7 +50,8 @@ def _search_for_a_recipe(search: TrialSearch, evaluator: Evaluator, finals: Fina
 
     Return whether the trials ran out.
     """
-    finalist, is_spent = search.trial(()), len(search.trials) == search.max_trials
+    finalist = search.trial(())
+    is_spent = len(search.trials) == search.max_trials
     if is_spent:
         return True
     assert evaluator.replica
@@ -219,7 +220,8 @@ def tune(
     if about_ranges := evaluator.try_fitted_ranges() if fit_ranges else "":
         show(about_ranges)
     search = TrialSearch(evaluator.evaluate, scorer.float_score - max_drop, max_trials, show)
-    finals, stopped_by = Finals(search, evaluator, lower, cost), None
+    finals = Finals(search, evaluator, lower, cost)
+    stopped_by = None
     try:
         reason = _run(search, evaluator, finals)
     except (KeyboardInterrupt, Exception) as error:

@@ -31,7 +31,8 @@ def as_number(value: object) -> object:
 
 
 def check_budget(max_drop: object, max_trials: object) -> tuple[float, int]:
-    drop, trials = as_number(max_drop), as_number(max_trials)
+    drop = as_number(max_drop)
+    trials = as_number(max_trials)
     if not isinstance(drop, numbers.Real) or not 0 <= float(drop) < math.inf:
         raise ValueError(f"max_drop is how far the score may fall, 0 or more, not {max_drop!r}.")
     if not isinstance(trials, int) or trials < 1:
@@ -68,7 +69,9 @@ def check_quantizer(name: str, quantizer: object) -> None:
 @torch.no_grad()
 def check_repeatable(model: GraphModule, batches: Batches) -> None:
     """Raise if the float model gives different results for the same batch."""
-    restorer, results, batch = StateRestorer(GraphIndex(model)), [], next(iter(batches))
+    restorer = StateRestorer(GraphIndex(model))
+    results = []
+    batch = next(iter(batches))
     for seed in range(2):
         with restorer.buffers_restored(), random_state_restored(seed):
             with batches.failure_explained(batch, number=1):

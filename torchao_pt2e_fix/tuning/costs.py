@@ -52,8 +52,10 @@ def entries_of(node: Node) -> int:
 
 def _layer(node: Node, index: GraphIndex) -> Layer:
     operand = ops.weights_of(node)[0]
-    weight, observer = index.tensor(operand), index.observer_at.get(operand)
-    shape, name = _shape(weight) or [1], ops.name_of(node)
+    weight = index.tensor(operand)
+    observer = index.observer_at.get(operand)
+    shape = _shape(weight) or [1]
+    name = ops.name_of(node)
     # Each weight is used once at each position of the result, or of a transposed conv's input.
     if "transpose" in name or ops.arguments(node).get("transposed"):
         positions = entries_of(index.tensor(node.all_input_nodes[0])) // shape[0]
@@ -68,13 +70,12 @@ def _layer(node: Node, index: GraphIndex) -> Layer:
 
 def layers_of(prepared: GraphModule) -> dict[Node, Layer]:
     """Return the model's convs and linears with their sizes, those in subgraphs too."""
-    indices = [GraphIndex(x) for x in ops.graphs_of(prepared)]
-    return {
-        node: _layer(node, index)
-        for index in indices
-        for node in index.nodes
-        if ops.name_of(node) in ops.WEIGHTED
-    }
+    layers = {}
+    for index in map(GraphIndex, ops.graphs_of(prepared)):
+        for node in index.nodes:
+            if ops.name_of(node) in ops.WEIGHTED:
+                layers[node] = _layer(node, index)
+    return layers
 
 
 def _bytes(tensor: torch.Tensor, user: Node) -> int:
@@ -118,7 +119,8 @@ def _prices(
 
     `wide` has the layers as they are with all ops wide, or is None if treated ops go to float.
     """
-    work, added_bytes = {}, defaultdict[Node, float](float)
+    work = {}
+    added_bytes = defaultdict[Node, float](float)
     for op in ops:
         work[op] = _WORK_OF_AN_ENTRY * entries_of(op)
         if (layer := layers.get(op)) and layer.is_narrow:
@@ -131,8 +133,10 @@ def _prices(
 
 def rank(replica: Replica, wide: Mapping[str, Layer] | None, size: int) -> RemedyOrder:
     """Order the remedies for the plain model in `replica`, whose weights take `size` bytes."""
-    prepared, layers = replica.prepared, layers_of(replica.prepared.model)
-    shares, narrow = noise_shares(replica), {op for op in layers if layers[op].is_narrow}
+    prepared = replica.prepared
+    layers = layers_of(replica.prepared.model)
+    shares = noise_shares(replica)
+    narrow = {op for op in layers if layers[op].is_narrow}
     noise = {group: shares.get(group, 0) if shares else 1 for group in prepared.grouping.owners}
     prices = functools.partial(_prices, layers=layers, wide=wide, size=size)
     return order_remedies(prepared, noise, prices, narrow, prepared.names.portable)

@@ -51,21 +51,26 @@ class Evaluator:
         fit_weights: bool,
         widen_io: bool,
     ) -> None:
-        self.exported, self.options, self.batches, self.scorer = exported, options, batches, scorer
+        self.exported = exported
+        self.options = options
+        self.batches = batches
+        self.scorer = scorer
         self.narrow, self.wide = (
             ReplayingQuantizer(x) if x is not None and can_replay(exported, x) else x
             for x in (quantizer, wide)
         )
         self.replica: Replica | None = None  # of the plain model, to rank its ops on
         self.wide_layers: dict[str, Layer] = {}  # by node name, with all of them wide
-        self.fit_weights, self.widen_io = fit_weights, widen_io
+        self.fit_weights = fit_weights
+        self.widen_io = widen_io
         self.fitted: Fitted = {}  # on the plain model. A treated one has some of the same weights.
         self.ranges: FittedRanges = {}
         self.keep_io: set[frozenset[str]] = set()  # the recipes in which `NARROW_IO` has an effect
         self.remark = ""  # on layers that no trial quantizes
 
     def _prepared(self, recipe: Recipe) -> GraphModule:
-        quantizer, options = _unused(self.narrow), self.options
+        quantizer = _unused(self.narrow)
+        options = self.options
         # A replay takes nothing from the export. A real run of the quantizer may write to it.
         is_replay = isinstance(quantizer, ReplayingQuantizer) and quantizer.annotated is not None
         if recipe and self.wide is not None:
@@ -153,7 +158,8 @@ class Evaluator:
         except Exception as error:
             if not recipe:
                 raise
-            seconds, failure = time.perf_counter() - start, f"converting it raised {error!r}"
+            seconds = time.perf_counter() - start
+            failure = f"converting it raised {error!r}"
             return Trial(list(recipe), math.nan, Cost(0, 0, 0, 0), seconds, 0, failure), None
         converted = time.perf_counter()
         score = self.scorer(model, describe_model(recipe))

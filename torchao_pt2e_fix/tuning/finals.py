@@ -33,6 +33,14 @@ class Finalist(NamedTuple):
     lowered: Any
 
 
+class _Merit(NamedTuple):
+    """Finalists compare by these fields, in order. The greatest wins."""
+
+    is_reached: bool
+    worth: float  # the negated cost if the target is reached, and otherwise the score
+    negated_price: float
+
+
 def _distance(first: float, second: float) -> float:
     distance = abs(first - second)
     return math.inf if math.isnan(distance) else distance
@@ -51,8 +59,11 @@ class Finals:
         lower: Callable[[GraphModule], Any] | None,
         cost: Callable[[Any], float] | None,
     ) -> None:
-        self.search, self.evaluator, self.scorer = search, evaluator, evaluator.scorer
-        self.lower, self.cost = lower, cost
+        self.search = search
+        self.evaluator = evaluator
+        self.scorer = evaluator.scorer
+        self.lower = lower
+        self.cost = cost
         self.judged: set[frozenset[str]] = set()
         self.adapts: bool | None = None  # whether `score` calls a lowered model like the float one
         self.failures = 0  # of treated models, once lowered
@@ -61,13 +72,20 @@ class Finals:
 
     def is_reached(self, trial: Trial) -> bool:
         may_win = trial.is_all_wide or self.search.leaves_a_layer_narrow(trial)
-        return may_win and trial.shipped_score >= self.scorer.float_score - self.scorer.max_drop
+        target = self.scorer.float_score - self.scorer.max_drop
+        return may_win and trial.shipped_score >= target
 
-    def _merit(self, trial: Trial) -> tuple[float, ...]:
+    def _merit(self, trial: Trial) -> _Merit:
         price = math.inf if trial.is_all_wide else self.search.ranking.price(trial.recipe)
         if self.is_reached(trial):
-            return 1, -(trial.measured_cost or 0), -price
-        return 0, -math.inf if math.isnan(trial.shipped_score) else trial.shipped_score, -price
+            return _Merit(True, -(trial.measured_cost or 0), -price)
+        score = -math.inf if math.isnan(trial.shipped_score) else trial.shipped_score
+        return _Merit(False, score, -price)
+
+    def _beats_the_best(self, trial: Trial) -> bool:
+        if trial.is_all_wide and not self.cost:  # Only a measured cost can speak for it.
+            return False
+        return not self.best or self._merit(trial) > self._merit(self.best.trial)
 
     def _lowered_score(self, trial: Trial, model: GraphModule, lowered: Any) -> float:
         """Score a lowered model, called like the float one or as it is, whichever `score` expects.
@@ -79,7 +97,7 @@ class Finals:
         adapted = LikeTheFloatModel(lowered, model)
         if self.adapts is not None:
             return self.scorer(adapted if self.adapts else lowered, what)
-        scores: dict[bool, float] = {}
+        scores: dict[bool, float] = {}  # by whether the call was adapted
         with contextlib.suppress(CallbackError):
             scores[True] = self.scorer(adapted, what)
         if adapted.has_adapted or not scores:
@@ -88,6 +106,7 @@ class Finals:
             except CallbackError:
                 if not scores:
                     raise
+        # At a tie the model is called as it is, since False sorts first.
         self.adapts = min(sorted(scores), key=lambda key: _distance(scores[key], trial.score))
         return scores[self.adapts]
 
@@ -122,20 +141,26 @@ class Finals:
         return Finalist(trial, model, lowered)
 
     def _model_of(self, trial: Trial) -> GraphModule:
-        if (kept := self.search.best) and kept[0].recipe == trial.recipe:
-            return kept[1]
-        return self.evaluator.convert(tuple(trial.recipe))[0]
+        """Return the trial's converted model. The search keeps that of its best trial."""
+        if self.search.best:
+            best_trial, best_model = self.search.best
+            if best_trial.recipe == trial.recipe:
+                return best_model
+        model, *_ = self.evaluator.convert(tuple(trial.recipe))
+        return model
 
     def ops_that_lowering_harms(self, trial: Trial) -> list[str]:
         """Search as `explain(lower=...)` does, if the judged trial got worse or failed to lower."""
         trial = self.search.trials[frozenset(trial.recipe)]
         if not self.lower or not self.evaluator.replica:
             return []
-        if not trial.error and not trial.shipped_score < trial.score:
+        was_harmed = trial.error or trial.shipped_score < trial.score
+        if not was_harmed:
             return []
         simulation = Simulation(self.evaluator.replica, defaultdict(dict))
         check = LoweringCheck(simulation, self._model_of(trial), self.lower)
-        _, fault = check.run(simulation.score_model(copy_model(check.converted, True)))
+        in_python = simulation.score_model(copy_model(check.converted, shares_weights=True))
+        _, fault = check.run(in_python)
         if not fault or not fault.entries:
             return []
         self.search.show(str(fault.finding))
@@ -143,7 +168,8 @@ class Finals:
 
     def judge(self, trial: Trial) -> bool:
         """Lower and measure the trial's model, and return whether it reaches the target."""
-        self.judged.add(key := frozenset(trial.recipe))
+        key = frozenset(trial.recipe)
+        self.judged.add(key)
         model = self._model_of(trial)
         try:
             with StateRestorer(GraphIndex(model)).buffers_restored():  # `lowered` may share them.
@@ -153,8 +179,7 @@ class Finals:
             trial = dataclasses.replace(trial, error=str(error))
         else:
             trial = finalist.trial
-            may_win = self.cost or not trial.is_all_wide
-            if may_win and (not self.best or self._merit(trial) > self._merit(self.best.trial)):
+            if self._beats_the_best(trial):
                 self.best = finalist
         self.search.trials[key] = trial
         if self.lower or self.cost:
@@ -168,17 +193,22 @@ class Finals:
         model missed. If Python shows no drop, or this fails again, the least price of a recipe
         rises instead.
         """
-        search, in_float = self.search, self.scorer.float_score
+        search = self.search
+        in_float = self.scorer.float_score
         failed = search.trials[frozenset(failed.recipe)]
         if failed.lowered_score is None:
             return
-        in_python, lowered = in_float - failed.score, in_float - failed.lowered_score
-        if 0 < in_python < math.inf and lowered > 0:
-            at_least = min(in_python / 2, in_float - search.target)
-            search.target = in_float - max(in_python * self.scorer.max_drop / lowered, at_least)
+        drop_in_python = in_float - failed.score
+        drop_once_lowered = in_float - failed.lowered_score
+        if 0 < drop_in_python < math.inf and drop_once_lowered > 0:
+            shrunk_drop = drop_in_python * self.scorer.max_drop / drop_once_lowered
+            # One failure at most halves the drop, since its gap to Python may be chance.
+            least_drop = min(drop_in_python / 2, in_float - search.target)
+            search.target = in_float - max(shrunk_drop, least_drop)
         if failed.recipe:
-            full_price = sum(map(search.ranking.price, search.ranking.steps()))
+            # The next recipe must cost more: just more at first, and far more with each failure.
             price = search.ranking.price(failed.recipe) * 4**self.failures + LEAST_SAVING / 2
+            full_price = sum(map(search.ranking.price, search.ranking.steps()))
             search.least_price = min(price, full_price - LEAST_SAVING / 2)
             self.failures += 1
 

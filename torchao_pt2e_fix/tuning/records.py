@@ -69,7 +69,8 @@ class Trial:
     def outcome(self) -> str:
         if self.error:
             return f"fails: {self.error}"
-        lowered, cost = self.lowered_score, self.measured_cost
+        lowered = self.lowered_score
+        cost = self.measured_cost
         return (
             f"score {_show_score(self.score)}"
             + ("" if lowered is None else f", and {_show_score(lowered)} once lowered")
@@ -111,7 +112,8 @@ class Tuned:
         return next((trial for trial in self.trials if trial.is_all_wide), None)
 
     def __repr__(self) -> str:
-        more, plain = len(self.recipe) - _SHOWN, self.trials[0]
+        more = len(self.recipe) - _SHOWN
+        plain = self.trials[0]
         whose = "the score" if self.lowered is None else "the lowered model's score"
         measured = "" if self.measured_cost is None else f"{self.measured_cost:.6g} as measured; "
         lines = [

@@ -58,6 +58,7 @@ class ReplayingQuantizer(Quantizer):
         return model
 
     def validate(self, model: GraphModule) -> None:
-        quantizer, self._to_validate = self._to_validate, None
+        quantizer = self._to_validate
+        self._to_validate = None
         if quantizer is not None:
             quantizer.validate(model)

@@ -18,7 +18,8 @@ from ..running.state import StateRestorer
 from ..sites import describe
 from .checks import SetupError, check_repeatable
 
-_DAMAGE, _SERIES = (0.5, 1, 2), 3  # the spreads of the logs of the factors, and how often to try
+_DAMAGE = (0.5, 1, 2)  # the spreads of the logs of the factors
+_SERIES = 3  # how often to try them
 _MOST_CALLS = 16
 
 
@@ -31,7 +32,8 @@ class InputSampler:
 
     def __init__(self) -> None:
         self.calls: list[tuple[object, object]] = []  # each with its arguments and keywords
-        self._seen, self._stride = 0, 1
+        self._seen = 0
+        self._stride = 1
 
     def __call__(
         self, model: torch.nn.Module, args: tuple[object, ...], keywords: dict[str, object]
@@ -40,7 +42,8 @@ class InputSampler:
             return
         # When the list is full, drop every other call, and keep half as many from then on.
         if self._seen == _MOST_CALLS * self._stride:
-            self.calls, self._stride = self.calls[::2], self._stride * 2
+            self.calls = self.calls[::2]
+            self._stride = self._stride * 2
         if self._seen % self._stride == 0:
             self.calls.append(tree_map_only(torch.Tensor, torch.clone, (args, keywords)))
         self._seen += 1
@@ -98,8 +101,11 @@ class Scorer:
         max_drop: float,
         batches: Batches,
     ) -> None:
-        self.score, self.exported, self.max_drop = score, exported, max_drop
-        model, self.sample = allow_eval(copy_model(exported)), InputSampler()
+        self.score = score
+        self.exported = exported
+        self.max_drop = max_drop
+        model = allow_eval(copy_model(exported))
+        self.sample = InputSampler()
         check_repeatable(model, batches)
         model.register_forward_pre_hook(self.sample, with_kwargs=True)
         self.float_score = number_from("score", score, model, "the float model")
@@ -131,8 +137,11 @@ class Scorer:
         for seed in range(_SERIES):
             last = self.float_score
             for spread in _DAMAGE:
-                if not last < (last := self._score_with_damage(spread, seed)):
+                score = self._score_with_damage(spread, seed)
+                has_risen = score > last
+                if not has_risen:
                     return -math.inf
+                last = score
             ends.append(last)
         return min(ends)
 

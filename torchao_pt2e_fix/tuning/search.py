@@ -30,7 +30,9 @@ class TrialSearch(Search):
         show: Callable[[str], None],
     ) -> None:
         super().__init__(RemedyOrder({}, []), target, LEAST_SAVING)
-        self.evaluate, self.max_trials, self.show = evaluate, max_trials, show
+        self.evaluate = evaluate
+        self.max_trials = max_trials
+        self.show = show
         self.least_price = 0.0  # It rises when cheaper recipes have failed once lowered.
         self.required: Recipe = ()  # Every recipe has these ops, since lowering harms them.
         self.trials: dict[frozenset[str], Trial] = {}

@@ -21,7 +21,8 @@ from .views import can_be_traced, layout_of
 aten = torch.ops.aten
 
 # Marks in `meta["custom"]`, which a quantizer's passes carry along. A join is `out_of_place.py`'s.
-OUR_COPY, JOIN = "torchao_pt2e_fix_copy", "torchao_pt2e_fix_join"
+OUR_COPY = "torchao_pt2e_fix_copy"
+JOIN = "torchao_pt2e_fix_join"
 
 
 def can_be_assigned(write: Node) -> bool:
@@ -38,7 +39,9 @@ def _assign(write: Node, detaches: bool) -> Node:
     with write.graph.inserting_before(write):
         value = add_op(write, target, *counterparts.counterpart_arguments(write), **write.kwargs)
         source = add_op(write, aten.detach.default, value) if detaches else value
-    write.target, write.args, write.kwargs = aten.copy_.default, (write.args[0], source), {}
+    write.target = aten.copy_.default
+    write.args = (write.args[0], source)
+    write.kwargs = {}
     write.meta["custom"] = {**write.meta.get("custom", {}), OUR_COPY: True}
     return value
 
@@ -81,7 +84,8 @@ def _fill_without_reading(value: Node) -> None:
     like = value.meta["val"]
     if value.target in counterparts.FILLS.values() and all(isinstance(x, int) for x in like.shape):
         number = ops.arguments(value).get("fill_value", 0)
-        value.target, value.args = aten.full.default, (list(like.shape), number)
+        value.target = aten.full.default
+        value.args = (list(like.shape), number)
         value.kwargs = {"dtype": like.dtype, "device": like.device}
 
 
@@ -92,7 +96,9 @@ def bypass_copies(storage: Storage) -> None:
         _fill_without_reading(value := _value_of(copy))
         old, new = copy.meta["val"], value.meta["val"]
         has_same_strides = layout_of(old).stride() == layout_of(new).stride()
-        for user in list(copy.users) if old.dtype == new.dtype else ():
+        if old.dtype != new.dtype:
+            continue
+        for user in list(copy.users):
             can_take_it = has_same_strides or (copy, user) in storage.reads
             if can_take_it and (copy, user) not in needs_the_memory and user.op != "output":
                 user.replace_input_with(copy, value)
@@ -113,7 +119,8 @@ def _anchor(node: Node, block: ops.Block) -> bool:
     written = [s for s in find_storages(block.body) if s.base in block.operands]
     if not written:
         return False
-    tensor, write = written[0].base, written[0].writes[0][1]
+    tensor = written[0].base
+    write = written[0].first_write
     tensor.meta.setdefault("val", block.operands[tensor].meta.get("val"))
     output = block.body.graph.output_node()
     with block.body.graph.inserting_before(output):

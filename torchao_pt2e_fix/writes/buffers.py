@@ -25,7 +25,8 @@ def _known_as_mutable(model: GraphModule, storages: list[Storage]) -> set[Node]:
     """The tensors whose readers `constant_fold` leaves alone by itself."""
     if not STOCK_TRACES_BUFFER_WRITES:
         return {x for storage in storages for x, op in storage.writes if "copy_" in str(op.target)}
-    traced, mutable = destinations_from_buffers(model), set[Node]()
+    traced = destinations_from_buffers(model)
+    mutable = set[Node]()
     for storage in storages:
         destinations = [
             tensor
@@ -42,13 +43,13 @@ def misfolded(model: GraphModule) -> list[Storage]:
     It follows `constant_fold`'s own rules through the graph, without running any op.
     """
     index = GraphIndex(model)
-    storages = [
-        storage
-        for storage in index.storages
-        if storage.matters
-        and not storage.is_batch_counter
-        and any(ops.name_of(op) not in ops.UPDATES_STATISTICS for _, op in storage.writes)
-    ]
+    storages = []
+    for storage in index.storages:
+        holds_statistics = all(
+            ops.name_of(op) in ops.UPDATES_STATISTICS for _, op in storage.writes
+        )
+        if storage.matters and not storage.is_batch_counter and not holds_statistics:
+            storages.append(storage)
     if not storages:
         return []
     mutable = _known_as_mutable(model, storages)
@@ -82,7 +83,8 @@ def hide_written_tensors(model: GraphModule) -> list[Node]:
         for tensor in storage.tensors:
             if tensor in storage.views or not isinstance(tensor.meta.get("val"), torch.Tensor):
                 continue
-            users, value = list(tensor.users), tensor.meta["val"]
+            users = list(tensor.users)
+            value = tensor.meta["val"]
             with model.graph.inserting_before(tensor.next):
                 shape = model.graph.call_function(aten.empty.memory_format, (list(value.shape),))
                 view = model.graph.call_function(aten.view_as.default, (tensor, shape))

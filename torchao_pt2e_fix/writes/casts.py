@@ -64,7 +64,7 @@ def write_back(
     for storage in storages:
         if (buffer := cast_state(storage, written)) is None:
             continue
-        last = storage.writes[-1][1]
+        last = storage.last_write
         if _is_overwritten_first(storage):
             problems.append(Problem.at("write-lost", _ONLY_A_COPY, last))
             continue

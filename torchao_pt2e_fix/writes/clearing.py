@@ -42,54 +42,67 @@ class _Clearing:
     """Chooses the ops that go to float, and gives readers their new operands."""
 
     def __init__(self, resolution: Resolution, floated: set[Node]) -> None:
-        self.specs, self.ends, self.floated = resolution.specs, resolution.ends, floated
+        self.specs = resolution.specs
+        self.ends = resolution.ends
+        self.floated = floated
         self.moved: dict[EdgeOrNode, Edge] = {}  # each edge that now comes from a new node
         self.unobserved: set[EdgeOrNode] = set()  # edges into the model's output
 
     def run(self, model: GraphModule, storages: list[Storage]) -> None:
         """Choose the ops that go to float, and move the later reads behind the writes."""
-        # Inputs and buffers stay quantized. Only their later reads move.
-        for state in (storage for storage in storages if storage.is_state):
-            if _is_one_update_of_an_input(state) and self.specs.get(state.writes[0]):
-                self._update_a_copy(*state.writes[0])
+        intermediates = []
+        for storage in storages:
+            if not storage.is_state:
+                intermediates.append(storage)
+            # Inputs and buffers stay quantized. Only their later reads move.
+            elif _is_one_update_of_an_input(storage) and self.specs.get(storage.writes[0]):
+                self._update_a_copy(storage.base, storage.first_write)
             else:
-                self._separate_late_reads(state)
-        # For an intermediate with an observer in the way, the writes and their views go to float.
-        storages = [storage for storage in storages if not storage.is_state]
-        exposed = [x for x in storages if x.late_reads and is_exposed(x, self.specs)]
-        for storage in exposed:
-            self.floated.update(_ops_on_the_way(storage))
-        for base in (storage.base for storage in storages):
-            if is_unset(base) and is_quantized(base, self.specs):
-                self.floated.add(base)  # Its observer could meet a NaN.
-        late_reads = {edge: write for x in exposed for edge, write in x.late_reads.items()}
-        self._propagate_float(model, late_reads)
-        for storage in filter(is_copy_by_strides, storages):
-            self._keep_it_a_copy(storage.base)
-        self._read_after_the_writes(
-            {
-                (tensor, user): write
-                for (tensor, user), write in late_reads.items()
-                if user not in self.floated and is_quantized(user, self.specs)
-            }
-        )
+                self._separate_late_reads(storage)
 
-    def ties_between_values(self, storage: Storage) -> Iterator[Node]:
-        """Yield the ops that would give a new value of an input or a buffer an older value's scale.
+        # For an intermediate with an observer in the way, the writes and their views go to float.
+        late_reads: dict[Edge, Node] = {}
+        for storage in intermediates:
+            if storage.late_reads and is_exposed(storage, self.specs):
+                self.floated.update(_ops_on_the_way(storage))
+                late_reads |= storage.late_reads
+            if is_unset(storage.base) and is_quantized(storage.base, self.specs):
+                self.floated.add(storage.base)  # Its observer could meet a NaN.
+        self._propagate_float(model, late_reads)
+        for storage in filter(is_copy_by_strides, intermediates):
+            self._keep_it_a_copy(storage.base)
+
+        # The readers that stay quantized must observe the tensor as it is after the write.
+        quantized_reads = {}
+        for (tensor, user), write in late_reads.items():
+            if user not in self.floated and is_quantized(user, self.specs):
+                quantized_reads[tensor, user] = write
+        self._read_after_the_writes(quantized_reads)
+
+    def ties_between_values(self, storage: Storage) -> list[Node]:
+        """Return the ops that would give a new value of an input or a buffer an older one's scale.
 
         Those are the copies, and the views on the way to a later write. A buffer that stock gets
         right, such as a cache, keeps its ties.
         """
         writes = [op for _, op in storage.writes]
-        if storage.base.op == "placeholder" or (storage.is_state and any(map(is_our_copy, writes))):
-            views = [op for _, op in storage.views_behind(storage.ends) if writes[0] < op]
-            for op in (*writes, *views):
-                sites: list[EdgeOrNode] = [op, *((tensor, op) for tensor in op.all_input_nodes)]
-                owners = [self.ends.get(x, x) for x in sites if self.specs.get(x)]
-                if len(set(owners)) < len(owners) and (
-                    op in views or op.target is aten.copy_.default
-                ):
-                    yield op
+        is_an_input = storage.base.op == "placeholder"
+        is_an_assigned_buffer = storage.is_state and any(map(is_our_copy, writes))
+        if not is_an_input and not is_an_assigned_buffer:
+            return []
+        copies = [op for op in writes if op.target is aten.copy_.default]
+        views = [op for _, op in storage.views_behind(storage.ends) if storage.first_write < op]
+        return list(filter(self._ties_scales, copies + views))
+
+    def _ties_scales(self, op: Node) -> bool:
+        """Whether two of the op's sites get their spec from one owner."""
+        edges = [(tensor, op) for tensor in op.all_input_nodes]
+        sites: list[EdgeOrNode] = [op, *edges]
+        owners = [self._owner(site) for site in sites if self.specs.get(site)]
+        return len(set(owners)) < len(owners)
+
+    def _owner(self, site: EdgeOrNode) -> EdgeOrNode:
+        return self.ends.get(site, site)
 
     def _update_a_copy(self, tensor: Node, write: Node) -> None:
         """Let the op write to a clone of the input, and copy its result back.
@@ -97,7 +110,8 @@ class _Clearing:
         The op then stays quantized, as `x.add_(conv(y))` does with stock.
         """
         with tensor.graph.inserting_before(write):
-            write.replace_input_with(tensor, clone := add_op(write, aten.clone.default, tensor))
+            clone = add_op(write, aten.clone.default, tensor)
+        write.replace_input_with(tensor, clone)
         with tensor.graph.inserting_after(write):
             add_op(write, aten.copy_.default, tensor, write)
         self.moved[tensor, write] = (clone, write)
@@ -108,24 +122,25 @@ class _Clearing:
         `prepare` would otherwise let them share one with the reads before the write.
         """
         alias_edges = {*state.writes, *state.views_behind(state.ends)}
-        self._read_after_the_writes(
-            {
-                edge: write
-                for edge, write in state.late_reads.items()
-                if edge not in alias_edges and (self.specs.get(edge) or self.specs.get(edge[0]))
-            }
-        )
+        observed_reads = {}
+        for edge, write in state.late_reads.items():
+            is_observed = self.specs.get(edge) or self.specs.get(tensor_of(edge))
+            if is_observed and edge not in alias_edges:
+                observed_reads[edge] = write
+        self._read_after_the_writes(observed_reads)
 
     def _propagate_float(self, model: GraphModule, late_reads: Container[Edge]) -> None:
         """Put in float each op that would only pass on the scale of a float tensor."""
-        ends = self.ends
         for node in model.graph.nodes:
-            for edge in ((tensor, node) for tensor in node.all_input_nodes):
-                if self.specs.get(edge) and (edge[0] in self.floated or edge in late_reads):
-                    if node.op == "output":
-                        self.unobserved.add(edge)
-                    elif ends.get(node, node) == ends.get(edge, edge):
-                        self.floated.add(node)
+            for tensor in node.all_input_nodes:
+                edge = (tensor, node)
+                comes_in_float = tensor in self.floated or edge in late_reads
+                if not comes_in_float or not self.specs.get(edge):
+                    continue
+                if node.op == "output":
+                    self.unobserved.add(edge)
+                elif self._owner(node) == self._owner(edge):
+                    self.floated.add(node)
 
     def _read_after_the_writes(self, late_reads: dict[Edge, Node]) -> None:
         """Give each late reader an alias that is made after the write, and so is observed then."""
@@ -153,7 +168,8 @@ def _is_one_update_of_an_input(storage: Storage) -> bool:
     """Whether one addition changes all of an input, and only its result is read afterwards."""
     if storage.base.op != "placeholder" or storage.late_reads or len(storage.writes) > 1:
         return False
-    return storage.writes[0][0] is storage.base and storage.writes[0][1].target is aten.add_.Tensor
+    ((destination, op),) = storage.writes
+    return destination is storage.base and op.target is aten.add_.Tensor
 
 
 def _ops_on_the_way(storage: Storage) -> Iterator[Node]:
@@ -161,7 +177,7 @@ def _ops_on_the_way(storage: Storage) -> Iterator[Node]:
     on_the_way = {op for _, op in (*storage.writes, *storage.edges_from_root)}
     yield from on_the_way
     for view, (_, op) in storage.views.items():
-        if op in on_the_way or storage.writes[0][1] < view:
+        if op in on_the_way or storage.first_write < view:
             yield from (op, view)
 
 
@@ -182,16 +198,15 @@ def _without_links_across(resolution: Resolution, clearing: _Clearing) -> SpecBy
     def moved(site: EdgeOrNode) -> EdgeOrNode:
         return clearing.moved.get(site, site)
 
+    def stays_quantized(site: EdgeOrNode) -> bool:
+        return op_of(site) not in clearing.floated and site not in clearing.unobserved
+
     written = {moved(site): redirected(spec, moved) for site, spec in resolution.written.items()}
     sites_by_owner = defaultdict(list)  # the sites whose shared specs lead to one owner
     for site in resolution.specs:
         sites_by_owner[resolution.ends.get(site, site)].append(site)
     for owner, sites in sites_by_owner.items():
-        staying = [
-            moved(site)
-            for site in sites
-            if op_of(site) not in clearing.floated and site not in clearing.unobserved
-        ]
+        staying = [moved(site) for site in sites if stays_quantized(site)]
         if staying == sites:
             continue
         spec: Spec = redirected(resolution.specs[owner], moved)
@@ -199,7 +214,8 @@ def _without_links_across(resolution: Resolution, clearing: _Clearing) -> SpecBy
         # The sites that shared one spec may have fallen into parts. Each part gets its own owner.
         for part in _connected_components(staying):
             head = owner if owner in part else part[0]
-            if isinstance(spec, FixedQParamsQuantizationSpec) and head != owner and sites[1:]:
+            has_lost_its_owner = head != owner and len(sites) > 1
+            if has_lost_its_owner and isinstance(spec, FixedQParamsQuantizationSpec):
                 written[head] = None  # The fixed range was meant for other values.
             written |= {site: SharedQuantizationSpec(head) for site in part if site != head}
     return written | dict.fromkeys(map(moved, clearing.unobserved))
@@ -213,6 +229,12 @@ def _take_joins(model: GraphModule) -> list[Node]:
     return joins
 
 
+def _may_need_clearing(storage: Storage) -> bool:
+    if storage.late_reads or is_unset(storage.base):
+        return True
+    return is_copy_by_strides(storage) or _is_one_update_of_an_input(storage)
+
+
 def clear_observers(
     model: GraphModule, written: list[Storage], options: Options, flags: Flags
 ) -> list[Problem]:
@@ -220,26 +242,22 @@ def clear_observers(
 
     Return the writes to intermediate tensors that now run in float.
     """
-    storages = [
-        x
-        for x in written
-        if x.late_reads
-        or is_copy_by_strides(x)
-        or is_unset(x.base)
-        or _is_one_update_of_an_input(x)
-    ]
+    storages = list(filter(_may_need_clearing, written))
     joins = _take_joins(model)
     if not storages and not joins and not any(x.is_state for x in written):
         return []
     resolution = resolve(checked_specs(model), options.fallback_spec)
     clearing = _Clearing(resolution, set(joins))
+    # The ties are found first, since clearing moves the edges that they are on.
     ties = {op for storage in written for op in clearing.ties_between_values(storage)}
     clearing.run(model, storages)
-    nodes, floated = list(model.graph.nodes), clearing.floated
+    nodes = list(model.graph.nodes)
+    floated = clearing.floated
     writes = [node for node in nodes if node in floated and ops.written_operands(node)]
     if Flag.BYPASSED_COPIES in flags:
         floated |= ties
     if floated or clearing.moved:
+        # Cut the links first, so that no site that stays loses the owner of its spec.
         apart = resolve(_without_links_across(resolution, clearing), options.fallback_spec)
         write_annotations(nodes, floating.without_ops(apart, floated), floated)
         model.recompile()

@@ -43,7 +43,10 @@ def _written_from_constants(model: GraphModule, storages: list[Storage]) -> list
     # input or on another written tensor, until none drops out.
     while True:
         constants = Constants(model, set(storages) - set(found))
-        still = [x for x in found if all(op in constants for _, op in x.writes)]
+        still = []
+        for storage in found:
+            if all(op in constants for _, op in storage.writes):
+                still.append(storage)
         if len(still) == len(found):
             return found
         found = still
@@ -102,5 +105,5 @@ def apply_constraints(model: GraphModule, storages: list[Storage]) -> Constraine
         old = ops.attribute(storage.base)
         Attributes(model).set(str(storage.base.target), as_parameter_like(old, value))
     early = [storage for storage, value in first_reads if not _is_same(value, final[storage])]
-    problems = [Problem.at("write-lost", _FIRST_CALL, x.writes[-1][1]) for x in early]
+    problems = [Problem.at("write-lost", _FIRST_CALL, x.last_write) for x in early]
     return Constrained(frozenset(storage.base.target for storage in candidates), problems)

@@ -48,7 +48,8 @@ def counterpart_of(target: Op) -> object:
 
 def counterpart_arguments(write: Node) -> tuple[Argument, ...]:
     """The write's positional arguments, and any defaults that its counterpart lacks."""
-    given, needed = ops.arguments(write), schema_of(counterpart_of(write.target)).arguments
+    given = ops.arguments(write)
+    needed = schema_of(counterpart_of(write.target)).arguments
     missing = [x.name for x in needed[len(write.args) :] if not x.has_default_value()]
     return (*write.args, *(given[name] for name in missing if name not in write.kwargs))
 

@@ -71,14 +71,15 @@ def find_counters(model: GraphModule, storages: list[Storage]) -> set[Node]:
     # nothing which an output needs.
     links = nx.Graph((x, node) for node in model.graph.nodes for x in node.all_input_nodes)
     links.add_edges_from((tensor, storage.base) for tensor, storage in storage_of.items())
-    return {
-        node
-        for part in nx.connected_components(links)
-        if needed.isdisjoint(part) and not storage_of.keys().isdisjoint(part)
-        if all(x.op == BUFFER or name_of(x) for x in part)
-        if not any(storage_of[x].is_batch_counter for x in part if x in storage_of)
-        for node in part
-    }
+    counters: set[Node] = set()
+    for part in nx.connected_components(links):
+        written = [storage_of[node] for node in part if node in storage_of]
+        if not written or not needed.isdisjoint(part):
+            continue
+        has_only_plain_ops = all(node.op == BUFFER or name_of(node) for node in part)
+        if has_only_plain_ops and not any(storage.is_batch_counter for storage in written):
+            counters |= part
+    return counters
 
 
 def written_keys(counts: list[WriteCount]) -> set[Hashable]:
@@ -163,12 +164,10 @@ def _failed_on_a_write(error: BaseException) -> bool:
     The pass manager wraps such an error in another. Running out of memory is not the write's fault.
     """
     cause = error.__cause__ or error
-    running = (
-        value
-        for frame, _ in traceback.walk_tb(cause.__traceback__)
-        if isinstance(frame.f_locals.get("self"), Interpreter)
-        for value in frame.f_locals.values()
-    )
+    running: list[object] = []  # the local variables of torch.fx's interpreter
+    for frame, _ in traceback.walk_tb(cause.__traceback__):
+        if isinstance(frame.f_locals.get("self"), Interpreter):
+            running += frame.f_locals.values()
     is_at_a_write = any(isinstance(x, Node) and written_operands(x) for x in running)
     return is_at_a_write and not isinstance(cause, MemoryError | torch.OutOfMemoryError)
 

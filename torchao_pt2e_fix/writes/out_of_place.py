@@ -4,6 +4,11 @@
 
 Harmless writes stay, and so do writes to inputs and buffers, and all that we cannot rewrite. This
 runs only with `Options(writes="rewrite")`, or where the quantizer's own passes would lose a write.
+
+torch's own functionalization does not serve here. It traces the whole graph anew, so the nodes get
+other names and the layers may be decomposed, and `keep_float` and the quantizers' patterns then
+miss them. It also turns a write to a slice into `slice_scatter`, which most quantizers do not
+annotate, and the writes to inputs and buffers into outputs.
 """
 
 from __future__ import annotations
@@ -47,7 +52,8 @@ class _AliasSet:
     """A tensor and its views, with the values that they have as the writes go by."""
 
     def __init__(self, storage: Storage, rewriter: _Rewriter) -> None:
-        self.root, self.emit = _root(storage), rewriter.emit
+        self.root = _root(storage)
+        self.emit = rewriter.emit
         self.edges = {}
         self.same = {self.root: self.root}  # each tensor's first name
         for view, edge in storage.views.items():
@@ -121,9 +127,11 @@ class _AliasSet:
 
     def write(self, tensor: Node, value: Node) -> None:
         """Give `tensor` a new value, and carry that up through each parent to the root."""
-        view, pieces = self.same[tensor], Pieces(value, self.emit)
+        view = self.same[tensor]
+        pieces = Pieces(value, self.emit)
         while view is not self.root:
-            edge, parent = self.edges[view], self._parent(view)
+            edge = self.edges[view]
+            parent = self._parent(view)
             if span := views.span_of(view, edge):
                 pieces = self._pieces(parent).write(span, pieces.whole())
             else:
@@ -132,7 +140,8 @@ class _AliasSet:
                 joined = invert(self.emit, partial(self.read, parent), pieces.whole())
                 pieces = Pieces(joined, self.emit)
             view = parent
-        self.value, self.current = pieces, {}
+        self.value = pieces
+        self.current = {}
 
 
 class _Rewriter:
@@ -192,7 +201,8 @@ class _Rewriter:
 
     def _laid_out_like(self, old: Node, new: Node) -> Node:
         """Give `new` the old order of axes in memory, on which a later `view` may depend."""
-        wanted, given = layout_of(old.meta["val"]), layout_of(new.meta["val"])
+        wanted = layout_of(old.meta["val"])
+        given = layout_of(new.meta["val"])
         order = memory_order(wanted)
         if given.stride() == wanted.stride() or given.permute(order).is_contiguous():
             return new
@@ -205,7 +215,7 @@ class _Rewriter:
         storage = self.storage_of.get(tensor)
         if storage is None or tensor in self.alias_set_of:
             return False
-        return storage.is_state or after < storage.writes[-1][1]
+        return storage.is_state or after < storage.last_write
 
     def _write(self, op: Node, aliases: _AliasSet) -> None:
         """Compute out of place what this op would have written."""

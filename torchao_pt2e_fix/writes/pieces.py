@@ -28,7 +28,8 @@ class _Piece:
     offset: int  # where `start` is in `source`
 
     def part(self, start: int, stop: int) -> _Piece:
-        start, stop = max(start, self.start), min(stop, self.stop)
+        start = max(start, self.start)
+        stop = min(stop, self.stop)
         return _Piece(start, stop, self.source, self.offset + start - self.start)
 
 
@@ -55,7 +56,8 @@ class Pieces:
     def _put(self, new: _Piece) -> None:
         """Put a piece in, and trim or drop those that it overlaps."""
         overlap = self._overlap(new.start, new.stop)
-        first, last = self.pieces[overlap.start], self.pieces[overlap.stop - 1]
+        first = self.pieces[overlap.start]
+        last = self.pieces[overlap.stop - 1]
         parts = [first.part(first.start, new.start), new, last.part(new.stop, last.stop)]
         self.pieces[overlap] = [piece for piece in parts if piece.start < piece.stop]
 

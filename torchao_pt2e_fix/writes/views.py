@@ -50,7 +50,8 @@ def _shape(node: Node) -> torch.Size:
 def span_of(view: Node, edge: Edge) -> Span | None:
     """Return the view as a range of one axis, if it is one and its bounds are known."""
     parent, op = edge
-    name, index = ops.name_of(op), ops.producer_of(view)[1]
+    name = ops.name_of(op)
+    index = ops.producer_of(view)[1]
     if name not in _SPLITS | {"slice", "narrow", "select", "unbind"}:
         return None
     given = ops.arguments(op)
@@ -89,7 +90,8 @@ def is_whole(view: Node, edge: Edge) -> bool:
 def view_inverse(view: Node, edge: Edge) -> ViewInverse | None:
     """Return a function that makes the parent's new value from the view's, if we know one."""
     parent, op = edge
-    name, shape = ops.name_of(op), _shape(parent)
+    name = ops.name_of(op)
+    shape = _shape(parent)
     if view is not op or view.meta["val"].dtype != parent.meta["val"].dtype:
         return None
     rest = list(ops.arguments(op).values())[1:] if name else []
@@ -137,7 +139,8 @@ def is_copy_by_strides(storage: Storage) -> bool:
     """
     if ops.name_of(storage.base) not in ("contiguous", "reshape", "reshape_as", "flatten", "ravel"):
         return False
-    operand, first_write = storage.base.all_input_nodes[0], storage.writes[0][1]
+    operand = storage.base.all_input_nodes[0]
+    first_write = storage.first_write
     if not first_write < max(operand.users) or not has_known_sizes(operand.meta.get("val")):
         return False
     layout = layout_of(operand.meta["val"])

@@ -21,7 +21,8 @@ from .plans import Widening, plan_with
 from .remedies import Recipe, order_remedies
 from .search import Search, joined
 
-_SLACK, _MARGIN = 0.5, 3.0  # Pruning may cost so many dB, or whatever is this far over the target.
+_SLACK = 0.5  # dB. Pruning may cost so much,
+_MARGIN = 3.0  # or whatever lies this far over the target.
 _FLOAT_LEEWAY = 3.0  # dB. A float op costs far more than a wide one, so its list is kept shorter.
 
 
@@ -66,7 +67,9 @@ class _SimulatedSearch(Search):
         layers: set[Node] | None,
         leeway: float,
     ) -> None:
-        self.simulation, self.plan, self.leeway = simulation, functools.cache(plan), leeway
+        self.simulation = simulation
+        self.plan = functools.cache(plan)
+        self.leeway = leeway
         self.alone = {entry.group.index: 10 ** (-entry.sqnr / 10) for entry in noise}
         shares = {entry.group.index: entry.share for entry in noise}
         ranking = order_remedies(simulation.prepared, shares, lambda x: dict.fromkeys(x, 1), layers)
@@ -80,7 +83,8 @@ class _SimulatedSearch(Search):
 
     def _untreated(self, ops: Recipe) -> set[int]:
         """Return the groups whose tensors are all quantized as before, for one reader or more."""
-        plan, before = self.plan(ops), self.simulation.everything
+        plan = self.plan(ops)
+        before = self.simulation.everything
         tensors = {(x.group, tensor_of(site)) for site, x in before.items()}
         kept = {(x.group, tensor_of(site)) for site, x in before.items() if plan.get(site) is x}
         return self.alone.keys() - {group for group, _ in tensors - kept}
@@ -95,7 +99,8 @@ class _SimulatedSearch(Search):
     def shortest(self, target: float) -> Recipe:
         """Return the ops that reach `target`, or else those that come nearest to it."""
         if self.sqnr(()) < target and self.sqnr(self.most) < target:
-            target, self.leeway = self.sqnr(self.most) - _SLACK, math.inf
+            target = self.sqnr(self.most) - _SLACK
+            self.leeway = math.inf
         if self.sqnr(()) >= target:
             return ()
         self.target = target
@@ -108,7 +113,8 @@ class _SimulatedSearch(Search):
 
         `cost` describes what the list costs, and `at_best` is what to say if no list is enough.
         """
-        advice.sqnr, advice.reached = self.sqnr(ops), self.sqnr(ops) >= target
+        advice.sqnr = self.sqnr(ops)
+        advice.reached = self.sqnr(ops) >= target
         old, new = show_decibels(self.sqnr(())), show_decibels(advice.sqnr)
         advice.recipe = list(map(self.simulation.prepared.names.portable, advice))
         output = "The worst output" if self.simulation.parts[1:] else "The output"
@@ -141,13 +147,14 @@ def suggest_float(simulation: Simulation, noise: list[Noise], target: float) -> 
     plan = functools.partial(plan_with, simulation, ())
     search = _SimulatedSearch(simulation, noise, plan, layers, _FLOAT_LEEWAY)
     ops = search.shortest(target)
-    quantized = len(_weighted(search.plan(ops)))
     plan_after = search.plan(ops)
-    weights = {
-        tensor: (32 - bits_of(rounder.observer)) * attribute(tensor).numel() // 8
-        for site, rounder in simulation.everything.items()
-        if (tensor := tensor_of(site)).op == "get_attr" and site not in plan_after
-    }
+    quantized = len(_weighted(plan_after))
+    weights = {}  # the bytes by which each grows
+    for site, rounder in simulation.everything.items():
+        tensor = tensor_of(site)
+        if tensor.op == "get_attr" and site not in plan_after:
+            added_bits = 32 - bits_of(rounder.observer)
+            weights[tensor] = added_bits * attribute(tensor).numel() // 8
     left = (
         f", with {quantized} of {len(layers)} convs and linears still quantized and "
         f"{show_bytes(sum(weights.values()))} more of weights"

@@ -47,7 +47,8 @@ class _Parts:
     """
 
     def __init__(self, losses: dict[Site, Loss], links: Links, threshold: float) -> None:
-        self.losses, self.parts = losses, nx.utils.UnionFind(losses)
+        self.losses = losses
+        self.parts = nx.utils.UnionFind(losses)
         for group in {loss.group for loss in losses.values()}:
             for link in (x for x in group.links if x.kind in ("explicit", "callback")):
                 self.parts.union(link.a, link.b)
@@ -65,7 +66,8 @@ class _Parts:
             self.spans[self.parts[site]] = hull([self.spans[self.parts[site]], loss.range])
         self.widest: dict[Hashable, float] = defaultdict(lambda: math.inf)  # that each may become
         for site, loss in losses.items():
-            grid, forced = loss.group.grid, hull(self.spans[x] for x in self.path(site))
+            grid = loss.group.grid
+            forced = hull(self.spans[x] for x in self.path(site))
             width = grid.width(loss.range if self.bits(site) <= threshold else forced) or math.inf
             for part in self.path(site):
                 self.widest[part] = min(self.widest[part], width * 2 ** (threshold + grid.headroom))
@@ -112,7 +114,7 @@ def _cuts(parts: _Parts) -> list[Cut]:
     for cut in cuts:
         sides = {parts.parts[x] for pair in parts.hubs[cut].items() for x in pair}
         best_first = sorted((x for side in sides for x in gains[side]), key=lambda x: -x[0])
-        cut.gain = best_first[0][0]
+        cut.gain = max(gain for gain, _ in best_first)
         cut.frees = tuple(dict.fromkeys(name for gain, name in best_first if gain >= cut.gain / 4))
     return sorted(cuts, key=lambda cut: -cut.gain)
 

@@ -32,10 +32,12 @@ def _parts(
     simulation: Simulation, without: set[Node], isolate: Collection[str] = ()
 ) -> Iterator[tuple[list[EdgeOrNode], Spec]]:
     """Yield what is left of the groups once these ops are out of them, each part with its spec."""
-    prepared, resolution = simulation.prepared, simulation.prepared.resolution
+    prepared = simulation.prepared
+    resolution = simulation.prepared.resolution
     if without:
         resolution = resolve(floating.without_ops(resolution, without), UNKNOWN_SPEC)
-    grouping, parts = group_sites(resolution, prepared.rule(isolate)), defaultdict(list)
+    grouping = group_sites(resolution, prepared.rule(isolate))
+    parts = defaultdict(list)
     for site, rounder in simulation.everything.items():
         is_gone = site in prepared.resolution.specs and site not in resolution.specs
         if not is_gone and op_of(site) not in without:
@@ -50,7 +52,8 @@ def _refitted(simulation: Simulation, sites: list[EdgeOrNode], spec: Spec) -> Ro
     group = simulation.sites[old.group]
     if len(sites) == len(group) or is_waiting_for_calibration(old.observer):
         return old
-    grid, span = Grid(old.observer), simulation.range_of(old.group, sites)
+    grid = Grid(old.observer)
+    span = simulation.range_of(old.group, sites)
     is_narrower = grid.width(span) < grid.width(simulation.range_of(old.group, group))
     if isinstance(spec, FixedQParamsQuantizationSpec):
         observer = create_observer(spec, {}, is_qat=False)
@@ -90,9 +93,11 @@ class Widening:
     """Plans for a `MixedQuantizer` whose wide side has 16-bit activations and the same weights."""
 
     def __init__(self, simulation: Simulation) -> None:
-        self.simulation, self.prepared = simulation, simulation.prepared
+        self.simulation = simulation
+        self.prepared = simulation.prepared
         self.already = [node.name for node in self.prepared.index.nodes if WIDENED in node.meta]
-        grouping, constants = self.prepared.grouping, simulation.replica.constants
+        grouping = self.prepared.grouping
+        constants = simulation.replica.constants
         key_of = {group: fields_key(grouping.spec(group)) for group in simulation.sites}
         varying = {g for site, g in grouping.group_of.items() if tensor_of(site) not in constants}
         # A constant that has an activation's spec, such as a scalar, counts as an activation.
@@ -101,7 +106,8 @@ class Widening:
         self._wide: dict[tuple[int, Range | None], Rounder] = {}
 
     def plan(self, names: Collection[str]) -> Plan:
-        prepared, everything = self.prepared, self.simulation.everything
+        prepared = self.prepared
+        everything = self.simulation.everything
         kernels = prepared.kernels.whole(prepared.names.ops(names))
         wide = with_their_tensors(kernels, prepared.edges)
         plan = _plan_without(self.simulation, wide)
@@ -116,7 +122,8 @@ class Widening:
         return plan
 
     def _widened(self, old: Rounder, sites: list[EdgeOrNode]) -> Rounder:
-        grid, simulation = Grid(old.observer), self.simulation
+        grid = Grid(old.observer)
+        simulation = self.simulation
         own = simulation.range_of(old.group, sites)
         whole = simulation.range_of(old.group, simulation.sites[old.group])
         span = grid.fixed or calibrated_range(old.observer)

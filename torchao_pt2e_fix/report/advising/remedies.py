@@ -4,6 +4,7 @@ A remedy is to keep some ops in float, or to widen them. To remove one group's n
 make or read its tensors must be treated, each with its fused kernel.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -53,8 +54,10 @@ class RemedyOrder:
         kernels = [kernel for step in order for kernel in step]
         if kernels and self.layers is not None and self.layers <= set(kernels):
             spared = [x for x in kernels if x in self.layers or not self.layers][-1]
-            order = [[x for x in step if x != spared] for step in order]
-        return [tuple(name for kernel in step for name in kernel) for step in order if step]
+            for step in order:
+                if spared in step:
+                    step.remove(spared)
+        return [tuple(itertools.chain.from_iterable(step)) for step in order if step]
 
 
 def _greedy_order(remedies: list[Remedy], prices: Mapping[Recipe, float]) -> list[list[Recipe]]:
@@ -76,10 +79,12 @@ def _greedy_order(remedies: list[Remedy], prices: Mapping[Recipe, float]) -> lis
         gain = math.fsum(remedies[x].noise for x in neighbours(at) if lacking[x] <= lacking[at])
         return gain / math.fsum(prices[kernel] for kernel in lacking[at])
 
-    order, merits = [], {at: gain_for_price(at) for at in lacking}
+    order = []
+    merits = {at: gain_for_price(at) for at in lacking}
     while merits:
         best = max(merits, key=merits.__getitem__)
-        step, touched = set(lacking[best]), neighbours(best)
+        step = set(lacking[best])
+        touched = neighbours(best)
         order.append(sorted(step, key=position.__getitem__))
         # The kernels just taken are free for the other remedies. Only those that share a kernel
         # with one of them can have a new merit.
@@ -97,7 +102,10 @@ def _ops_of_groups(prepared: PreparedGraph) -> dict[int, set[Node]]:
     groups = defaultdict(set)
     for site, group in prepared.grouping.group_of.items():
         groups[group].add(op_of(site))
-    return {k: {op for op in ops if op.op != "get_attr"} or ops for k, ops in groups.items()}
+    for group, ops in groups.items():
+        calls = {op for op in ops if op.op != "get_attr"}
+        groups[group] = calls or ops
+    return dict(groups)
 
 
 def order_remedies(
@@ -111,11 +119,16 @@ def order_remedies(
     ops_of = {group: ops for group, ops in _ops_of_groups(prepared).items() if group in noise}
     whole = {op: sorted(prepared.kernels.whole([op])) for ops in ops_of.values() for op in ops}
     price_of = prices({x for members in whole.values() for x in members})
-    kernel_of = {op: tuple(name(x.name) for x in members) for op, members in whole.items()}
+    kernel_of = {}
+    kernel_prices = {}
+    for op in sorted(whole):
+        kernel_of[op] = tuple(name(member.name) for member in whole[op])
+        kernel_prices[kernel_of[op]] = sum(price_of[member] for member in whole[op])
+    remedies = []
+    for group, ops in ops_of.items():
+        remedies.append(Remedy(frozenset(kernel_of[op] for op in ops), noise[group]))
     return RemedyOrder(
-        prices={kernel_of[op]: sum(price_of[x] for x in whole[op]) for op in sorted(whole)},
-        remedies=[
-            Remedy(frozenset(map(kernel_of.__getitem__, ops_of[x])), noise[x]) for x in ops_of
-        ],
+        prices=kernel_prices,
+        remedies=remedies,
         layers=None if layers is None else {kernel_of[op] for op in layers.intersection(whole)},
     )

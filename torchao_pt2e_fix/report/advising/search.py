@@ -26,7 +26,9 @@ class Search(abc.ABC):
     """The search for a recipe. It spends no trial on a saving in price below `least_saving`."""
 
     def __init__(self, ranking: RemedyOrder, target: float, least_saving: float) -> None:
-        self.ranking, self.target, self.least_saving = ranking, target, least_saving
+        self.ranking = ranking
+        self.target = target
+        self.least_saving = least_saving
         self.scores: dict[Recipe, float] = {}  # of those that were judged
 
     @abc.abstractmethod
@@ -53,7 +55,8 @@ class Search(abc.ABC):
 
         The ranking may come to a costly kernel just when several cheap ones would have been enough.
         """
-        ranking, banned = self.ranking, list[Recipe]()
+        ranking = self.ranking
+        banned = list[Recipe]()
         while kernels := ranking.kernels_in(recipe):
             banned.append(max(kernels, key=ranking.prices.__getitem__))
             steps = ranking.steps(without=banned)
@@ -69,7 +72,9 @@ class Search(abc.ABC):
 
     def trimmed(self, recipe: Recipe) -> Recipe:
         """Make a `recipe` that passes as cheap as a few more trials can make it."""
-        ranking, misses, recipe = self.ranking, 0, self._swapped(recipe)
+        ranking = self.ranking
+        misses = 0
+        recipe = self._swapped(recipe)
 
         def without(names: Recipe) -> Recipe:
             return tuple(name for name in recipe if name not in names)
@@ -85,7 +90,8 @@ class Search(abc.ABC):
             piece += kernel
             if ranking.price(piece) >= max(self.least_saving, ranking.price(recipe) / _PIECES):
                 if self.passes(without(piece)):
-                    recipe, misses = without(piece), 0
+                    recipe = without(piece)
+                    misses = 0
                 elif (misses := misses + 1) == _MOST_MISSES:
                     break
                 piece = ()

@@ -49,7 +49,8 @@ def _observer_class(spec: Spec) -> str | None:
 
 
 def _unlike_observers(prepared: PreparedGraph) -> Iterator[Problem]:
-    grouping, written = prepared.grouping, prepared.resolution.written
+    grouping = prepared.grouping
+    written = prepared.resolution.written
     # An observer that is given the graph ties scales on purpose, as Qualcomm's for cat does.
     deliberate = {
         group for site, group in grouping.group_of.items() if holds_nodes(written.get(site))
@@ -81,9 +82,12 @@ def _near_equal_specs(prepared: PreparedGraph) -> Iterator[Problem]:
         spec = prepared.resolution.specs.get(raw)
         if isinstance(spec, QuantizationSpec) and raw in prepared.observed:
             other = first.setdefault((tensor_of(raw), spec.dtype, spec.is_dynamic), raw)
-            pair = prepared.resolution.specs[other], spec
-            values = {name: [getattr(s, name, None) for s in pair] for name in COMPARED_FIELDS}
-            gaps = [f"{name} ({a} and {b})" for name, (a, b) in values.items() if a != b]
+            gaps = []
+            for name in COMPARED_FIELDS:
+                theirs = getattr(prepared.resolution.specs[other], name, None)
+                own = getattr(spec, name, None)
+                if theirs != own:
+                    gaps.append(f"{name} ({theirs} and {own})")
             if gaps and prepared.observers[other] is not prepared.observers[raw]:
                 message = (
                     f"Two specs on one tensor differ only in {', '.join(gaps)}. That costs a "
@@ -154,8 +158,9 @@ def _left_in_float(prepared: PreparedGraph) -> Iterator[Problem]:
 
 
 def _unfoldable_norms(model: GraphModule) -> Iterator[Problem]:
-    for norm in find_unfoldable(model) if prepared_for_qat(model) else ():
-        yield Problem.at("norm-left", UNFOLDABLE, norm)
+    if prepared_for_qat(model):
+        for norm in find_unfoldable(model):
+            yield Problem.at("norm-left", UNFOLDABLE, norm)
 
 
 def _in_train_mode(prepared: PreparedGraph) -> Iterator[Problem]:

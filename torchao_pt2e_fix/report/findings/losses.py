@@ -24,17 +24,21 @@ def _against_fixed(grid: Grid, own: Range, fixed: Range) -> tuple[float, bool]:
 
 
 def _losses_in(group: Group, ranges: dict[str, RangeRecorder], links: Links) -> Iterator[Loss]:
-    grid, sites = group.grid, defaultdict(list)
+    grid = group.grid
+    sites = defaultdict(list)
     for site in group.sites:
         sites[site.tensor].append(site)
-    shared, setter = None, None
+    shared = None
+    setter = None
     if grid.fixed:
-        shared, setter = grid.fixed, group.owner.tensor
+        shared = grid.fixed
+        setter = group.owner.tensor
     elif grid.calibrated:
         shared = hull(recorder.range for recorder in ranges.values())
         setter = max(ranges, key=lambda tensor: grid.width(ranges[tensor].range))
     for tensor, recorder in ranges.items():
-        bits, clipped = grid.lost(recorder.range, shared), False
+        bits = grid.lost(recorder.range, shared)
+        clipped = False
         if grid.fixed and recorder.range and tensor == setter:
             bits = 0  # The owner asked for the fixed range, so sharing costs it nothing.
         elif grid.fixed and recorder.range:

@@ -89,7 +89,8 @@ def _scales_at_eps(prepared: PreparedGraph) -> Iterator[tuple[int, Problem]]:
     constants = Constants(prepared.model, prepared.index.storages)
     for group, owner in prepared.grouping.owners.items():
         observer = prepared.observers[owner]
-        eps, grid = float(getattr(inner(observer), "eps", None) or 0), Grid(observer)
+        eps = float(getattr(inner(observer), "eps", None) or 0)
+        grid = Grid(observer)
         if not grid.calibrated or grid.bits > 16:  # A bias has bits to spare.
             continue
         span = calibrated_range(observer)

@@ -83,7 +83,9 @@ class LoweringCheck:
     """Compares one converted model in Python with what `lower` makes of it."""
 
     def __init__(self, simulation: Simulation, converted: GraphModule, lower: Lower) -> None:
-        self.simulation, self.converted, self._lower = simulation, converted, lower
+        self.simulation = simulation
+        self.converted = converted
+        self._lower = lower
         self.error: Exception | None = None  # of the last attempt that failed
 
     def lower(self, model: GraphModule) -> Any:
@@ -93,8 +95,12 @@ class LoweringCheck:
 
     def _differs(self, part: GraphModule) -> bool | None:
         """Lower a cut model, and tell whether that adds noise. Return None if it fails."""
-        noise, allowed, signal, entries = 0.0, 0.0, 0.0, 0
-        reference, replica = _Unrounded(copy_model(part, True)).run, self.simulation.replica
+        noise = 0.0
+        allowed = 0.0
+        signal = 0.0
+        entries = 0
+        reference = _Unrounded(copy_model(part, True)).run
+        replica = self.simulation.replica
         try:
             models = reference, self.lower(part), part
             for batch in replica.each_batch("Comparing", passes=len(models)):
@@ -105,7 +111,8 @@ class LoweringCheck:
                     return None
                 noise += squared_error(exact, lowered, None)
                 allowed += squared_error(exact, python, None)
-                signal, entries = signal + squared_error(exact, None, None), entries + exact.numel()
+                signal = signal + squared_error(exact, None, None)
+                entries = entries + exact.numel()
         except Exception as error:  # A backend may raise anything. The finding quotes it.
             self.error = error
             return None

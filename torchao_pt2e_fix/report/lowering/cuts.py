@@ -54,8 +54,10 @@ class Cuts:
     """The places at which a converted model can be cut."""
 
     def __init__(self, converted: GraphModule) -> None:
-        self.model, index = converted, GraphIndex(converted)
-        self.has_writes, constants = bool(index.storages), Constants(converted, index.storages)
+        self.model = converted
+        index = GraphIndex(converted)
+        self.has_writes = bool(index.storages)
+        constants = Constants(converted, index.storages)
         self.ops = [x for x in index.nodes if self._computes(x, index) and x not in constants]
         self.bit = {op: 1 << at for at, op in enumerate(self.ops)}
         # For each node, the set of ops that it depends on, itself included, as the bits of an int.

@@ -41,9 +41,11 @@ class NoiseRanking:
 
     def __init__(self, simulation: Simulation, score: Score) -> None:
         self.total = score.relative_noise
-        self.simulation, self.estimates = simulation, Estimates(simulation, score)
+        self.simulation = simulation
+        self.estimates = Estimates(simulation, score)
         self.alone: dict[int, Score] = {}  # of the groups that were run so
-        guesses, local = self.estimates.output[:, BOTH].tolist(), self.estimates.local[:, BOTH]
+        guesses = self.estimates.output[:, BOTH].tolist()
+        local = self.estimates.local[:, BOTH]
         groups = sorted({rounder.group for rounder in simulation.everything.values()})
         self.noise = {group: guesses[group] if local[group] else 0.0 for group in groups}
         self.measured = {group for group in groups if not local[group]}
@@ -74,7 +76,8 @@ class NoiseRanking:
         scores = self.simulation.scores(list(map(self.simulation.only, sets)))
         for groups, score in zip(sets, scores, strict=True):
             if len(groups) == 1:
-                self.noise[groups[0]], self.alone[groups[0]] = score.relative_noise, score
+                self.noise[groups[0]] = score.relative_noise
+                self.alone[groups[0]] = score
                 self.measured.add(groups[0])
         return [score.relative_noise for score in scores]
 
@@ -114,7 +117,8 @@ class NoiseRanking:
         # they are many, all go to the search by halving.
         unknown = sum(not math.isfinite(self.noise[group]) for group in order)
         count = max(_CONFIRMED, unknown) if unknown <= _ONE_BY_ONE else 0
-        top, rest = order[:count], order[count:]
+        top = order[:count]
+        rest = order[count:]
         measured = self.measure([*([group] for group in top), *filter(None, [rest])])
         if rest:
             self._search(rest, measured[-1])
@@ -135,7 +139,8 @@ def widest_site(simulation: Simulation, group: Group) -> Site:
 
 def _layer_with_this_weight(simulation: Simulation, group: int) -> Edge | None:
     """Return the edge into a layer, if this group quantizes that layer's weight."""
-    index, sites = simulation.prepared.index, simulation.sites[group]
+    index = simulation.prepared.index
+    sites = simulation.sites[group]
     for tensor, op in (site for site in sites if isinstance(site, tuple)):
         is_matrix = tensor in simulation.replica.constants and ops.name_of(op) in ops.PRODUCTS
         if is_matrix or tensor in map(index.tensor, ops.weights_of(op)):
@@ -146,7 +151,8 @@ def _layer_with_this_weight(simulation: Simulation, group: int) -> Edge | None:
 def _exceeds_calibration(simulation: Simulation, group: int) -> bool:
     """Whether the inputs pass the calibrated range by more than the observer itself clips."""
     observer = simulation.everything[simulation.sites[group][0]].observer
-    now, seen = simulation.range_of(group, simulation.sites[group]), calibrated_range(observer)
+    now = simulation.range_of(group, simulation.sites[group])
+    seen = calibrated_range(observer)
     if not now or not seen:
         return False
     kept = range_of_grid(observer)
@@ -185,10 +191,13 @@ def _groups_in_a_stream(simulation: Simulation) -> set[int]:
 
 def noise_records(ranking: NoiseRanking, groups: list[Group]) -> list[Noise]:
     """Turn the ranking into the report's records."""
-    simulation, shares, entries = ranking.simulation, ranking.shares(), []
+    simulation = ranking.simulation
+    shares = ranking.shares()
+    entries = []
     in_a_stream = _groups_in_a_stream(simulation)
     for index in ranking.order():
-        layer, cause = _layer_with_this_weight(simulation, index), ranking.estimates.cause(index)
+        layer = _layer_with_this_weight(simulation, index)
+        cause = ranking.estimates.cause(index)
         entry = Noise(
             group=groups[index],
             share=shares[index],

@@ -61,7 +61,8 @@ def _projections(
     for each. For more it holds on average, with random signs.
     """
     sizes = [x.numel() for x in outputs]
-    total, device = sum(sizes), outputs[0].device if outputs else None
+    total = sum(sizes)
+    device = outputs[0].device if outputs else None
 
     def signs(*shape: int) -> torch.Tensor:
         return torch.randint(2, shape, generator=generator, dtype=torch.int8).to(device) * 2.0 - 1
@@ -78,7 +79,8 @@ class _TappedRun(Interpreter):
 
     def __init__(self, simulation: Simulation) -> None:
         super().__init__(simulation.replica.model)
-        self.simulation, self.replica = simulation, simulation.replica
+        self.simulation = simulation
+        self.replica = simulation.replica
         self.t = torch.zeros((), requires_grad=True)
         self.local = [[0.0] * 3 for _ in simulation.sites]
         self.slopes: dict[int, list[float]] = {}  # of one backward pass, by group
@@ -90,7 +92,8 @@ class _TappedRun(Interpreter):
 
     def errors(self, gate: Gate, value: torch.Tensor) -> torch.Tensor:
         """Return the tensor's quantization error, stacked on its part from clipping if any."""
-        rounder, value = self.simulation.everything[gate.sites[0]], value.detach()
+        rounder = self.simulation.everything[gate.sites[0]]
+        value = value.detach()
         if (floor := self.replica.floors.get(gate.call)) is not None:
             value = value.clamp(min=floor)  # To clip a masked score costs nothing.
         rounded = self.simulation.rounded(gate, rounder, value)
@@ -130,8 +133,11 @@ class Estimates:
     """
 
     def __init__(self, simulation: Simulation, score: Score) -> None:
-        self.simulation, self.replica, self.score = simulation, simulation.replica, score
-        self.tapped_run, self.generator = _TappedRun(simulation), torch.Generator().manual_seed(0)
+        self.simulation = simulation
+        self.replica = simulation.replica
+        self.score = score
+        self.tapped_run = _TappedRun(simulation)
+        self.generator = torch.Generator().manual_seed(0)
         self.output = torch.zeros(len(simulation.sites), 3, dtype=torch.float64)
         self.by_tensor: dict[tuple[int, str], float] = defaultdict(float)
         is_many = self.replica.batches.count >= _MANY_BATCHES
@@ -156,7 +162,8 @@ class Estimates:
     def _runner(self, batch: Arguments) -> Callable[..., object]:
         shapes = tuple(getattr(x, "shape", None) for x in tree_leaves(batch))
         if shapes not in self.segments:
-            recorder, replica = SizeRecorder(self.replica.model), self.replica
+            recorder = SizeRecorder(self.replica.model)
+            replica = self.replica
             replica.run(batch, in_float, runner=recorder.run)
             self.segments[shapes] = plan_segments(
                 replica.model, recorder.sizes, replica.before_a_write()
@@ -168,7 +175,8 @@ class Estimates:
         expected = self.simulation.expected(batch)
         weights: dict[str, torch.Tensor | float] = {}
         for part in self.score.parts:
-            mask, weight = part.entries(expected[part.output]), self.score.weight_of(part)
+            mask = part.entries(expected[part.output])
+            weight = self.score.weight_of(part)
             on_entries = weight if mask is None else mask * weight
             weights[part.output] = weights.get(part.output, 0) + on_entries
         return {path: weight**0.5 for path, weight in weights.items()}
@@ -206,7 +214,8 @@ class Estimates:
         return probe.has_cut
 
     def _run_batches(self) -> bool:
-        has_gradient, replica = True, self.replica
+        has_gradient = True
+        replica = self.replica
         for batch in replica.each_batch("Ranking the groups", passes=2 + self.projections):
             self.tapped_run.counted.clear()
             try:

@@ -20,9 +20,12 @@ _LINK_STYLES = {
 def _label(*lines: str) -> str:
     """A DOT string that shows `lines` as they are. Graphviz reads escapes and entities in one."""
     escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
-    short = (line if len(line) <= 60 else f"{line[:28]}...{line[-29:]}" for line in lines if line)
-    shown = ("".join(c if c.isprintable() else "?" for c in line) for line in short)
-    return '"' + "\\n".join(line.translate(escapes) for line in shown) + '"'
+    shown = []
+    for line in filter(None, lines):
+        short = line if len(line) <= 60 else f"{line[:28]}...{line[-29:]}"
+        printable = "".join(c if c.isprintable() else "?" for c in short)
+        shown.append(printable.translate(escapes))
+    return '"' + "\\n".join(shown) + '"'
 
 
 def _box(site: Site, is_owner: bool) -> str:
@@ -40,7 +43,8 @@ def to_dot(group: Group) -> str:
     graph.add_node(group.owner)
     nearest = itertools.islice(nx.bfs_edges(graph, group.owner), MAX_SITES - 1)
     drawn = {group.owner, *(site for _, site in nearest)}
-    number = {site: at for at, site in enumerate(s for s in group.sites if s in drawn)}
+    in_order = [site for site in group.sites if site in drawn]
+    number = {site: at for at, site in enumerate(in_order)}
     title = [f"group {group.index}: {group.dtype} {group.observer_name}"]
     if len(drawn) < len(group.sites):
         title.append(f"abridged: the {len(drawn)} of {len(group.sites)} sites nearest to the owner")
@@ -53,7 +57,8 @@ def to_dot(group: Group) -> str:
     ]
     for link in group.links:
         if link.a in number and link.b in number:
-            a, b = number[link.a], number[link.b]
+            a = number[link.a]
+            b = number[link.b]
             # Earlier sites go on top. An explicit link's arrow points at the site that it names.
             back = ", dir=back" if link.kind == "explicit" and a > b else ""
             style = f'label=" {link.kind}", {_LINK_STYLES[link.kind]}{back}'

@@ -9,7 +9,9 @@ from ..records import LOSSY_BITS, REASONS, Contents, Group, Loss, show_decibels,
 from ..sums import TOP, by_kind, by_module, kinds_by_layer
 from .dot import MAX_SITES, to_dot
 
-MAX_PICTURES, MAX_LOSSES, MAX_NOISE = 200, 20, 6
+MAX_PICTURES = 200
+MAX_LOSSES = 20
+MAX_NOISE = 6
 MAX_SUMS = 6
 _COLOURS = ("#dc2626", "#2563eb", "#f59e0b", "#059669", "#7c3aed", "#0891b2")  # of the kinds
 

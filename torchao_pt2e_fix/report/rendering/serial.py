@@ -63,7 +63,8 @@ def _noise(noise: Noise) -> dict[str, object]:
 
 
 def to_json(report: Contents, depth: int | None) -> str:
-    losses, noise = report.losses, report.noise
+    losses = report.losses
+    noise = report.noise
     document = {
         "format_version": FORMAT_VERSION,
         "findings": [

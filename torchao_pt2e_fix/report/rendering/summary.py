@@ -7,7 +7,10 @@ from collections.abc import Iterator
 from ..records import Contents, show_decibels
 from ..sums import by_kind, by_module
 
-_WIDTH, _FINDINGS, _ROWS, _SUMS = 100, 4, 4, 3
+_WIDTH = 100
+_FINDINGS = 4
+_ROWS = 4
+_SUMS = 3
 
 
 def _line(text: str) -> str:

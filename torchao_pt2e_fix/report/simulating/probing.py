@@ -72,8 +72,10 @@ def record_ranges(replica: Replica, calibrate: bool) -> Ranges:
     ranges: Ranges = defaultdict(lambda: defaultdict(RangeRecorder))
     if calibrate:
         _calibrate_if_new(replica)
-    index, floors = replica.prepared.index, replica.floors
-    finder, constants = FloorFinder(index, replica.restorer), independent_of_inputs(index)
+    index = replica.prepared.index
+    floors = replica.floors
+    finder = FloorFinder(index, replica.restorer)
+    constants = independent_of_inputs(index)
 
     def find_floors(*arguments: object) -> object:
         for call, floor in finder.floors_for(arguments).items():

@@ -44,10 +44,13 @@ class Gate(torch.nn.Module):
         self, replica: Replica, node: Node, sites: list[EdgeOrNode], is_first: bool
     ) -> None:
         super().__init__()
-        self.tensor, self.sites, self.is_first = tensor_of(sites[0]), sites, is_first
+        self.tensor = tensor_of(sites[0])
+        self.sites = sites
+        self.is_first = is_first
         self.group = replica.prepared.grouping.group_of[sites[0]]
         self.is_constant = node.args[0] is self.tensor and self.tensor in replica.constants
-        self.replica, self.call = replica, node
+        self.replica = replica
+        self.call = node
         self.observer: torch.nn.Module = replica.prepared.index.observer_at[node]
 
     def forward(self, value: torch.Tensor) -> torch.Tensor:
@@ -104,7 +107,8 @@ class Replica(Passes):
 
     def _with_gates(self) -> GraphModule:
         """Copy the snapshot's graph, with one gate for each observer and set of like readers."""
-        prepared, nodes = self.prepared, self._nodes
+        prepared = self.prepared
+        nodes = self._nodes
         graph = copy_graph(prepared.model.graph, nodes)
         parts = {
             str(node.target): attribute(node)
@@ -116,7 +120,8 @@ class Replica(Passes):
         before: dict[Node, Node] = {new: old for old, new in nodes.items()}
         any_site = {(tensor_of(s), id(o)): s for s, o in prepared.observers.items()}
         for node, observer in reversed(prepared.index.observer_at.items()):
-            tensor, old = prepared.index.tensor(node), nodes[node]
+            tensor = prepared.index.tensor(node)
+            old = nodes[node]
             # As in the converted model, readers with no spec of their own share one copy.
             readers: dict[tuple[EdgeOrNode, ...], list[Node]] = defaultdict(list)
             for user in old.users:
@@ -154,12 +159,13 @@ class Replica(Passes):
 
     def before_a_write(self) -> set[Node]:
         """Return the nodes of `model` after which a write to an earlier tensor is still to come."""
-        storages, nodes = self.prepared.index.storages, set[Node]()
+        storages = self.prepared.index.storages
+        nodes = set[Node]()
         if any(storage.is_state for storage in storages):
             return set(self.model.graph.nodes)
         # Count up where a written tensor is made, and down at its last write.
         opens = Counter(self._nodes[storage.base] for storage in storages)
-        opens.subtract(self._nodes[storage.writes[-1][1]] for storage in storages)
+        opens.subtract(self._nodes[storage.last_write] for storage in storages)
         still_open = 0
         for node in self.model.graph.nodes:
             still_open += opens[node]
@@ -184,7 +190,8 @@ class Replica(Passes):
         pass `as_converted` quantizes in loop bodies too, and draws its own random numbers.
         """
         self.restorer.restore(self.float_state if state is None else state)
-        self.mode, self.rounds_bodies = mode, as_converted
+        self.mode = mode
+        self.rounds_bodies = as_converted
         try:
             with torch.set_grad_enabled(gradients):
                 outputs = outputs_by_path(self.call(runner or self.model, batch, as_converted))

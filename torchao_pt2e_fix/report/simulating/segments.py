@@ -42,10 +42,12 @@ def plan_segments(
 
     No segment ends `before_a_write` to a tensor that it holds, since recomputing would repeat it.
     """
-    nodes, total = [x for x in model.graph.nodes if x.op != "placeholder"], sum(sizes.values())
+    nodes = [x for x in model.graph.nodes if x.op != "placeholder"]
+    total = sum(sizes.values())
     if total <= FREE_BYTES + sum(x.nbytes for x in tensors_of(model).values()):
         return [nodes]
-    most, held = math.sqrt(total * max(sizes.values())), 0
+    most = math.sqrt(total * max(sizes.values()))
+    held = 0
     segments: list[list[Node]] = [[]]
     for node in nodes:
         segments[-1].append(node)

@@ -37,7 +37,9 @@ class Simulation:
     """
 
     def __init__(self, replica: Replica, ranges: Ranges) -> None:
-        self.replica, self.prepared, self.ranges = replica, replica.prepared, ranges
+        self.replica = replica
+        self.prepared = replica.prepared
+        self.ranges = ranges
         self.reference = Reference(self.prepared.index)
         self.erased: list[Part] = []  # Each counts as an output of its own.
         for observer in replica.observers():
@@ -143,7 +145,8 @@ class Simulation:
         self, plans: Sequence[Plan], parts: Iterable[Part] = (), as_converted: bool = False
     ) -> list[Score]:
         """Score each plan. Each goes through the batches with its own copy of the buffers."""
-        replica, scores = self.replica, [Score(self.signal, parts or self.parts) for _ in plans]
+        replica = self.replica
+        scores = [Score(self.signal, parts or self.parts) for _ in plans]
         states = [replica.restorer.save() for _ in plans]
         for batch in replica.each_batch("Measuring noise", passes=len(plans) + 1):
             expected = self.expected(batch)

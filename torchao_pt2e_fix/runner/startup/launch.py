@@ -17,7 +17,8 @@ import threading
 import types
 from typing import Any
 
-_NAME, _HERE = "torchao-pt2e-fix", os.path.dirname(os.path.abspath(__file__))
+_NAME = "torchao-pt2e-fix"
+_HERE = os.path.dirname(os.path.abspath(__file__))
 _run_module_as_main: Any = vars(runpy)["_run_module_as_main"]  # It is what `python -m` calls.
 
 
@@ -26,7 +27,8 @@ def _run(command: list[str]) -> None:
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
     main.__loader__ = importlib.machinery.BuiltinImporter
-    first, path = command[0], os.path.join(os.getcwd(), command[0])
+    first = command[0]
+    path = os.path.join(os.getcwd(), command[0])
 
     def start(argv: list[str], folder: str) -> None:
         sys.argv = argv
@@ -75,7 +77,8 @@ class _Ledger:
     """The file in which each process's `_PatternLedger` notes the models that it prepares."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
-        self.settings, self.has_errors = settings, False
+        self.settings = settings
+        self.has_errors = False
 
     def close(self) -> None:
         """Read and delete the file, and report each pattern that matched no model at all."""

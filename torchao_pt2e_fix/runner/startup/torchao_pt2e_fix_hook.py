@@ -12,7 +12,8 @@ import sys
 from typing import Any
 
 VARIABLE = "TORCHAO_PT2E_FIX_RUN"
-_OURS, _FLOW = "torchao_pt2e_fix", "torchao.quantization.pt2e"
+_OURS = "torchao_pt2e_fix"
+_FLOW = "torchao.quantization.pt2e"
 settings = os.environ.get(VARIABLE, "")  # Read now, since the program may clear its environment.
 
 
