@@ -96,7 +96,7 @@ def vit() -> Outcome:
 
 def whisper() -> Outcome:
     files = _files(subject := pretrained.whisper_encoder())
-    rows = rows_of(subject, files)
+    rows = rows_of(subject, files, turns=2)  # One run takes seconds.
     tokens = {name: pretrained.matching_tokens(subject, file) for name, file in files.items()}
     print("Matching tokens:", tokens, file=sys.stderr)
     targets = {

@@ -12,8 +12,6 @@ from harness.models.encoders import Batch
 
 from .pretrained import Subject
 
-_TURNS = 7
-
 
 class Row(NamedTuple):
     score: float
@@ -28,16 +26,17 @@ class Row(NamedTuple):
         return self.score > other.score and self.size < other.size and self.time < other.time
 
 
-def _least_seconds(files: Mapping[str, Pte], batch: Batch) -> dict[str, float]:
+def _least_seconds(files: Mapping[str, Pte], batch: Batch, turns: int) -> dict[str, float]:
     """The files take turns, so that a slow moment hits all alike."""
     seconds = dict.fromkeys(files, math.inf)
-    for name, file in [*files.items()] * _TURNS:
+    for name, file in [*files.items()] * turns:
         start = time.process_time()
         file(*batch)
         seconds[name] = min(seconds[name], time.process_time() - start)
     return seconds
 
 
-def rows_of(subject: Subject, files: Mapping[str, Pte]) -> dict[str, Row]:
-    times, score = _least_seconds(files, subject.unseen[0]), subject.score_on(subject.unseen)
+def rows_of(subject: Subject, files: Mapping[str, Pte], turns: int = 7) -> dict[str, Row]:
+    times = _least_seconds(files, subject.unseen[0], turns)
+    score = subject.score_on(subject.unseen)
     return {k: Row(score(x), len(x.buffer), times[k] / times["float"]) for k, x in files.items()}

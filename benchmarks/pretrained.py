@@ -178,7 +178,7 @@ def whisper_encoder() -> Subject:
     features: Any = transformers.AutoFeatureExtractor.from_pretrained(WHISPER)
     body = transformers.AutoModel.from_pretrained(WHISPER).encoder
     net, batches = Net(lambda m, x: m.body(x).last_hidden_state, body=body).eval(), []
-    for text in REVIEWS[:12]:
+    for text in REVIEWS[:8]:
         sound = features(_spoken(text), sampling_rate=16000, return_tensors="pt")
         batches.append((sound.input_features,))
     return Subject(net, batches[:4], [], batches[4:], partial(_decibels_to, net))
