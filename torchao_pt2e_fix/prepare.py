@@ -79,7 +79,9 @@ def prepare(
     options = options or Options()
     planner = _planner or Planner(model, options, layout_for(options))
 
-    resolution = resolve(planner.checked_specs(), planner.options.fallback_spec)
+    resolution = resolve(
+        planner.checked_specs(), planner.options.fallback_spec, planner.layout.adopts_dynamic
+    )
     resolution, rule = planner.apply_options(resolution)
     grouping = group_sites(resolution, rule)  # by `_union`, with `resolution.ordering`
     grouping = planner.layout.regroup(planner.index, grouping)

@@ -220,12 +220,12 @@ class TestQuantizePT2E:
 
     def test_shared_qspec_observer_comes_from_the_first_owner(self):
         """
-        a --> b --> c    a shares with b, which links implicitly with the edge into c. Of
+        a --> b --> c    a shares with the edge into c, which links implicitly with b. Of
                          the two that own a qspec, b comes first. c derives from a.
         """
         m, (a, b, c) = self._chain_of_negs(3)
         qspecs = {
-            a: SharedQuantizationSpec(b),
+            a: SharedQuantizationSpec((b, c)),
             (a, b): None,
             b: self._min_max_qspec(eps=2**-10),
             (b, c): self._min_max_qspec(eps=2**-20),
@@ -316,6 +316,15 @@ class TestQuantizePT2E:
             is_fixed = isinstance(observers[a, b], observer.FixedQParamsObserver)
             self.assertEqual(is_fixed, on_a == "derived")
             self.assertIs(observers[b], observers[o])
+            self.assertIsNot(observers[a, b], observers[b])
+
+    def test_shared_qspec_self_reference_of_an_output_is_refused(self):
+        """
+        a --> b    The output of b shares with itself. No repeated operand explains that.
+        """
+        m, (a, b) = self._chain_of_negs(2)
+        with self.assertRaises((AssertionError, ValueError)):
+            self._prepare_with(m, {a: self._min_max_qspec(), b: SharedQuantizationSpec(b)})
 
     def test_observer_names_are_the_lowest_free_and_each_is_tried_once(self):
         """

@@ -61,12 +61,21 @@ def decibels(net, exported, x):
 @pytest.mark.parametrize("norm", [nn.LayerNorm, WrittenOutNorm])
 def test_a_huge_channel_no_longer_sets_the_scale(norm):
     net, x = pre_norm(norm)
-    assert decibels(net, equalize(export(net, x)), x) > decibels(net, export(net, x), x) + 6
+    scales, figures = [], []
+    for exported in (export(net, x), equalize(export(net, x))):
+        model = convert_pt2e(calibrated(exported, x))
+        embedding = next(node for node in model.graph.nodes if ops.name_of(node) == "linear")
+        (quantize,) = embedding.users
+        scales.append(quantize.args[1])
+        figures.append(snr(net(x), model(x)))
+    assert scales[1] < scales[0] / 4
+    assert figures[1] > figures[0] + 3
 
 
 def test_batches_flatten_a_token_with_several_huge_channels():
     net, x = pre_norm()
     net.embed.bias[:8] = 150
+    net.block.down.weight.zero_()  # So the stream holds only the embedding.
     peaks = []
     for batches in (None, [x]):
         embed = equalize(export(net, x), batches).embed

@@ -90,10 +90,10 @@ def test_the_changes_can_be_made_one_after_the_other(checkout):
         assert result.stdout.count("**Test plan.**") == 1
         assert ("adopt" in (checkout / PREPARE).read_text()) == (change == "rings")
         commit_all(checkout)
-    assert "19 passed" in run_its_tests(checkout)
+    assert "20 passed" in run_its_tests(checkout)
 
 
-@pytest.mark.parametrize(("flag", "tests"), [("--change=rings", 4), ("--change=names", 2)])
+@pytest.mark.parametrize(("flag", "tests"), [("--change=rings", 5), ("--change=names", 2)])
 def test_the_later_changes_stand_alone(checkout, flag, tests):
     result = python("-m", "upstream.pull_request", checkout, flag)
     assert "**Ordering" not in result.stdout, result.stderr
@@ -174,7 +174,7 @@ def test_the_pull_request(checkout):
     assert changed == ["_union", "_unwrap_shared_qspec"]
     check_refused(checkout, "has the change already")
     git(checkout, "checkout", PREPARE)
-    assert "11 failed, 1 passed" in run_its_tests(checkout)  # One pins what torchao gets right.
+    assert "17 failed, 3 passed" in run_its_tests(checkout)  # Three pin what torchao gets right.
 
 
 @pytest.mark.parametrize("change", ["ordering", "rings"])

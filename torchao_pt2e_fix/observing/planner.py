@@ -14,7 +14,7 @@ from ..sharing import floating
 from ..sharing.annotations import SpecBySite, check_classes, checked_specs, read_specs
 from ..sharing.groups import Grouping
 from ..sharing.implicit import Rule
-from ..sharing.layout import Flag, Layout
+from ..sharing.layout import Layout
 from ..sharing.patterns import OpIndex
 from ..sharing.resolution import Resolution, resolve
 from . import checks
@@ -61,8 +61,7 @@ class Planner:
             return resolution
         self.kept_float = floating.with_their_weights(in_float, self.index.edges())
         specs = floating.without_ops(resolution, self.kept_float)
-        adopts_dynamic = Flag.STATIC_RINGS not in self.layout.flags
-        return resolve(specs, self.options.fallback_spec, adopts_dynamic)
+        return resolve(specs, self.options.fallback_spec, self.layout.adopts_dynamic)
 
     def apply_options(self, resolution: Resolution) -> tuple[Resolution, Rule]:
         """Return the specs that are left once some ops are in float, and the rule for links."""

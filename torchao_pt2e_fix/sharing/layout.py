@@ -48,6 +48,11 @@ class Layout:
 
     flags: Flags = ALL_FLAGS
 
+    @property
+    def adopts_dynamic(self) -> bool:
+        """Whether a ring may adopt a dynamic spec."""
+        return Flag.STATIC_RINGS not in self.flags
+
     def ops_in_float(self, index: GraphIndex, matching: set[Node], specs: SpecBySite) -> set[Node]:
         """Return the ops that go to float, given those that `keep_float` matches."""
         return fused_kernels(index, specs).whole(matching) if matching else set()
