@@ -19,6 +19,7 @@ def short_collections():
     """Otherwise each full collection goes through all of torch, and what tests have imported."""
     gc.collect()
     gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True, scope="session")

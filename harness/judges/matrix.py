@@ -36,7 +36,7 @@ from harness.judges.sides import (
 from harness.models.matrix import small_model
 from torchao_pt2e_fix.compat.names import PER_TENSOR
 from torchao_pt2e_fix.graph.index import GraphIndex
-from torchao_pt2e_fix.graph.ops import attribute
+from torchao_pt2e_fix.graph.ops import GUARDS, attribute
 from torchao_pt2e_fix.mixing import WIDENED
 from torchao_pt2e_fix.norms.modes import ops_in_train_mode
 from torchao_pt2e_fix.observing.copying import copy_model
@@ -109,6 +109,14 @@ def _scales(converted: GraphModule) -> dict[str, object]:
     return {x.name: x.args[1:3] for x in converted.graph.nodes if x.target in PER_TENSOR}
 
 
+def _identity(converted: GraphModule) -> object:
+    """Equal for models with the same ops, marks for the backend, and tensors."""
+    nodes = [node for node in converted.graph.nodes if node.target != GUARDS]
+    calls = [(x.name, x.target, x.args, x.kwargs, x.meta.get("custom")) for x in nodes]
+    values = [attribute(x).tolist() for x in nodes if x.op == "get_attr"]
+    return str(calls), str(values)
+
+
 class Row:
     """The methods that `CALLS` names each give a figure, or None if the call has none.
 
@@ -125,6 +133,7 @@ class Row:
         self.seen, self.unseen = batches[:8], [(x * 0.75,) for (x,) in batches[8:]]
         self.expected = self._outputs(copy.deepcopy(self.net))
         self._stocks: dict[bool, tuple[Cell, int]] = {}
+        self._lowered: dict[object, float] = {}
         self._stocks_scales: dict[bool, dict[str, object]] = {}
 
     def _outputs(self, model: Callable[..., Any]) -> Tensor:
@@ -137,7 +146,10 @@ class Row:
     def shipped(self, converted: GraphModule) -> float:
         if not (lower := lowering_for(self.name)):
             return self.in_python(converted)
-        return snr(self.expected, self._outputs(lower(converted, self.seen[0])))
+        key = _identity(converted)  # Several calls give one model, and lowering is slow.
+        if key not in self._lowered:
+            self._lowered[key] = snr(self.expected, self._outputs(lower(converted, self.seen[0])))
+        return self._lowered[key]
 
     def _exported(self) -> GraphModule:
         """As a new user exports it, with the guards."""
