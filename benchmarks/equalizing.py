@@ -107,12 +107,11 @@ def whisper() -> Outcome:
 
 
 def dinov2() -> Outcome:
-    """An Ethos-U has no dynamic quantization, so 16 bits are the other one line here."""
+    """An Ethos-U has no dynamic quantization to compare with."""
     subject = pretrained.dinov2_layers()
     example, score = subject.calibration[0], subject.score_on(subject.unseen)
     models = {
         "int8": _converted(subject, _exported(subject), "ethos-u"),
-        "all 16 bits": _converted(subject, _exported(subject), "ethos-u-16a8w"),
         "equalized and fitted": _converted(subject, _equalized(subject), "ethos-u", fits=True),
     }
     rows = {}

@@ -176,3 +176,8 @@ def test_flattening_any_row_keeps_that(row):
     matrix = rotating.flattening(rotating.rotation(len(row)), row)
     torch.testing.assert_close(matrix @ matrix.T, torch.eye(len(row)).double())
     torch.testing.assert_close(matrix.sum(0), torch.ones(len(row)).double())
+
+
+@pytest.mark.parametrize("width", [256, 384, 576, 768])
+def test_the_rotation_spreads_every_channel(width):
+    assert rotating.rotation(width).abs().max() < 2.2 / width**0.5

@@ -44,8 +44,10 @@ def rotation(width: int) -> Tensor:
     matrix = _hartley(width // power)
     for _ in range(power.bit_length() - 1):
         matrix = torch.kron(_hartley(2), matrix)
-    signs = torch.randint(2, (width, 1), generator=torch.Generator().manual_seed(0), device="cpu")
-    matrix = matrix * (signs * 2 - 1)
+    # The columns need signs too. The first row is all ones, and the reflection would make it peak.
+    bits = torch.randint(2, (2, width), generator=torch.Generator().manual_seed(0), device="cpu")
+    row_signs, column_signs = bits * 2 - 1
+    matrix = matrix * row_signs.outer(column_signs)
     normal = torch.nn.functional.normalize(matrix.sum(0) - 1, dim=0, eps=1e-6)
     return matrix - 2 * (matrix @ normal).outer(normal)
 
