@@ -83,8 +83,13 @@ def find_counters(model: GraphModule, storages: list[Storage]) -> set[Node]:
 
 
 def written_keys(counts: list[WriteCount]) -> set[Hashable]:
-    """Return the keys of the inputs and buffers among the counts."""
-    return {key for count in counts for key in count.keys} - {None}
+    """Return the keys of the inputs and buffers whose writes must survive a cast.
+
+    A buffer that no output depends on is left out. Writing its cast back would only keep Arm from
+    lowering the model, so its write is lost as with stock, and that warns.
+    """
+    needed = [count for count in counts if count.reaches_an_output]
+    return {key for count in needed for key in count.keys} - {None}
 
 
 def count_writes(
