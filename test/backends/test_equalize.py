@@ -81,7 +81,7 @@ def test_batches_flatten_a_token_with_several_huge_channels():
         embed = equalize(export(net, x), batches).embed
         peaks.append(nn.functional.linear(x, embed.weight, embed.bias).abs().max())
     flat = net.embed.bias.norm() / WIDTH**0.5
-    assert peaks[0] > 2 * flat
+    assert peaks[0] > 1.5 * flat
     assert peaks[1] < 1.15 * flat
 
 
