@@ -28,6 +28,7 @@ _NORM_BY_CHANNEL = "Dimension out of range"  # The quantizer observes a norm's v
 EXCEPTIONS = {
     ("nncf-openvino", "encoder"): _NORM_BY_CHANNEL,
     ("nncf-openvino", "pooled"): _NORM_BY_CHANNEL,
+    ("ethos-u-16a8w", "encoder"): "as it was trained",
     ("samsung", "pooled"): _NORM_BY_CHANNEL,
 }
 FOR_DECODERS = ["xnnpack", "xnnpack-dynamic", "ethos-u-16a8w", "qualcomm-8a8w", "qualcomm-16a8w"]

@@ -197,15 +197,20 @@ class Row:
                 attribute(storage.base).zero_()
         return model
 
+    def _as_trained(self, trained: GraphModule) -> float:
+        simulated = fix.move_exported_model_to_eval(copy_model(trained)).apply(disable_observer)
+        return snr(self.expected, self._outputs(simulated))
+
     def stocks(self, is_qat: bool) -> tuple[Cell, int]:
         """Stock's own result with a plain loop, and how many operands of layers it quantizes."""
         is_qat, quantized = is_qat or self.backend.is_qat, []
 
         def run() -> tuple[float, float]:
-            quantized.append(quantized_operands(model := self._with_a_loop(STOCK, is_qat)))
+            trained = self._trained(STOCK, is_qat)
+            as_trained = self._as_trained(trained) if is_qat else None
+            quantized.append(quantized_operands(model := STOCK.convert(trained)))
             self._stocks_scales[is_qat] = _scales(model)
-            least = LEAST if is_qat else _least_beside(self.in_python(model))
-            return self.shipped(model), least
+            return self.shipped(model), _least_beside(as_trained or self.in_python(model))
 
         if is_qat not in self._stocks:
             self._stocks[is_qat] = _judged(run), sum(quantized)
@@ -246,8 +251,7 @@ class Row:
         if not self.backend.trains:
             return None
         trained = self._trained(OURS, is_qat=True)
-        simulated = fix.move_exported_model_to_eval(copy_model(trained)).apply(disable_observer)
-        least = _least_beside(snr(self.expected, self._outputs(simulated)))
+        least = _least_beside(self._as_trained(trained))
         converted = fix.convert_pt2e(trained)
         _require(not ops_in_train_mode(converted), "a norm is left in train mode")
         for layer in layers_in(converted) if self.name.startswith("ethos-u") else ():
