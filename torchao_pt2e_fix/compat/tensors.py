@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeAlias, TypeGuard
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx import Node, map_arg
 from torch.fx.passes.shape_prop import _extract_tensor_metadata
@@ -65,7 +66,8 @@ def run_on_fakes(node: Node, near: Node | None = None) -> Any:
     target: Any = node.target
     values = [other.meta.get("val") for other in (*node.all_input_nodes, near) if other]
     fakes = filter(is_fake, tree_leaves(values))
-    with next(fakes).fake_mode, torch.no_grad():
+    # Without the Python dispatcher, torch 2.8 cannot run a linear on symbolic sizes.
+    with next(fakes).fake_mode, enable_python_dispatcher(), torch.no_grad():
         return target(*args, **kwargs)
 
 
