@@ -25,6 +25,7 @@ from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup
 
 from examples.tune import to_pte
 from harness.backends.lowering import as_tosa, on_ethos_u
+from harness.backends.pattern_cache import patterns_cached
 from harness.backends.quantizers import BACKENDS
 from harness.table import table
 from torchao_pt2e_fix import calibrate, convert_pt2e, fit_ranges, prepare_pt2e, tune
@@ -213,7 +214,7 @@ def main() -> int:
         misses += (f"{name}: {miss}" for miss in missed_targets(name, result))
         del result
     for name in filter(equalizing.CASES.__contains__, [] if args.only_ranges else args.models):
-        with contextlib.redirect_stdout(sys.stderr):
+        with contextlib.redirect_stdout(sys.stderr), patterns_cached():
             rows, missed = equalizing.CASES[name]()
             for variant, figures in rows.items():
                 cells.append([name, variant, *figures.cells(), ""])

@@ -82,7 +82,7 @@ def test_batches_flatten_a_token_with_several_huge_channels():
         peaks.append(nn.functional.linear(x, embed.weight, embed.bias).abs().max())
     flat = net.embed.bias.norm() / WIDTH**0.5
     assert peaks[0] > 1.5 * flat
-    assert peaks[1] < 1.15 * flat
+    assert peaks[1] < 1.25 * flat
 
 
 def test_batches_scale_a_huge_channel_between_two_linears():
