@@ -174,7 +174,12 @@ def advice(exported, x, name="xnnpack-by-channel"):
     return re.search(r"Next: .*", text)[0]
 
 
-@pytest.mark.parametrize("norm", [nn.LayerNorm, WrittenOutNorm])
+class DividingNorm(WrittenOutNorm):
+    def forward(self, x):
+        return self.weight * (x / (x.pow(2).mean(-1, keepdim=True) + 1e-6).sqrt())
+
+
+@pytest.mark.parametrize("norm", [nn.LayerNorm, WrittenOutNorm, DividingNorm])
 def test_the_report_advises_it_first_and_only_once(norm):
     net, x = pre_norm(norm)
     assert advice(export(net, x), x).startswith("Next: equalize")

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from harness.judges.exactness import assert_same
 from harness.judges.sides import export, snr
 from harness.models.architectures import ARCHITECTURES, batch_for, tiny
 from harness.models.random_streams import (
@@ -24,18 +25,6 @@ from torchao_pt2e_fix import equalize
 from torchao_pt2e_fix.equalizing import rotating, streams
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
-
-ROUNDING = 90  # dB. float32 leaves over 100, and a mistake in one channel of one layer under 60.
-
-
-def assert_same(net, model, inputs):
-    for _ in range(2):  # The second call shows the state.
-        expected, given = net(*inputs), model(*inputs)
-        if isinstance(expected, torch.Tensor):
-            expected, given = [expected], [given]
-        for one, other in zip(expected, given, strict=True):
-            assert (one.shape, one.dtype) == (other.shape, other.dtype)
-            assert snr(one, other) > ROUNDING
 
 
 @pytest.mark.parametrize("step", range(len(STEPS)))

@@ -5,8 +5,9 @@
     commuting.py      which ops a stream runs through
     rotating.py       folds a rotation into the stream's layers
     scaling.py     3. with batches, scales the channels between two linears
-    measuring.py      what the batches show to steps 2 and 3
-    editor.py      how all three change constants and ops
+    centring.py    4. with batches, takes the mean out of attention's keys
+    measuring.py      what the batches show to steps 2 to 4
+    editor.py      how all of them change constants and ops
 
 Only what is known to be exact is rewritten. Everything else is a border, or is left.
 """
@@ -28,13 +29,16 @@ from ..observing.copying import copy_model
 from ..observing.statistics import are_alike
 from ..running.batches import Batches
 from ..running.passes import Passes, progress
+from .centring import centre_keys, find_key_layers
 from .editor import Editor
-from .joining import join_ops
+from .joining import ROOTS, join_ops
 from .measuring import measure
 from .rotating import ROTATED, rotate
 from .scaling import find_pairs, scale_channels
-from .streams import Stream, is_norm, stream_at
+from .streams import NORMS, Stream, is_norm, stream_at
 from .summary import Summary
+
+_MAY_BE_NORMS = {*NORMS, *ROOTS}
 
 
 def _streams(editor: Editor) -> Iterator[tuple[Node, Stream]]:
@@ -95,10 +99,15 @@ def equalized(exported: GraphModule, batches: Batches | None) -> tuple[GraphModu
     if batches:
         inputs = {x: x.all_input_nodes[0] for x in model.graph.nodes if is_norm(editor, x)}
         pairs = find_pairs(editor)
-        extremes = measure(model, [*inputs.values(), *(x.product for x in pairs)], batches)
-        longest_rows = {norm: extremes.longest_rows[x] for norm, x in inputs.items()}
-        scale_channels(editor, pairs, extremes.peaks)
+        products = [pair.product for pair in pairs]
+        key_layers = find_key_layers(editor)
+        statistics = measure(model, [*inputs.values(), *products, *key_layers], batches)
+        longest_rows = {norm: statistics.longest_rows[x] for norm, x in inputs.items()}
+        # A linear may make keys from a product. Scaling leaves its result, and so its mean, alone.
+        scale_channels(editor, pairs, statistics.peaks)
+        centre_keys(editor, key_layers, statistics.means)
         summary.scaled = len(pairs)
+        summary.centred = len(key_layers)
     with progress("Rotating", None, "layer") as tick:
         for norm, stream in _streams(editor):
             summary.note(stream, norm)
@@ -127,8 +136,8 @@ def equalize(exported: GraphModule, batches: Iterable[object] | None = None) -> 
     Args:
         exported: What `prepare_pt2e` takes. It is left unchanged.
         batches: Batches as `calibrate` takes them. With them it also flattens each stream's largest
-            token, scales the channels between two linears, and checks the outputs. Without them,
-            two exports of a model get the same weights.
+            token, scales the channels between two linears, centres attention's keys, and checks
+            the outputs. Without them, two exports of a model get the same weights.
 
     Returns:
         A float model with the same inputs and outputs, for `prepare_pt2e`.
@@ -161,7 +170,7 @@ def tensors_it_would_change(prepared: GraphModule) -> set[str]:
 
     Those inside the ops that it would join count too.
     """
-    if not any(ops.name_of(x) in ("layer_norm", "rms_norm", "rsqrt") for x in prepared.graph.nodes):
+    if _MAY_BE_NORMS.isdisjoint(map(ops.name_of, prepared.graph.nodes)):
         return set()
     model = copy_model(prepared, shares_weights=True, copy_observer=lambda observer, _: observer)
     for call in GraphIndex(model).observer_at:

@@ -58,7 +58,7 @@ def _beside_dim(node: Node, rank: int, axis: int) -> int | None:
     return axis if axis not in touched or is_whole_slice else None
 
 
-def _axis_of_operand(node: Node, axis: int) -> int | None:
+def axis_of_operand(node: Node, axis: int) -> int | None:
     """For an op of one tensor, return the axis of that which became `axis`."""
     name = ops.name_of(node)
     given = ops.arguments(node)
@@ -97,7 +97,7 @@ def _candidates(node: Node, axis: int) -> list[Channels]:
     if name == "cat":
         is_beside = _from_the_end(given["dim"], len(shape_of(node))) != axis
         return [(x, axis) for x in given["tensors"]] if is_beside else []
-    if node.all_input_nodes and (old := _axis_of_operand(node, axis)) is not None:
+    if node.all_input_nodes and (old := axis_of_operand(node, axis)) is not None:
         return [(node.all_input_nodes[0], old)]
     return []
 

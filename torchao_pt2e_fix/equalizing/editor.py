@@ -154,6 +154,17 @@ class Editor:
         if (old := ops.arguments(op).get(argument)) is not None:
             self.set_argument(op, argument, self.changed(old, op, key, change))
 
+    def add_to_bias(self, linear: Node, added: Tensor, key: Hashable) -> None:
+        """Add a vector to a linear's bias, or make it the bias if there is none."""
+        given = ops.arguments(linear)
+        if given["bias"] is not None:
+            self.change(linear, "bias", key, lambda old: old + added.to(old.device))
+            return
+        weight = given["weight"]
+        stem = weight.target if weight.op == "get_attr" else weight.name
+        bias = self.store(f"{stem}_bias", added.to(self.value(weight)), before=linear)
+        self.set_argument(linear, "bias", bias)
+
     def set_argument(self, op: Node, name: str, value: Node | None) -> None:
         given = ops.arguments(op)
         position = list(given).index(name)

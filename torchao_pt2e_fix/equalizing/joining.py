@@ -27,8 +27,10 @@ aten = torch.ops.aten
 # The coefficient of each term, by its powers of x and of the tanh.
 Polynomial: TypeAlias = dict[tuple[int, int], float]
 
-_ROOT = math.sqrt(2 / math.pi)
-_INSIDE_GELU: Polynomial = {(1, 0): _ROOT, (3, 0): _ROOT * 0.044715}
+ROOTS = ("rsqrt", "sqrt")  # An RMS norm that is written out has one of these ops.
+
+_GELU_FACTOR = math.sqrt(2 / math.pi)
+_INSIDE_GELU: Polynomial = {(1, 0): _GELU_FACTOR, (3, 0): _GELU_FACTOR * 0.044715}
 _GELU: Polynomial = {(1, 0): 0.5, (1, 1): 0.5}
 _LONGEST = 6  # No way to write either has a longer chain of ops.
 
@@ -213,10 +215,23 @@ def has_constant_weights(editor: Editor, layer: Node) -> bool:
     return all(map(editor.is_constant, constants)) and not reads_its_own_weight
 
 
-def _fold_layer_scale(editor: Editor, linear: Node) -> bool:
-    if not is_precise(linear) or not has_constant_weights(editor, linear):
+def has_plain_shapes(layer: Node) -> bool:
+    """Whether the weight has rows, and a bias has one entry for each. A linear allows others."""
+    given = ops.arguments(layer)
+    shape = shape_of(given["weight"])
+    bias = given.get("bias")
+    return len(shape) > 1 and (bias is None or shape_of(bias) == shape[:1])
+
+
+def is_plain_linear(editor: Editor, node: Node) -> bool:
+    """Whether it is a linear in full precision, with a constant matrix and a bias for each row."""
+    if ops.name_of(node) != "linear" or not is_precise(node):
         return False
-    if len(shape_of(ops.arguments(linear)["weight"])) != 2 or linear in editor.storage_of:
+    return has_constant_weights(editor, node) and has_plain_shapes(node)
+
+
+def _fold_layer_scale(editor: Editor, linear: Node) -> bool:
+    if not is_plain_linear(editor, linear) or linear in editor.storage_of:
         return False
     if not (found := _vector_times(editor, linear)) or found[1] in editor.storage_of:
         return False
@@ -232,8 +247,7 @@ def _fold_layer_scale(editor: Editor, linear: Node) -> bool:
 # By the op that each starts from: what it is called in the summary, and the function that joins it.
 _JOINS: dict[str, tuple[str, Callable[[Editor, Node], bool]]] = {
     "tanh": ("tanh GELU", _join_gelu),
-    "rsqrt": ("RMS norm", _join_rms_norm),
-    "sqrt": ("RMS norm", _join_rms_norm),
+    **dict.fromkeys(ROOTS, ("RMS norm", _join_rms_norm)),
     "addmm": ("addmm as a linear", _join_addmm),
     "linear": ("layer scale", _fold_layer_scale),
 }

@@ -136,24 +136,14 @@ class _Rotator:
         offset = None if shift is None else editor.value(shift).double()
         for layer in sinks.layers:
             if offset is not None:
-                self._add_to_bias(layer, offset, editor.identity(shift))
+                weight = ops.arguments(layer)["weight"]
+                added = editor.value(weight).double() @ offset
+                editor.add_to_bias(layer, added, (editor.identity(shift), editor.identity(weight)))
             key = "read", self.identity, editor.identity(gain)
             editor.change(layer, "weight", key, functools.partial(_times, matrix, -1))
             self.tick()
         for channels, readers in sinks.borders.items():
             self._add_linear(channels, readers, matrix, offset)
-
-    def _add_to_bias(self, layer: Node, offset: Tensor, key: object) -> None:
-        """Add what the layer makes of a constant offset on its input."""
-        editor = self.editor
-        weight, bias = (ops.arguments(layer)[name] for name in ("weight", "bias"))
-        value = editor.value(weight)
-        added = value.double() @ offset
-        if bias is not None:
-            editor.change(layer, "bias", (key, editor.identity(weight)), lambda old: old + added)
-        else:
-            stem = weight.target if weight.op == "get_attr" else weight.name
-            editor.set_argument(layer, "bias", editor.store(f"{stem}_bias", added.to(value), layer))
 
     def _add_linear(
         self, border: Channels, readers: list[Node], weight: Tensor, bias: Tensor | None

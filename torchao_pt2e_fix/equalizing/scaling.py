@@ -14,20 +14,14 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..graph import ops
-from .editor import Editor, is_precise, readers_of, shape_of
-from .joining import has_constant_weights
+from .editor import Editor, readers_of, shape_of
+from .joining import is_plain_linear
 
 
 class Pair(NamedTuple):
     up: Node
     product: Node
     down: Node
-
-
-def _is_linear(editor: Editor, node: Node) -> bool:
-    if ops.name_of(node) != "linear" or not is_precise(node):
-        return False
-    return has_constant_weights(editor, node) and len(shape_of(ops.arguments(node)["weight"])) == 2
 
 
 def _only_reader(editor: Editor, tensor: Node) -> Node | None:
@@ -42,11 +36,11 @@ def _only_reader(editor: Editor, tensor: Node) -> Node | None:
 def find_pairs(editor: Editor) -> list[Pair]:
     pairs: dict[Node, Pair] = {}
     for up in editor.model.graph.nodes:
-        product = _only_reader(editor, up) if _is_linear(editor, up) else None
+        product = _only_reader(editor, up) if is_plain_linear(editor, up) else None
         if product is None or ops.name_of(product) != "mul" or product.args[0] is product.args[1]:
             continue
         down = _only_reader(editor, product)
-        if down and _is_linear(editor, down) and shape_of(up)[-1] == shape_of(product)[-1]:
+        if down and is_plain_linear(editor, down) and shape_of(up)[-1] == shape_of(product)[-1]:
             pairs.setdefault(product, Pair(up, product, down))
     return list(pairs.values())
 

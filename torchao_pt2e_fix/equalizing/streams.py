@@ -19,9 +19,10 @@ from ..graph import ops
 from ..sites import Edge
 from .commuting import Channels, axis_after, carriers
 from .editor import Editor, is_precise, readers_of, shape_of
-from .joining import has_constant_weights
+from .joining import has_constant_weights, has_plain_shapes
 
 MOST_ADDED_WORK = 0.05  # for the borders, over that of the stream's own layers
+NORMS = ("layer_norm", "rms_norm")
 _CHANNEL_AXES = {"linear": -1, "embedding": -1, "conv1d": -2, "conv2d": -3, "conv3d": -4}
 
 
@@ -75,7 +76,7 @@ class Stream:
 
 def is_norm(editor: Editor, node: Node) -> bool:
     """Whether it is a norm over the last axis alone, with a constant gain and shift."""
-    if ops.name_of(node) not in ("layer_norm", "rms_norm"):
+    if ops.name_of(node) not in NORMS:
         return False
     given = ops.arguments(node)
     width = shape_of(node)[-1]
@@ -134,11 +135,8 @@ class _Search:
     def _is_layer(self, node: Node, axis: int) -> bool:
         if _CHANNEL_AXES.get(ops.name_of(node)) != axis:
             return False
-        given = ops.arguments(node)
-        is_dense = given.get("groups", 1) == 1 and len(shape_of(given["weight"])) > 1
-        bias = given.get("bias")
-        has_plain_bias = bias is None or shape_of(bias) == shape_of(given["weight"])[:1]
-        return is_dense and has_plain_bias and has_constant_weights(self.editor, node)
+        is_dense = ops.arguments(node).get("groups", 1) == 1
+        return is_dense and has_plain_shapes(node) and has_constant_weights(self.editor, node)
 
     def _is_a_constant(self, node: Node, axis: int) -> bool:
         """Whether it is a constant that the search cannot follow any further back."""

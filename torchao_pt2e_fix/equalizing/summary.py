@@ -15,6 +15,7 @@ class Summary:
     rotated: list[str] = field(default_factory=list)  # a sentence for each stream
     left: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # by obstacle
     scaled: int = 0
+    centred: int = 0
     added_bytes: int = 0
 
     def note(self, stream: Stream, norm: Node) -> None:
@@ -37,6 +38,8 @@ class Summary:
         lines += self.rotated
         if self.scaled:
             lines.append(f"Scaled the channels between {self.scaled} pairs of linears.")
+        if self.centred:
+            lines.append(f"Centred the keys of {self.centred} × attention.")
         if lines:
             lines.append(f"The weights' size changes by {self.added_bytes:+,} bytes.")
         else:
