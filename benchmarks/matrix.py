@@ -28,6 +28,7 @@ _NORM_BY_CHANNEL = "Dimension out of range"  # The quantizer observes a norm's v
 EXCEPTIONS = {
     ("nncf-openvino", "encoder"): _NORM_BY_CHANNEL,
     ("nncf-openvino", "pooled"): _NORM_BY_CHANNEL,
+    ("cadence", "convnet"): "as it was trained",
     ("ethos-u-16a8w", "encoder"): "as it was trained",
     ("samsung", "pooled"): _NORM_BY_CHANNEL,
 }
