@@ -95,7 +95,7 @@ CASES = {
     "drop_unread_tensors": "converting/test_small.py::test_it_is_under_a_third_of_the_float_model",
     "set_dropout_modes": _ordinary("attention after QAT-0-qualcomm-8a8w"),
     "set_norm_modes": _NORMS + "other_dropouts_and_norms_switch_too",
-    "drop_unused_modules": _NORMS + "where_stock_is_right_every_stage_is_stocks",
+    "drop_unused_modules": _NORMS + "a_change_of_mode_drops_unused_modules_as_stock_does",
 }
 # These only tell the runner of a model, and change nothing.
 WATCHING = {"announce_preparing", "announce_prepared", "announce_converting"}

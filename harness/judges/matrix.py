@@ -235,11 +235,12 @@ class Row:
             _require("nothing-annotated" in kinds, "no layer is quantized, and it does not warn")
 
     def prepare(self) -> float:
-        """Where stock makes the same ops, they must also have stock's scales."""
+        """Where stock is right and makes the same ops, they must also have stock's scales."""
         converted = self._with_a_loop(OURS, self.backend.is_qat)
         figure = self._held_to_stock(converted, is_qat=False)
         ours, theirs = _scales(converted), self._stocks_scales.get(self.backend.is_qat, {})
-        if ours.keys() == theirs.keys() and not GraphIndex(converted).storages:
+        is_stock_right = not self.stocks(False)[0].fault and not GraphIndex(converted).storages
+        if is_stock_right and ours.keys() == theirs.keys():
             _require(ours == theirs, "it has other scales than stock")
         return figure
 

@@ -135,6 +135,14 @@ def test_where_stock_is_right_every_stage_is_stocks(is_qat, seed):
     assert stages[0] == stages[1]
 
 
+@NEEDS_STOCKS_NORM_STEPS
+def test_a_change_of_mode_drops_unused_modules_as_stock_does():
+    net = Net(lambda m, x: m.norm(x), norm=nn.BatchNorm2d(3), spare=nn.Linear(2, 2))
+    x = torch.randn(2, 3, 4, 4)
+    theirs, ours = (flow.to_eval(export(net, x)) for flow in FLOWS.values())
+    assert ours.state_dict().keys() == theirs.state_dict().keys()
+
+
 def dropping(m, x):
     return nn.functional.dropout(m.other(plain(m, x).relu()), 0.2, m.training)
 
