@@ -167,11 +167,12 @@ def check_fits(seeds: range) -> int:
             if min(each.ranges, each.weights) < -fits.MOST_LOSS:
                 faults += 1
                 print(f"Fits on {kind} data, seed {seed}: {each}", flush=True)
-        found = sum(each.ranges_found >= fits.WORTH_KEEPING for each in gains)
+        found = sum(each.is_worth_keeping for each in gains)
         not_kept = sum(each.was_missed for each in gains)
         worth += found
         missed += not_kept
-        of_ranges, _, of_weights = zip(*gains, strict=True)
+        of_ranges = [each.ranges for each in gains]
+        of_weights = [each.weights for each in gains]
         spans = [f"{min(x):.1f} to {max(x):.1f}" for x in (of_ranges, of_weights)]
         rows.append([kind, len(gains), *spans, found, found - not_kept])
     header = ["Data", "Models", "fit_ranges (dB)", "fit_weights (dB)", "Found 3 dB", "Kept"]

@@ -72,10 +72,16 @@ class Gains(NamedTuple):
     ranges: float
     ranges_found: float  # of the fitted ranges, whether or not they were kept
     weights: float
+    loses_on_its_batches: bool
+
+    @property
+    def is_worth_keeping(self) -> bool:
+        """Ranges that lose on all the user's samples together must never be kept."""
+        return self.ranges_found >= WORTH_KEEPING and not self.loses_on_its_batches
 
     @property
     def was_missed(self) -> bool:
-        return self.ranges_found >= WORTH_KEEPING and self.ranges != self.ranges_found
+        return self.is_worth_keeping and self.ranges != self.ranges_found
 
 
 def _mlp(seed: int) -> nn.Module:
@@ -97,8 +103,10 @@ def gains_on(kind: str, seed: int) -> Gains:
     prepared = prepare_pt2e(backend.export(net, (batches[0],)), backend.quantizer())
     calibrate(prepared, batches)
 
-    def figure(model: torch.fx.GraphModule, fit_weights: list[Tensor] | None = None) -> float:
-        return snr(net(fresh), convert_pt2e(copy_model(model), fit_weights=fit_weights)(fresh))
+    def figure(
+        model: torch.fx.GraphModule, fit_weights: list[Tensor] | None = None, data: Tensor = fresh
+    ) -> float:
+        return snr(net(data), convert_pt2e(copy_model(model), fit_weights=fit_weights)(data))
 
     plain = figure(prepared)
     with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
@@ -106,5 +114,10 @@ def gains_on(kind: str, seed: int) -> Gains:
         with mock.patch.object(ranges, "_judged", wraps=ranges._judged) as judged:
             fitted = fit_ranges(copy_model(prepared), batches)
         ranges.apply_ranges(found := copy_model(prepared), judged.call_args.args[0])
-        figures = figure(fitted), figure(found), figure(prepared, batches)
-    return Gains(*(x - plain for x in figures))
+        given = torch.cat(batches)
+        return Gains(
+            ranges=figure(fitted) - plain,
+            ranges_found=figure(found) - plain,
+            weights=figure(prepared, batches) - plain,
+            loses_on_its_batches=figure(found, data=given) < figure(prepared, data=given),
+        )
