@@ -56,9 +56,10 @@ def _behind_the_outputs(model: GraphModule, storages: list[Storage]) -> set[Node
         if (node := worklist.pop()) not in found:
             found.add(node)
             worklist += node.all_input_nodes
-            if storage := storage_of.pop(node, None):
+            if storage := storage_of.get(node):
                 worklist.append(storage.base)
-                worklist += (op for _, op in storage.writes if node is storage.base)
+                if node is storage.base:
+                    worklist += (op for _, op in storage.writes)
     return found
 
 
