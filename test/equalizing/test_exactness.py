@@ -92,6 +92,19 @@ def test_two_streams_of_one_width_that_share_their_layers(capsys):
     assert capsys.readouterr().err.count("Rotated") == 2
 
 
+def test_every_row_of_a_long_tied_table_is_rotated(capsys):
+    """The table is multiplied in blocks of rows, and the last block is short."""
+    tokens = torch.arange(2 * rotating._ROWS_AT_ONCE + 3)
+    body = residual(lambda m, x: m.last(x), last=nn.LayerNorm(WIDTH))
+    net = Net(
+        lambda m, tokens: F.linear(m.body(m.table(tokens)), m.table.weight),
+        table=nn.Embedding(len(tokens), WIDTH),
+        body=body,
+    )
+    assert_same(net, equalize(export(net, tokens)), (tokens,))
+    assert "Rotated" in capsys.readouterr().err
+
+
 def test_dynamic_shapes_and_guards_survive():
     net = residual(lambda m, x: x.flatten(0, 1), norm=WrittenOutNorm)
     sizes = torch.export.ShapesCollection()

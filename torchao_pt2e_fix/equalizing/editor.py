@@ -120,7 +120,7 @@ class Editor:
     def changed(
         self, old: Node, reader: Node, key: Hashable, change: Callable[[Tensor], Tensor]
     ) -> Node:
-        """Return a node with the constant `old` as `change` makes it, which computes in float64.
+        """Return a node with the constant `old` as `change` makes it, in its old dtype.
 
         The result takes the old tensor's name if only `reader` needs that. Otherwise it gets a new
         one, and serves every reader that asks for a change with the same `key`.
@@ -129,7 +129,7 @@ class Editor:
         name, version = self._made.get(key, ("", -1))
         if self._versions[name] != version:
             before = self.value(old)
-            value = change(before.double())
+            value = change(before)
             # A conv's weight may be channels-last.
             like = before if before.shape == value.shape else value.contiguous()
             result = torch.empty_like(like, dtype=before.dtype).copy_(value)

@@ -26,6 +26,7 @@ from .streams import Sinks, Stream, changes_layout
 aten = torch.ops.aten
 
 ROTATED = "torchao_pt2e_fix_rotated"  # in the metadata of a norm whose stream is rotated
+_ROWS_AT_ONCE = 1024  # This only bounds the memory.
 
 
 def _hartley(size: int) -> Tensor:
@@ -70,7 +71,19 @@ def flattening(matrix: Tensor, row: Tensor) -> Tensor:
 
 
 def _times(matrix: Tensor, axis: int, value: Tensor) -> Tensor:
-    return (value.movedim(axis, -1) @ matrix.to(value.device)).movedim(-1, axis)
+    """Multiply one axis of `value` by the matrix in float64, and return that in `value`'s dtype.
+
+    It takes a block of rows at a time. A float64 copy of a whole embedding table and of its
+    product would be about as large as the rest of a small language model.
+    """
+    matrix = matrix.to(value.device)
+    moved = value.movedim(axis, -1)
+    rows = moved.reshape(-1, moved.shape[-1])
+    result = rows.new_empty(len(rows), matrix.shape[1])
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        block = slice(start, start + _ROWS_AT_ONCE)
+        result[block] = rows[block].double() @ matrix
+    return result.view(*moved.shape[:-1], matrix.shape[1]).movedim(-1, axis)
 
 
 class _Rotator:
@@ -137,7 +150,7 @@ class _Rotator:
         for layer in sinks.layers:
             if offset is not None:
                 weight = ops.arguments(layer)["weight"]
-                added = editor.value(weight).double() @ offset
+                added = _times(offset[:, None], -1, editor.value(weight)).squeeze(-1)
                 editor.add_to_bias(layer, added, (editor.identity(shift), editor.identity(weight)))
             key = "read", self.identity, editor.identity(gain)
             editor.change(layer, "weight", key, functools.partial(_times, matrix, -1))
