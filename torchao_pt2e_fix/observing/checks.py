@@ -84,9 +84,9 @@ class _SpecChecker:
     def ranges_and_scales(self) -> Iterator[Problem]:
         outside = {id(spec): text for spec in self.distinct if (text := _range_problem(spec))}
         for site, spec in self.specs.items():
+            problem = outside.get(id(spec))
             # An observer that converts by its own code, as OpenVINO's does, ignores the range.
-            is_ignored = hasattr(self.observers.get(site), "convert")
-            if not is_ignored and (problem := outside.get(id(spec))):
+            if problem and not hasattr(self.observers.get(site), "convert"):
                 yield _doubtful_spec(site, problem, bool(_range_problem(self._in_effect(site))))
             if isinstance(spec, FixedQParamsQuantizationSpec) and not spec.scale > 0:
                 # A negative scale mirrors the grid, and runs. Zero is divided by.
